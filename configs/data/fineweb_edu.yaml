@@ -1,0 +1,5 @@
+hub: HuggingFaceFW/fineweb-edu
+subset: sample-10BT
+max_tokens: 100_000_000
+val_fraction: 0.005
+test_fraction: 0.005

@@ -1,0 +1,3 @@
+hub: Salesforce/wikitext
+subset: wikitext-2-raw-v1
+lines: true

@@ -1,0 +1,2 @@
+name: adamw
+lr: 0.003

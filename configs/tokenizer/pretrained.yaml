@@ -1,0 +1,2 @@
+kind: pretrained
+name: openai-community/gpt2

@@ -1,0 +1,25 @@
+"""Is this feed-forward design really better? The public names, each imported when first used."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "GPT": "model.gpt",
+    "GatedFFN": "model.ffn",
+    "InputError": "errors",
+    "PlainFFN": "model.ffn",
+    "load_config": "compose",
+    "load_run": "training.load",
+    "load_study": "report.comparison",
+    "register_ffn": "model.registry",
+    "train": "training.run",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

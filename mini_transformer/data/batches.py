@@ -1,0 +1,40 @@
+"""Which tokens a step trains on, and which tokens every evaluation uses."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from mini_transformer.config import Config, derive_seed
+
+EVAL_BLOCK = 256
+
+
+@lru_cache(maxsize=4)
+def _epoch(seed: int, epoch: int, windows: int, context: int) -> np.ndarray:
+    """Where each window starts, shuffled. Later epochs shift the grid, so no text is always cut at the same place."""
+    random = np.random.RandomState(derive_seed(seed, "epoch", epoch) % 2**32)  # its stream is frozen across releases
+    return random.permutation(windows) * context + (random.randint(context) if epoch else 0)
+
+
+def training_batch(tokens: np.ndarray, config: Config, step: int) -> np.ndarray:
+    """The global batch of a step (from 1), as (batch_size, context + 1): a function of (seed, step) alone."""
+    size, context = config.train.batch_size, config.model.context
+    windows = (len(tokens) - 1) // context
+    numbers = range((step - 1) * size, step * size)
+    starts = np.array([_epoch(config.seed, n // windows, windows, context)[n % windows] for n in numbers])
+    return tokens[(starts[:, None] + np.arange(context + 1)) % len(tokens)].astype(np.int64)
+
+
+def evaluation_rows(tokens: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs and targets, each (rows, context), from blocks spread evenly over a split. A target of -1 is padding."""
+    context, available = config.model.context, len(tokens) - 1
+    wanted = EVAL_BLOCK * context if config.train.eval_tokens is None else config.train.eval_tokens
+    if not 0 < wanted < available:
+        block, starts = available, np.array([0])
+    else:
+        block = min(max(EVAL_BLOCK, context), wanted)
+        starts = np.arange(wanted // block) * (available // (wanted // block))
+    offsets = np.arange(-(-block // context) * context)
+    positions = starts[:, None] + np.minimum(offsets, block - 1)
+    targets = np.where(offsets < block, tokens[positions + 1].astype(np.int64), -1)
+    return tokens[positions].astype(np.int64).reshape(-1, context), targets.reshape(-1, context)

@@ -1,0 +1,200 @@
+"""The token cache: built once for a text and its settings, and memory-mapped by every run that uses it."""
+
+import hashlib
+import itertools
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from tokenizers import Tokenizer
+
+from mini_transformer.config import Config, digest
+from mini_transformer.console import progress, say, warn
+from mini_transformer.data import tokenizer as tokenizing
+from mini_transformer.data.sources import Source, local_source, training_source
+from mini_transformer.data.splits import Spool
+from mini_transformer.errors import InputError
+from mini_transformer.runs import FORMAT, read_json, to_json, write_atomic, writing
+
+SPLITS = ("train", "val", "test")
+CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5
+BATCH_CHARACTERS = 2**20
+
+
+@dataclass
+class Corpus:
+    path: Path
+    meta: dict[str, Any]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return tokenizing.load(self.path / "tokenizer.json")
+
+    def tokens(self, split: str) -> np.ndarray:
+        if not self.meta["tokens"][split]:
+            return np.empty(0, self.meta["dtype"])
+        return np.memmap(self.path / f"{split}.bin", self.meta["dtype"], "r")
+
+    def require(self, context: int) -> None:
+        """Refuse a text that is too short for one window, or leaves nothing to evaluate on."""
+        counts = self.meta["tokens"]
+        if counts["train"] <= context:
+            raise InputError(
+                f"Too little text: the training split has {counts['train']:,} tokens, and model.context={context} "
+                f"needs at least {context + 1:,}. Give more text, or lower model.context."
+            )
+        if counts["val"] < 2:
+            raise InputError(
+                f"Too little text: the validation split has {counts['val']} tokens and needs at least 2. "
+                "Give more text, or raise data.val_fraction."
+            )
+
+
+def prepare(config: Config) -> Corpus:
+    data = config.data
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mini-transformer")
+    root = Path(data.cache_dir or default).expanduser().absolute()
+    with writing(root):
+        root.mkdir(parents=True, exist_ok=True)
+    sources = {"train": training_source(data, root)}
+    for split, path in ("val", data.val_path), ("test", data.test_path):
+        if path:
+            sources[split] = local_source(f"data.{split}_path", path, data)
+    pretrained = tokenizing.load(tokenizing.pretrained_file(config.tokenizer.name)) if config.tokenizer.name else None
+
+    settings = {key: value for key, value in asdict(data).items() if not key.endswith(("path", "hub", "cache_dir"))}
+    kind = pretrained.to_str() if pretrained else [config.tokenizer.kind, config.tokenizer.vocab_size]
+    folder = root / digest(FORMAT, {split: source.content for split, source in sources.items()}, settings, kind)
+    if not _intact(folder):
+        with writing(folder), FileLock(folder.with_suffix(".lock")):
+            if not _intact(folder):  # another process may have built it meanwhile
+                say(f"Preparing {sources['train'].name}")
+                _build(folder, config, sources, pretrained)
+
+    corpus = Corpus(folder, read_json(folder / "meta.json"))
+    meta, counts = corpus.meta, corpus.meta["tokens"]
+    say(
+        f"Data: {sources['train'].name}, {meta['documents']:,} documents. Tokens: {counts['train']:,} train, "
+        f"{counts['val']:,} validation, {counts['test']:,} test; vocabulary {meta['vocab_size']:,}."
+    )
+    if meta["skipped_rows"]:
+        say(f"Skipped {meta['skipped_rows']:,} empty rows or files.")
+    if skipped := [path.name for source in sources.values() for path in source.skipped_files]:
+        say(f"Skipped {len(skipped):,} files of other kinds: {', '.join(skipped[:5])}{', ...' * (len(skipped) > 5)}")
+    if meta["leaked_documents"]:
+        warn(
+            f"{meta['leaked_documents']:,} held-out documents also occur in the training split, "
+            "so held-out losses will look better than they are. Remove the duplicates."
+        )
+    return corpus
+
+
+def _intact(folder: Path) -> bool:
+    try:
+        sizes = read_json(folder / "meta.json")["file_sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, InputError):
+        return False
+
+
+def _build(folder: Path, config: Config, sources: dict[str, Source], pretrained: Tokenizer | None) -> None:
+    partial = folder.with_suffix(".partial")
+    for stale in partial, folder:
+        shutil.rmtree(stale, ignore_errors=True)
+    partial.mkdir()
+    try:
+        with tempfile.TemporaryFile(dir=partial) as file:
+            with progress("Reading", None) as update:
+                spool = Spool(file, config.data, lambda count: update(count, f"{count / 1e6:.1f}M characters"))
+                _read(spool, config, sources)
+            write_atomic(partial / "tokenizer.json", (pretrained or _fit_tokenizer(spool, config)).to_str())
+            meta = _encode(spool, partial, config.data.max_tokens)
+        meta["file_sizes"] = {path.name: path.stat().st_size for path in sorted(partial.iterdir())}
+        write_atomic(partial / "meta.json", to_json(meta, 2))
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _read(spool: Spool, config: Config, sources: dict[str, Source]) -> None:
+    data = config.data
+    splits = sources["train"].open()
+    for split in sources.keys() - {"train"}:
+        own = sources[split].open()
+        splits[split] = own.get(split, own["train"])
+    limit = (data.max_tokens or math.inf) * (1 if config.tokenizer.kind in ("char", "bytes") else CHARACTERS_PER_TOKEN)
+    for split in filter(splits.__contains__, SPLITS):
+        share = 1 - data.val_fraction - data.test_fraction if split == "train" else 1
+        with closing(splits[split]) as documents:  # type: ignore[type-var]
+            spool.add(split, documents, limit / share)
+        if not spool.characters[split]:
+            raise InputError(
+                f"Too little text: {sources.get(split, sources['train']).name} has none for the {split} split."
+            )
+
+
+def _fit_tokenizer(spool: Spool, config: Config) -> Tokenizer:
+    if config.tokenizer.kind == "char":
+        return tokenizing.for_characters(spool.alphabet, spool.documents > 1)
+    size = tokenizing.planned_vocab_size(config.tokenizer)
+    if size == tokenizing.BYTE_VOCAB:
+        return tokenizing.train_bpe([], size)
+    wanted = min(max(1000 * size, 4_000_000), 32_000_000)  # characters, spread over the training split
+    training = (piece for split, piece, _ in spool if split == "train")
+    return tokenizing.train_bpe(itertools.islice(training, 0, None, spool.characters["train"] // wanted + 1), size)
+
+
+def _batches(spool: Spool) -> Iterator[list[tuple[str, str, bool]]]:
+    batch, size = [], 0
+    for item in spool:
+        batch.append(item)
+        size += len(item[1]) + 16
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _encode(spool: Spool, folder: Path, max_tokens: int | None) -> dict[str, Any]:
+    tokenizer = tokenizing.load(folder / "tokenizer.json")
+    vocab_size, end = tokenizing.vocab_size(tokenizer), tokenizing.end_of_text(tokenizer)
+    dtype = "<u2" if vocab_size <= 2**16 else "<u4"
+    separator = [end] if end is not None and spool.documents > 1 else []
+    counts, hashers, done = dict.fromkeys(SPLITS, 0), {split: hashlib.sha256() for split in SPLITS}, 0
+    cap = max_tokens or 2**63
+    with ExitStack() as stack:
+        update = stack.enter_context(progress("Tokenizing", spool.characters.total()))
+        files = {split: stack.enter_context((folder / f"{split}.bin").open("wb")) for split in SPLITS}
+        for batch in _batches(spool):
+            done += sum(len(piece) for _, piece, _ in batch)
+            batch = [item for item in batch if counts[item[0]] < cap]
+            encodings = tokenizer.encode_batch_fast([piece for _, piece, _ in batch], add_special_tokens=False)
+            for (split, _, last), encoding in zip(batch, encodings):
+                ids = np.array((encoding.ids + separator * last)[: cap - counts[split]], dtype)
+                files[split].write(ids.tobytes())
+                hashers[split].update(ids.tobytes())
+                counts[split] += len(ids)
+            update(done, f"{sum(counts.values()) / 1e6:.1f}M tokens")
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())
+    return {
+        "format": FORMAT,
+        "fingerprint": digest([hasher.hexdigest() for hasher in hashers.values()]),
+        "tokenizer": digest(tokenizer.get_vocab()),
+        "vocab_size": vocab_size,
+        "dtype": dtype,
+        "tokens": counts,
+        "documents": spool.documents,
+        "skipped_rows": spool.skipped_rows,
+        "leaked_documents": spool.leaked(),
+    }

@@ -1,0 +1,159 @@
+"""Where text comes from: files, the standard library, or `datasets`, which no other file imports."""
+
+import glob
+import hashlib
+import os
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mini_transformer.config import DataConfig, digest
+from mini_transformer.console import warn
+from mini_transformer.data import formats
+from mini_transformer.data.formats import Document
+from mini_transformer.errors import InputError, first_line
+from mini_transformer.runs import write_atomic
+
+Splits = dict[str, Iterable[Document]]
+SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
+NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
+
+
+@dataclass
+class Source:
+    name: str
+    content: object  # changes whenever the text does
+    open: Callable[[], Splits]  # always has "train"
+    skipped_files: list[Path] = field(default_factory=list)
+
+
+def training_source(config: DataConfig, cache_dir: Path) -> Source:
+    if config.path:
+        return local_source("data.path", config.path, config)
+    if config.hub:
+        return _hub_source(config.hub, config, cache_dir)
+    root = Path(sysconfig.get_path("stdlib"))
+    files = [path for path in _walk(root, NOT_LIBRARY) if path.suffix == ".py"]
+    files = [path for path in files if not path.name.startswith("_sysconfigdata") and "config-" not in path.parent.name]
+    return _file_source("the Python standard library", files, DataConfig())
+
+
+def local_source(key: str, text: str, config: DataConfig) -> Source:
+    path = Path(os.path.expanduser(text))
+    if os.path.isfile(path):
+        return _file_source(text, [path], config)
+    if any(os.path.isfile(path / marker) for marker in ("dataset_dict.json", "dataset_info.json")):
+        return Source(text, _hashes(_walk(path)), partial(_open_saved, path, config.column))
+    if os.path.isdir(path):
+        found = _walk(path)
+    else:
+        base = next((parent for parent in path.parents if os.path.isdir(parent)), Path())  # what exists is literal
+        matches = [base / name for name in glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)]
+        found = sorted({file for match in matches for file in (_walk(match) if match.is_dir() else [match])})
+        if not found:
+            raise InputError(f"{key}={text}: no such file or folder, and no file matches it. Check the path.")
+    files = [file for file in found if formats.suffix(file) in formats.READERS or file.suffix == path.suffix != ""]
+    if not files:
+        raise InputError(
+            f"{key}={text} holds no {', '.join(formats.READERS)} file. "
+            "For text with another suffix, give a glob such as 'folder/**/*.py'."
+        )
+    source = _file_source(text, files, config)
+    source.skipped_files = sorted(set(found) - set(files))
+    return source
+
+
+def _walk(root: Path, leave_out: Iterable[str] = ()) -> list[Path]:
+    """The files under `root` that are not hidden, in an order that does not depend on the file system."""
+    files = []
+    for folder, inner, names in os.walk(root):
+        inner[:] = [name for name in inner if not name.startswith(".") and name not in leave_out]
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
+def _hashes(files: list[Path]) -> list[tuple[str, str]]:
+    hashes = []
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                hashes.append((formats.suffix(path), hashlib.file_digest(file, "sha256").hexdigest()))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check it, or leave it out.") from None
+    return hashes
+
+
+def _file_source(name: str, files: list[Path], config: DataConfig) -> Source:
+    return Source(name, _hashes(files), lambda: {"train": (d for path in files for d in formats.read(path, config))})
+
+
+@contextmanager
+def _reading(name: object) -> Iterator[None]:
+    """`datasets` and the Hub client raise many kinds of error. All are the user's to act on."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Cannot read the dataset {name}: {first_line(error)}. Check its name and data.subset. A Hub dataset needs "
+            "the network once: run `prepare` with the same data.cache_dir where there is one, or use data.path."
+        ) from None
+
+
+def _splits(dataset: Any, name: object, column: str) -> Splits:
+    def documents(split: str, rows: Any) -> Iterator[Document]:
+        with _reading(name):
+            records = ((f"{split} row {number}", row) for number, row in enumerate(rows, 1))
+            yield from formats.from_records(records, column, name)
+
+    given = dataset if isinstance(dataset, dict) else {"train": dataset}
+    if "train" not in given:
+        raise InputError(f"The dataset {name} has no train split, only: {', '.join(given)}. Choose another.")
+    return {SPLIT_NAMES[split]: documents(split, rows) for split, rows in given.items() if split in SPLIT_NAMES}
+
+
+def _open_saved(path: Path, column: str) -> Splits:
+    import datasets
+
+    with _reading(path):
+        return _splits(datasets.load_from_disk(str(path)), path, column)
+
+
+def _hub_source(name: str, config: DataConfig, cache_dir: Path) -> Source:
+    folder = Path(name).expanduser()
+    revision = None if folder.is_dir() else _revision(name, cache_dir)
+
+    def stream() -> Splits:
+        import datasets
+
+        with _reading(name):
+            where = name if revision else str(folder)
+            dataset = datasets.load_dataset(where, config.subset, revision=revision, streaming=True)
+            return _splits(dataset, name, config.column)
+
+    return Source(
+        name, [name, revision] if revision else [_hashes(_walk(folder)), [p.name for p in _walk(folder)]], stream
+    )
+
+
+def _revision(name: str, cache_dir: Path) -> str:
+    """The dataset's current commit; without a network, the one last seen, whose tokens `prepare` has cached."""
+    from huggingface_hub import HfApi
+
+    note = cache_dir / f"{digest(name)}.revision"
+    with _reading(f"{name} from the Hub"):
+        try:
+            revision = str(HfApi().dataset_info(name, timeout=10).sha)
+        except Exception:
+            if not note.exists():
+                raise
+            warn(f"The Hub is out of reach, so {name} stays at the revision last seen.")
+            return note.read_text()
+    if not note.exists() or note.read_text() != revision:
+        write_atomic(note, revision)
+    return revision

@@ -1,0 +1,134 @@
+"""Reads a source once into a temporary file, and deals its text out to the training and held-out splits."""
+
+import hashlib
+import itertools
+import math
+import pickle
+import re
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+from typing import IO
+
+import numpy as np
+
+from mini_transformer.config import DataConfig
+from mini_transformer.data.formats import Document
+
+PIECE = 2**14  # characters that are tokenized at once
+LAST_WORD_END = re.compile(r".*\S(?= )|.*\S(?=\s)", re.DOTALL)  # where a byte-level tokenizer breaks anyway
+GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over [0, 1)
+
+
+def pieces(document: Document) -> Iterator[str]:
+    """A document in pieces whose boundaries depend on its text alone. Nothing, if it is blank."""
+    text, blank = "", True
+    for block in [document] if isinstance(document, str) else document or ():
+        text, at = text + block, 0
+        blank = blank and not block.strip()
+        while len(text) - at > PIECE and not blank:
+            end = found.end() if (found := LAST_WORD_END.match(text, at, at + PIECE)) else at + PIECE
+            yield text[at:end]
+            at = end
+        text = text[at:]
+    if not blank:
+        yield text
+
+
+class Spool:
+    """Text on disk, with the counts that splitting and the tokenizer need before they can start."""
+
+    def __init__(self, file: IO[bytes], config: DataConfig, report: Callable[[int], None]) -> None:
+        self.file, self.config, self.report = file, config, report
+        self.alphabet: set[str] = set()
+        self.characters: Counter[str] = Counter()
+        self.hashes: dict[str, array[int]] = defaultdict(lambda: array("Q"))  # one for each document
+        self.starts = array("Q")  # where each document of the training text begins
+        self.skipped_rows = 0
+
+    def add(self, split: str, documents: Iterable[Document], limit: float) -> None:
+        """Take documents until they end or `limit` characters have come."""
+        if self.config.lines:
+            documents = [self._joined(documents)]
+        hashes = self.hashes[split]
+        for document in documents:
+            hasher, previous, start = hashlib.blake2b(digest_size=8), None, self.characters[split]
+            for piece in pieces(document):
+                if previous is not None:
+                    pickle.dump((split, previous, False), self.file)
+                previous = piece
+                hasher.update(piece.encode())
+                self.characters[split] += len(piece)
+                self.alphabet.update(piece)
+                self.report(self.characters.total())
+                if self.characters[split] >= limit:
+                    break
+            if previous is None:
+                self.skipped_rows += 1
+                continue
+            pickle.dump((split, previous, True), self.file)
+            hashes.append(int.from_bytes(hasher.digest()))
+            if split == "train":
+                self.starts.append(start)
+            if self.characters[split] >= limit:
+                break
+
+    def _joined(self, rows: Iterable[Document]) -> Iterator[str]:
+        for row in rows:
+            line = "".join(pieces(row))
+            self.skipped_rows += not line
+            yield line + "\n" * (line[-1:] not in ("", "\n"))
+
+    @property
+    def documents(self) -> int:
+        return sum(map(len, self.hashes.values()))
+
+    @property
+    def carved(self) -> dict[str, Fraction]:
+        """The splits that the source lacks, with the share of its training text that each takes."""
+        fractions = {"val": self.config.val_fraction, "test": self.config.test_fraction}
+        return {name: Fraction(str(share)) for name, share in fractions.items() if share and name not in self.hashes}
+
+    def _by_document(self) -> list[str] | None:
+        """The split of each document of the training text, or None if there are too few to hold out two."""
+        count, carved = len(self.hashes["train"]), self.carved
+        if carved and count * min(carved.values()) < 2:
+            return None
+        names = [*carved, "train"]
+        edges = [float(edge) for edge in itertools.accumulate(carved.values())]
+        return [names[i] for i in np.searchsorted(edges, np.arange(1, count + 1) * GOLDEN % 1)]
+
+    def _tail_edges(self) -> list[tuple[str, int, int]]:
+        """(split, first character, end) when the tail of the training text is held out."""
+        shares = {"train": 1 - sum(self.carved.values()), **self.carved}
+        ends = [int(self.characters["train"] * share) for share in itertools.accumulate(shares.values())]
+        return list(zip(shares, [0, *ends], ends))
+
+    def __iter__(self) -> Iterator[tuple[str, str, bool]]:
+        """(split, piece of text, whether it ends a document)"""
+        by_document, edges = self._by_document(), self._tail_edges()
+        size, document, at = self.file.seek(0, 2), 0, 0
+        self.file.seek(0)
+        while self.file.tell() < size:
+            split, piece, last = pickle.load(self.file)
+            if split != "train":
+                yield split, piece, last
+            elif by_document is not None:
+                yield by_document[document], piece, last
+                document += last
+            else:
+                for name, start, end in edges:
+                    if part := piece[max(start - at, 0) : max(end - at, 0)]:
+                        yield name, part, last and at + len(piece) <= end
+                at += len(piece)
+
+    def leaked(self) -> int:
+        """How many held-out documents also occur among the training documents."""
+        hashes = np.array(self.hashes["train"], np.uint64)
+        if (by_document := self._by_document()) is not None:
+            trains = np.array([split == "train" for split in by_document], bool)
+        else:
+            trains = np.array(self.starts) < self._tail_edges()[0][2]
+        held = [np.array(own, np.uint64) for split, own in self.hashes.items() if split != "train"]
+        return int(np.isin(np.concatenate([hashes[~trains], *held]), hashes[trains]).sum())

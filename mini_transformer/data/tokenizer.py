@@ -1,0 +1,88 @@
+"""The four kinds of tokenizer, all as `tokenizers` objects."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from mini_transformer.config import MAX_VOCAB, TokenizerConfig
+from mini_transformer.errors import InputError, first_line
+
+END_OF_TEXT = "<|endoftext|>"
+KNOWN_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+BYTE_VOCAB = 257
+
+
+def load(path: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:
+        raise InputError(f"Cannot load {path} as a tokenizer.json: {first_line(error)}.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text is text
+    if vocab_size(tokenizer) > MAX_VOCAB:
+        raise InputError(f"{path} has a vocabulary past the limit of {MAX_VOCAB:,} tokens.")
+    return tokenizer
+
+
+def pretrained_file(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.exists() or path.suffix.lower() == ".json":
+        return path / "tokenizer.json" if path.is_dir() else path
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "tokenizer.json"))
+    except Exception as error:
+        raise InputError(
+            f"Cannot get tokenizer.name={name} from the Hub: {first_line(error)}. Check the id and the network, "
+            "or give the path of a tokenizer.json."
+        ) from None
+
+
+def for_characters(alphabet: set[str], many_documents: bool) -> Tokenizer:
+    """One document needs no end-of-text token, which keeps Tiny Shakespeare at its 65."""
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(sorted(alphabet))}, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens([END_OF_TEXT] * many_documents)
+    return tokenizer
+
+
+def train_bpe(sample: Iterable[str], size: int) -> Tokenizer:
+    """Starts from all 256 bytes, so no text is unknown to it. At BYTE_VOCAB it is the byte tokenizer."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=size > BYTE_VOCAB)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, initial_alphabet=alphabet, special_tokens=[END_OF_TEXT], show_progress=False
+    )
+    tokenizer.train_from_iterator(sample, trainer)
+    return tokenizer
+
+
+def vocab_size(tokenizer: Tokenizer) -> int:
+    return max(tokenizer.get_vocab().values(), default=0) + 1
+
+
+def planned_vocab_size(config: TokenizerConfig) -> int:
+    """The size to expect before any text is read."""
+    if config.name:
+        return config.vocab_size or vocab_size(load(pretrained_file(config.name)))
+    return BYTE_VOCAB if config.kind == "bytes" else config.vocab_size or BYTE_VOCAB
+
+
+def end_of_text(tokenizer: Tokenizer) -> int | None:
+    return next((i for i in map(tokenizer.token_to_id, KNOWN_ENDS) if i is not None), None)
+
+
+def count_bytes(tokenizer: Tokenizer, rows: np.ndarray) -> int:
+    """The UTF-8 length of the text that rows of tokens stand for. Padding (-1) and special tokens have none."""
+    if not isinstance(tokenizer.decoder, decoders.ByteLevel):
+        return sum(len(text.encode()) for text in tokenizer.decode_batch([row[row >= 0].tolist() for row in rows]))
+    # A token may hold part of a character, which decoding would replace; its spelling has one letter for each byte.
+    special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    ids, counts = np.unique(rows[rows >= 0], return_counts=True)
+    return sum(len(tokenizer.id_to_token(i)) * n for i, n in zip(ids.tolist(), counts.tolist()) if i not in special)

@@ -1,0 +1,165 @@
+"""All the detectors behind one door: plain floats in, events out. Training and `diagnose` both use it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mini_transformer.diagnostics.plateaus import PlateauDetector
+from mini_transformer.diagnostics.spikes import FIRST_ROWS, Baseline, Remeasure, SpikeDetector
+from mini_transformer.runs import Row
+
+EVENT_KINDS = ("spike", "outlier", "plateau", "overfit", "diverged", "skipped", "clipped")
+OVERFIT_RISE = 0.02  # nats
+SCORE_WINDOW, SCORE_SD = 1000, 7
+
+
+@dataclass
+class OverfitDetector:
+    """Validation loss above its best at two evaluations in a row, while the training loss has gone on falling."""
+
+    events: list[Row] = field(default_factory=list)
+    best: list[Any] | None = None  # [step, validation loss, training loss]
+    strikes: int = 0
+
+    def update(self, step: int, val_loss: float, train_loss: float) -> list[Row]:
+        if self.best is None or val_loss < self.best[1]:
+            if self.events and self.events[-1]["end_step"] is None:
+                self.events[-1]["end_step"] = step
+            self.best, self.strikes = [step, val_loss, train_loss], 0
+        rise, fall = val_loss - self.best[1], self.best[2] - train_loss
+        self.strikes = self.strikes + 1 if min(rise, fall) > OVERFIT_RISE else 0
+        if self.strikes < 2 or (self.events and self.events[-1]["end_step"] is None):
+            return []
+        event = {"kind": "overfit", "step": self.best[0], "end_step": None, "called_at": step}
+        self.events.append(event | {"best_val_loss": self.best[1], "val_rise": rise, "train_fall": fall})
+        return self.events[-1:]
+
+
+class Monitor:
+    """`remeasure` settles the cause of a jump. After `patience` steps far above its best, a run has diverged."""
+
+    def __init__(self, remeasure: Remeasure | None = None, patience: float = math.inf, enabled: bool = True) -> None:
+        self.remeasure, self.patience, self.enabled = remeasure, patience, enabled
+        self.spikes, self.plateaus, self.overfit = SpikeDetector(), PlateauDetector(), OverfitDetector()
+        self.notes: list[Row] = []
+        self.diverged = False
+
+    @property
+    def events(self) -> list[Row]:
+        events = [*self.spikes.events, *self.plateaus.events, *self.overfit.events, *self.notes]
+        return sorted(events, key=lambda event: event["step"])
+
+    @property
+    def trouble_from(self) -> int | None:
+        """The first step of a spike that has not recovered, or of a divergence."""
+        spiking = self.spikes.episode and self.spikes.events[-1]["kind"] == "spike"
+        starts = [*self.spikes.events[-1:] * bool(spiking), *self.notes[-1:] * self.diverged]
+        return min((event["step"] for event in starts), default=None)
+
+    def update(self, step: int, loss: float, lr: float | None = None, worst: float | None = None) -> list[Row]:
+        """Takes one step's loss, and returns the events that it settles."""
+        if not math.isfinite(loss):
+            return self.diverge(step, "the loss is not finite")
+        if not self.enabled:
+            return []
+        events = self.spikes.update(step, loss, worst, self.remeasure)
+        episode = self.spikes.episode
+        if episode is None:
+            return events + self.plateaus.update(step, loss, lr)
+        if self.spikes.events[-1]["kind"] == "spike":
+            self.plateaus.interrupt(self.spikes.events[-1]["step"])
+            if episode["far_from"] is not None and step - episode["far_from"] >= self.patience:
+                return events + self.finish()
+        return events
+
+    def validate(self, step: int, val_loss: float) -> list[Row]:
+        if not math.isfinite(val_loss):
+            return self.diverge(step, "the validation loss is not finite")
+        watching = self.enabled and self.spikes.episode is None
+        return self.overfit.update(step, val_loss, self.spikes.loss.level) if watching else []
+
+    def note(self, kind: str, step: int, **figures: Any) -> list[Row]:
+        self.notes.append({"kind": kind, "step": step, "end_step": step, **figures})
+        return self.notes[-1:]
+
+    def diverge(self, step: int, reason: str, **figures: Any) -> list[Row]:
+        self.diverged = True
+        return self.note("diverged", step, reason=reason, **figures)
+
+    def finish(self) -> list[Row]:
+        """At the end of a curve: it has diverged if three quarters of its last rows are far above its best."""
+        spikes = self.spikes
+        rows = (spikes.calm + (spikes.episode["rows"] if spikes.episode else []))[-50:]
+        blamed_on_data = spikes.episode and spikes.events[-1]["cause"] == "data"
+        if self.diverged or blamed_on_data or len(rows) < FIRST_ROWS:
+            return []
+        level = sorted(row[1] for row in rows)[len(rows) // 4]
+        if not spikes.is_far(level):
+            return []
+        start = spikes.events[-1]["step"] if spikes.episode else rows[0][0]
+        return self.diverge(start, "the loss stays far above its best", end_step=rows[-1][0], level=level)
+
+    def state_dict(self) -> Row:
+        return {"notes": self.notes} | {name: asdict(getattr(self, name)) for name in ("spikes", "plateaus", "overfit")}
+
+    def load_state_dict(self, state: Row) -> None:
+        self.spikes = SpikeDetector(
+            **state["spikes"] | {key: Baseline(**state["spikes"][key]) for key in ("loss", "worst")}
+        )
+        self.plateaus, self.overfit = PlateauDetector(**state["plateaus"]), OverfitDetector(**state["overfit"])
+        self.notes = state["notes"]
+
+
+def replay(rows: Sequence[Row]) -> list[Row]:
+    """The events of a whole curve, from rows with `step` and `loss`, and `lr` and `val_loss` if they are known."""
+    monitor = Monitor()
+    for row in rows:
+        monitor.update(row["step"], math.nan if row["loss"] is None else row["loss"], row.get("lr"))
+        if row.get("val_loss") is not None and not monitor.diverged:
+            monitor.validate(row["step"], row["val_loss"])
+        if monitor.diverged:
+            break
+    monitor.finish()
+    return monitor.events
+
+
+def spike_score(values: Sequence[float | None]) -> float | None:
+    """OLMo 2's: the percentage of values at least 7 standard deviations from the mean of the 1,000 before them."""
+    series = np.array([value for value in values if value is not None], float)
+    if len(series) <= SCORE_WINDOW:
+        return None
+    windows, later = np.lib.stride_tricks.sliding_window_view(series[:-1], SCORE_WINDOW), series[SCORE_WINDOW:]
+    spikes = 0
+    for at in range(0, len(later), 4096):
+        part = windows[at : at + 4096]
+        distance = abs(later[at : at + 4096] - part.mean(1))
+        spikes += int(((distance >= SCORE_SD * part.std(1)) & (distance > 1e-12)).sum())
+    return 100 * spikes / len(later)
+
+
+def describe(event: Row) -> str:
+    kind, start, end = event["kind"], event["step"], event["end_step"]
+    span = (
+        f"from step {start:,}"
+        if end is None
+        else f"at step {start:,}"
+        if end == start
+        else f"at steps {start:,} to {end:,}"
+    )
+    if kind in ("spike", "outlier"):
+        detail = f"loss {event['baseline']:.3f} to {event['peak']:.3f}"
+        detail += ", recovered" if event["recovered"] else ", not recovered"
+    elif kind == "plateau":
+        detail = (
+            f"loss {event['level']:.3f}, falling by at most {max(event['rate_at_most'], 0):.3f} a doubling of steps"
+        )
+    elif kind == "overfit":
+        detail = f"validation loss up {event['val_rise']:.3f} while training loss fell {event['train_fall']:.3f}"
+    else:
+        detail = event.get("reason") or f"gradient norm {event['grad_norm']:.3g}"
+    cause = f"; cause: {event['cause']}" if event.get("cause") else ""
+    excerpt = f" {event['excerpt'][:60]!r}" if event.get("excerpt") else ""
+    return f"{kind.capitalize()} {span}: {detail}{cause}{excerpt}"

@@ -1,0 +1,98 @@
+"""Plateaus: stretches where the loss, with confidence, falls by less than a stated rate for each doubling of steps."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mini_transformer.runs import Row
+
+RATE = 0.03  # nats for each doubling of the step count
+SLOWEST_RATE = 0.005
+BIN_GROWTH, BIN_ROWS = 1.02, 4  # rows are averaged in bins, whose means are nearly normal and independent
+MIN_BINS, MIN_SPAN = 12, math.log2(1.25)
+Z = 2.5
+SCHEDULE_END = 0.2  # of the peak learning rate
+
+
+@dataclass
+class PlateauDetector:
+    events: list[Row] = field(default_factory=list)
+    bins: list[list[float]] = field(default_factory=list)  # [first step, rows, mean log2(step), mean loss, mean lr]
+    filling: list[float] = field(default_factory=list)  # the same, with sums
+    since: int = 0  # the first bin that a plateau may include
+    open_at: int | None = None  # the first bin of the plateau in progress
+    peak_lr: float = 0.0
+
+    def update(self, step: int, loss: float, lr: float | None) -> list[Row]:
+        self.peak_lr = max(self.peak_lr, lr or 0.0)
+        first, rows, x, y, rate = self.filling or (step, 0, 0.0, 0.0, 0.0)
+        self.filling = [first, rows + 1, x + math.log2(max(step, 0) + 1), y + loss, rate + (lr or 0.0)]
+        if rows + 1 < BIN_ROWS or step < first * BIN_GROWTH:
+            return []
+        self.bins.append([first, rows + 1, *(total / (rows + 1) for total in self.filling[2:])])
+        self.filling = []
+        if self.open_at is not None:
+            self._follow()
+            return []
+        return self._search(step, known_lr=lr is not None)
+
+    def interrupt(self, step: int) -> None:
+        """A spike began at `step`. What it undid is no plateau, so the search starts afresh after it."""
+        if self.open_at is not None:
+            if self.events[-1]["called_at"] >= step:
+                self.events.pop()  # the foot of a slow climb, taken for level ground
+            else:
+                self.events[-1]["end_step"] = step
+        self.since, self.open_at, self.filling = len(self.bins), None, []
+
+    def _search(self, step: int, known_lr: bool) -> list[Row]:
+        if len(self.bins) - self.since < MIN_BINS:
+            return []
+        first, rows, x, y, lr = np.array(self.bins).T
+        rate, error = (column[self.since :] for column in _fits(rows, x, y))
+        count = np.arange(len(rate), 0, -1)
+        ceiling = rate + Z * (1 + 2 / count) * error  # about Student's t
+        start = x[self.since :]
+        # A power law slows down gently. To be a plateau, a stretch must also be at most half as fast as the one before.
+        before = np.maximum(start - 1, x[0])
+        smooth = np.convolve(np.pad(y, 4, mode="reflect", reflect_type="odd"), np.full(9, 1 / 9), "valid")
+        earlier = (np.interp(before, x, smooth) - smooth[self.since :]) / np.maximum(start - before, 1e-9)
+        limit = np.where(start - before < MIN_SPAN, RATE, np.clip(earlier / 2, SLOWEST_RATE, RATE))
+        flat = (ceiling < limit) & (rate > -2 * RATE) & (count >= MIN_BINS) & (x[-1] - start >= MIN_SPAN)
+        if not flat.any():
+            return []
+        i = int(np.argmin(np.where(flat, ceiling, np.inf)))
+        self.open_at = at = self.since + i
+        cause = "schedule" if np.average(lr[at:], weights=rows[at:]) < SCHEDULE_END * self.peak_lr else "stall"
+        event = {"kind": "plateau", "step": int(first[at]), "end_step": None, "called_at": step}
+        event |= {"level": float(np.average(y[at:], weights=rows[at:])), "rate": float(rate[i])}
+        event |= {
+            "rate_at_most": float(ceiling[i]),
+            "rate_limit": float(limit[i]),
+            "cause": cause if known_lr else None,
+        }
+        self.events.append(event)
+        return [event]
+
+    def _follow(self) -> None:
+        """Ends the plateau once the latest bins lie clearly below it."""
+        first, rows, _, y, _ = np.array(self.bins[self.open_at :]).T
+        level = np.average(y[:-3], weights=rows[:-3])
+        row_variance = np.mean(rows[:-3] * (y[:-3] - level) ** 2)
+        error = math.sqrt(row_variance * (1 / rows[-3:].sum() + 1 / rows[:-3].sum()))
+        if level - np.average(y[-3:], weights=rows[-3:]) > max(5 * error, RATE):
+            self.events[-1]["end_step"] = int(first[-3])
+            self.since, self.open_at = len(self.bins) - 3, None
+
+
+def _fits(weight: np.ndarray, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the stretch from each bin to the last: the rate at which y falls with x, and its standard error."""
+    x, y = x - x[-1], y - y[-1]
+    n, sx, sy, sxx, sxy, syy = np.cumsum((weight * np.array([x * 0 + 1, x, y, x * x, x * y, y * y]))[:, ::-1], 1)[
+        :, ::-1
+    ]
+    spread = np.maximum(sxx - sx * sx / n, 1e-12)
+    slope = (sxy - sx * sy / n) / spread
+    residual = np.maximum(syy - sy * sy / n - slope * slope * spread, 0)
+    return -slope, np.sqrt(residual / np.maximum(np.arange(len(x), 0, -1) - 2, 1) / spread)

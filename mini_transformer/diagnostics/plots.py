@@ -1,0 +1,105 @@
+"""The pictures of one run or one curve."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from mini_transformer.runs import Row, RunFolder, write_atomic
+
+BLUE, GREY = "#0072B2", "#999999"
+MARKS = {
+    "spike": ("#D55E00", "^"),
+    "outlier": ("#E69F00", "."),
+    "plateau": ("#009E73", "s"),
+    "overfit": ("#CC79A7", "D"),
+    "diverged": ("#000000", "X"),
+    "skipped": ("#56B4E9", "|"),
+}
+PROBES = {
+    "dead_units": "Dead units",
+    "sparsity": "Sparsity",
+    "gate_saturation": "Gate saturation",
+    "max_activation": "Largest activation",
+    "output_ratio": "Output RMS / stream RMS",
+    "grad_norm": "Gradient norm",
+    "update_ratio": "Update / weight",
+    "expert_load": "Busiest expert's load",
+}
+
+
+def column(rows: Sequence[Row], key: str) -> np.ndarray:
+    """As floats: NaN where the row lacks the key, and the largest value where it holds a list."""
+    return np.array([max(value) if isinstance(value := row.get(key), list) else value for row in rows], float)
+
+
+def save_png(figure: Figure, path: Path) -> None:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100, pil_kwargs={"compress_level": 3})
+    write_atomic(path, buffer.getvalue())
+
+
+def _draw_loss(axes: Axes, rows: Sequence[Row], events: Sequence[Row]) -> None:
+    steps, loss, val_loss = (column(rows, key) for key in ("step", "loss", "val_loss"))
+    axes.plot(steps, loss, color=BLUE, linewidth=0.6, label="training")
+    if (known := np.isfinite(val_loss)).any():
+        axes.plot(steps[known], val_loss[known], "o-", color="black", markersize=3, linewidth=1, label="validation")
+    finite = np.isfinite(loss)
+    for kind, (colour, marker) in MARKS.items():
+        if (found := [event for event in events if event["kind"] == kind]) and finite.any():
+            at = [event.get("peak_step", event["step"]) for event in found]
+            heights = np.interp(at, steps[finite], loss[finite])
+            axes.plot(at, heights, marker, color=colour, label=f"{kind} ({len(found)})")
+        for event in found if kind in ("spike", "plateau", "overfit") else ():
+            axes.axvspan(event["step"], event["end_step"] or steps[-1], color=colour, alpha=0.15, linewidth=0)
+    if finite.any() and loss[finite].max() > 20 * loss[finite].min() > 0:
+        axes.set_yscale("log")
+    axes.set(xlabel="Step", title="Loss")
+    axes.legend(frameon=False, loc="upper right")
+
+
+def draw_curve(rows: Sequence[Row], events: Sequence[Row], path: Path) -> None:
+    figure = Figure((11, 4.5), layout="constrained")
+    _draw_loss(figure.subplots(), rows, events)
+    save_png(figure, path)
+
+
+def draw_run(folder: RunFolder, result: Row) -> None:
+    rows, figure = folder.metrics, Figure((13, 4))
+    spacing = {"left": 0.04, "right": 0.98, "bottom": 0.13, "top": 0.92, "wspace": 0.27}
+    loss, norm, shares = figure.subplots(1, 3, width_ratios=[5, 3, 2], gridspec_kw=spacing)
+    _draw_loss(loss, rows, folder.events)
+    norm.plot(column(rows, "step"), column(rows, "grad_norm"), color=BLUE, linewidth=0.6)
+    norm.set(xlabel="Step", title="Gradient norm", ylim=(0, None))
+    parts = {"embedding": "Embedding", "attention": "Attention", "ffn": "FFN", "norm": "Norms"}
+    percent = [100 * result["params"][part] / result["params"]["total"] for part in parts]
+    shares.bar_label(
+        shares.barh(list(parts.values()), percent, color=[GREY, GREY, BLUE, GREY]), fmt="%.1f%%", padding=2
+    )
+    shares.set(title="Share of parameters", xlim=(0, 1.35 * max(percent)), xticks=[], ylim=(3.6, -0.6))
+    save_png(figure, folder.path / "curves.png")
+    if probes := folder.probes:
+        draw_probes(probes, folder.path / "probes.png")
+
+
+def draw_probes(probes: Sequence[Row], path: Path) -> None:
+    keys = [key for key in PROBES if np.isfinite(column(probes, key)).any()]
+    layers = max(row["layer"] for row in probes) + 1
+    figure = Figure((13, 5.5))
+    grid = figure.add_gridspec(2, 4, left=0.05, right=0.93, bottom=0.09, top=0.94, hspace=0.45, wspace=0.32)
+    for cell, key in enumerate(keys):
+        axes = figure.add_subplot(grid[cell], title=PROBES[key], xlabel="Step")
+        axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+        axes.yaxis.set_major_locator(MaxNLocator(3))
+        for layer in range(layers):
+            rows = [row for row in probes if row["layer"] == layer]
+            colour = colormaps["viridis"](0.9 * layer / max(layers - 1, 1))
+            axes.plot(column(rows, "step"), column(rows, key), ".-", color=colour, label=None if cell else str(layer))
+    if keys:
+        figure.legend(title="Layer", loc="center right", frameon=False)
+    save_png(figure, path)

@@ -1,0 +1,192 @@
+"""Spikes, outliers and finite divergence, as episodes in a stream of losses. docs/diagnostics.md gives the rules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from mini_transformer.runs import Row
+
+Remeasure = Callable[[int], tuple[float, str]]  # a step -> the present loss on its batch, and an excerpt of it
+LEVEL_ROWS, NOISE_ROWS, NOISE_LAG, FIRST_ROWS = 25, 256, 5, 16
+JUMP_SD, CLIMB_SD, RAISED_SD, CALM_SD = 6.0, 3.0, 3.0, 1.5
+JUMP_SHARE, SPIKE_SHARE, FAR_SHARE, TALL_SHARE = 0.02, 0.05, 0.25, 1.5  # of the loss, or of 1 nat if that is more
+LASTING_ROWS, LASTING_STEPS, CALM_ROWS, SETTLED_ROWS = 6, 20, 5, 300
+
+
+def share(fraction: float, loss: float) -> float:
+    return fraction * max(abs(loss), 1.0)
+
+
+@dataclass
+class Baseline:
+    """The level and the noise of a series, from medians, which a few wild values do not move."""
+
+    values: list[float] = field(default_factory=list)
+    level: float = 0.0
+    noise: float = 0.0
+    count: int = 0
+
+    def add(self, value: float) -> None:
+        values = self.values
+        values.append(value)
+        self.count += 1
+        self.level = median(values[-LEVEL_ROWS:])
+        if self.count >= FIRST_ROWS and self.count % (16 if self.count > 64 else 4) == 0:
+            del values[:-NOISE_ROWS]
+            # Differences remove the trend; at a lag, they also see noise that lasts a few steps.
+            changes = [later - earlier for earlier, later in zip(values, values[NOISE_LAG:])]
+            centre = median(changes)
+            self.noise = 1.4826 * median([abs(change - centre) for change in changes]) / 2**0.5
+
+    def jumps(self, value: float) -> bool:
+        if self.count < FIRST_ROWS:
+            return self.count > 0 and value > self.level + share(TALL_SHARE, self.level)
+        # An estimate of the noise from few rows may be well short.
+        sds = JUMP_SD * (1 + 8 / self.count)
+        return value > self.level + max(sds * self.noise, share(JUMP_SHARE, self.level))
+
+
+@dataclass
+class SpikeDetector:
+    events: list[Row] = field(default_factory=list)
+    loss: Baseline = field(default_factory=Baseline)
+    worst: Baseline = field(default_factory=Baseline)  # each batch's worst sequence, which a large batch averages away
+    calm: list[list[Any]] = field(default_factory=list)  # [step, loss] of the latest rows outside any episode
+    first: float | None = None
+    best: float | None = None  # the lowest level since the last rise that stayed
+    lowest: float | None = None  # the lowest level of all
+    episode: Row | None = None  # the working state of the last event, while it lasts
+
+    def update(self, step: int, loss: float, worst: float | None, remeasure: Remeasure | None) -> list[Row]:
+        """Returns the event that this row settles, if any. The event goes on changing while its episode lasts."""
+        if self.first is None:
+            self.first = loss
+        if self.episode is None:
+            odd_sequence = worst is not None and self.worst.jumps(worst)
+            if self.loss.jumps(loss):
+                self._open([[step, loss]], self.loss.level)
+            else:
+                climb = self._stay_calm(step, loss, None if odd_sequence else worst)
+                if not climb:
+                    return self._odd_sequence(step, loss, worst, remeasure) if odd_sequence else []
+                self._open(climb, self.best, climbed=True)
+        else:
+            self._extend(step, loss)
+        return self._judge(remeasure)
+
+    def _stay_calm(self, step: int, loss: float, worst: float | None) -> list[list[Any]]:
+        """Learns from an ordinary row. Returns the rows of a climb, if the level has crept up from its best."""
+        self.loss.add(loss)
+        if worst is not None:
+            self.worst.add(worst)
+        self.calm.append([step, loss])
+        if len(self.calm) > 1024:
+            del self.calm[:512]
+        level, noise = self.loss.level, self.loss.noise
+        if self.loss.count < FIRST_ROWS:
+            return []
+        self.best = level if self.best is None else min(self.best, level)
+        self.lowest = level if self.lowest is None else min(self.lowest, level)
+        if level - self.best <= max(CLIMB_SD * noise, share(SPIKE_SHARE, self.best)):
+            return []
+        start, line = len(self.calm) - 1, self.best + CALM_SD * noise
+        while start > 0 and median(row[1] for row in self.calm[max(start - CALM_ROWS, 0) : start]) > line:
+            start -= 1
+        climb, self.calm = self.calm[start:], self.calm[:start]
+        self.loss.values = [row[1] for row in self.calm[-NOISE_ROWS:]]
+        return climb
+
+    def _open(self, rows: list[list[Any]], baseline: Any, climbed: bool = False) -> None:
+        step, loss = rows[0]
+        event = {"kind": "outlier", "step": step, "end_step": None, "peak_step": step, "peak": loss}
+        event |= {"baseline": baseline, "height": loss - baseline, "noise": self.loss.noise}
+        self.events.append(event | {"recovered": False, "cause": None})
+        self.episode = {"rows": [], "count": 0, "raised": 0, "raised_sum": 0.0, "last_raised": step, "far_from": None}
+        self.episode |= {"climbed": climbed, "low": loss, "low_at": 0, "measured_at": 0, "measured_height": 0.0}
+        for step, loss in rows:
+            self._extend(step, loss)
+
+    def _extend(self, step: int, loss: float) -> None:
+        event, episode = self.events[-1], self.episode
+        assert episode is not None
+        episode["rows"] = rows = [*episode["rows"][-2 * LEVEL_ROWS :], [step, loss]]
+        episode["count"] += 1
+        rise = loss - event["baseline"]
+        if loss > event["peak"]:
+            event |= {"peak_step": step, "peak": loss, "height": rise}
+        if rise > max(RAISED_SD * event["noise"], share(JUMP_SHARE, event["baseline"])):
+            episode["raised"] += 1
+            episode["raised_sum"] += rise
+            episode["last_raised"] = step
+        level = median(row[1] for row in rows[-LEVEL_ROWS:])
+        if abs(level - episode["low"]) > max(2 * event["noise"], share(JUMP_SHARE, level)):
+            episode["low"], episode["low_at"] = level, episode["count"]
+        episode["far_from"] = (episode["far_from"] or step) if self.is_far(level) else None
+
+    def is_far(self, level: float) -> bool:
+        best = self.lowest if self.lowest is not None else self.first
+        return best is not None and level - best > max(share(FAR_SHARE, best), RAISED_SD * self.loss.noise)
+
+    def _judge(self, remeasure: Remeasure | None) -> list[Row]:
+        event, episode = self.events[-1], self.episode
+        assert episode is not None
+        was_spike, baseline, noise = event["kind"] == "spike", event["baseline"], event["noise"]
+        if remeasure and self.calm:
+            # Measure at the start, and again whenever the episode has doubled in height or in raised rows.
+            grown = episode["raised"] > 2 * episode["measured_at"] or event["height"] > 2 * episode["measured_height"]
+            if grown and not was_spike:
+                episode["measured_at"], episode["measured_height"] = episode["raised"], event["height"]
+                event |= self._cause(event, remeasure)
+            spike = event["cause"] == "model"
+        else:
+            raised, span = episode["raised"], episode["last_raised"] - event["step"]
+            lasting = raised >= LASTING_ROWS or (raised >= 3 and span >= LASTING_STEPS)
+            high = episode["raised_sum"] > raised * share(SPIKE_SHARE, baseline)
+            tall = event["height"] > max(share(TALL_SHARE, baseline), 20 * noise)
+            spike = was_spike or episode["climbed"] or tall or (lasting and high)
+        event["kind"] = "spike" if spike else "outlier"
+
+        # A long episode needs a longer calm to end, so that noise on its way down does not cut it in two.
+        needed = min(max(CALM_ROWS, episode["count"] // 4), LEVEL_ROWS)
+        recent = episode["rows"][-needed:]
+        line = baseline + max(CALM_SD * noise, share(JUMP_SHARE / 2, baseline))
+        if len(recent) == needed and recent[0][0] > episode["last_raised"] - (needed > CALM_ROWS) * 10**12:
+            if median(row[1] for row in recent) <= line and recent[0][0] > event["peak_step"]:
+                event |= {"end_step": episode["last_raised"], "recovered": True}
+                event["recovery_step"] = next(
+                    s for s, x in [*recent, recent[-1]] if s > event["end_step"] or s == recent[-1][0]
+                )
+                self._close([row for row in recent if row[1] <= line + CALM_SD * noise])
+        if self.episode and episode["count"] - episode["low_at"] >= SETTLED_ROWS and episode["far_from"] is None:
+            self.best = None  # the loss has settled a little higher, and that is its level from now on
+            self._close(episode["rows"])
+        return [event] if (spike and not was_spike) or (not spike and self.episode is None) else []
+
+    def _close(self, rows: list[list[Any]]) -> None:
+        self.episode = None
+        self.calm += rows
+        for _, loss in rows:
+            self.loss.add(loss)
+
+    def _cause(self, event: Row, remeasure: Remeasure) -> Row:
+        """The data is to blame if a batch whose loss is known costs what it did, while the suspect one is still hard."""
+        known_step, known_loss = self.calm[max(len(self.calm) - 10, 0)]
+        change = remeasure(known_step)[0] - known_loss
+        figures = {"known_step": known_step, "known_loss_change": change}
+        if not change <= max(event["height"] / 4, share(JUMP_SHARE, known_loss)):
+            return figures | {"cause": "model", "excerpt": None}
+        loss, excerpt = remeasure(event["peak_step"])
+        if loss - event["baseline"] < event["height"] / 4 and event["height"] > 2 * JUMP_SD * event["noise"]:
+            return figures | {"cause": "model", "excerpt": None}  # it was worse then, and has recovered since
+        return figures | {"cause": "data", "excerpt": excerpt}
+
+    def _odd_sequence(self, step: int, loss: float, worst: Any, remeasure: Remeasure | None) -> list[Row]:
+        """One sequence is far harder than usual, in a batch whose mean is not: only the data can do that."""
+        self.worst.add(worst)
+        level = self.loss.level
+        event = {"kind": "outlier", "step": step, "end_step": step, "peak_step": step, "peak": loss, "baseline": level}
+        event |= {"height": loss - level, "noise": self.loss.noise, "recovered": True, "worst_loss": worst}
+        event |= {"cause": "data", "excerpt": remeasure(step)[1]} if remeasure else {"cause": None}
+        self.events.append(event)
+        return [event]

@@ -1,0 +1,32 @@
+"""The two ways in which a command stops early without being at fault."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+BAD_INPUT, DIVERGED = 2, 3  # exit statuses
+
+
+class InputError(ValueError):
+    """Something the user can put right. The message names the cause and the remedy."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the work, and what could be saved has been."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among the choices."""
+    choices = list(choices)
+    near = get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean '{near[0]}'?" if near else ""
+    listing = f" Choose from: {', '.join(choices)}." if len(choices) <= 30 else ""
+    return InputError(f"Unknown {what} '{name}'.{hint}{listing}")
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, short enough to quote in one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

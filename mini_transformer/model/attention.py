@@ -1,0 +1,51 @@
+"""Causal self-attention, with rotary positions and QK-norm if the architecture has them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mini_transformer.config import Config
+from mini_transformer.model.norm import RMSNorm
+
+ROTARY_BASE = 10_000.0
+
+
+def rotary_table(length: int, head_dim: int, device: torch.device) -> Tensor:
+    """Cosines and signed sines, (2, T, 1, head_dim). Unit i turns with unit i + head_dim / 2, as in Llama."""
+    speed = ROTARY_BASE ** (-torch.arange(0, head_dim, 2, device=device) / head_dim)
+    angle = torch.arange(length, device=device)[:, None, None] * speed
+    return torch.stack([torch.cat([angle.cos(), angle.cos()], -1), torch.cat([-angle.sin(), angle.sin()], -1)])
+
+
+def rotate(x: Tensor, table: Tensor) -> Tensor:
+    return torch.addcmul(x * table[0], x.roll(x.shape[-1] // 2, -1), table[1])
+
+
+def attend_by_products(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    """The same as the fused kernel, which on a CPU is slow in 16 bits."""
+    length = q.shape[-2]
+    future = torch.full((length, length), -torch.inf, dtype=q.dtype, device=q.device).triu(1)
+    scores = torch.baddbmm(future, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=q.shape[-1] ** -0.5)
+    return (F.dropout(scores.softmax(-1), dropout) @ v.flatten(0, 1)).unflatten(0, q.shape[:2])
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        d_model, self.n_heads, self.dropout = config.model.d_model, config.model.n_heads, config.model.dropout
+        self.query, self.key, self.value, self.out = (nn.Linear(d_model, d_model, config.arch.bias) for _ in range(4))
+        norm = RMSNorm if config.arch.qk_norm else nn.Identity
+        self.query_norm, self.key_norm = norm(d_model // self.n_heads), norm(d_model // self.n_heads)
+
+    def forward(self, x: Tensor, rotary: Tensor | None) -> Tensor:
+        q, k, v = (part(x).unflatten(-1, (self.n_heads, -1)) for part in (self.query, self.key, self.value))
+        q, k = self.query_norm(q), self.key_norm(k)  # (B, T, heads, head_dim)
+        if rotary is not None:
+            q, k = rotate(q, rotary), rotate(k, rotary)
+        q, k, v = (part.type_as(v).transpose(1, 2) for part in (q, k, v))
+        dropout = self.dropout if self.training else 0.0
+        if x.device.type == "cpu" and v.dtype.itemsize == 2:
+            mixed = attend_by_products(q, k, v, dropout)
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))

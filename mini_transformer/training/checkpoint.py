@@ -1,0 +1,75 @@
+"""Checkpoints and models as safetensors: no pickled code, written atomically, checked when read."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mini_transformer.console import warn
+from mini_transformer.errors import InputError, first_line
+from mini_transformer.runs import FORMAT, RunFolder, write_atomic
+
+
+class Damaged(InputError):
+    pass
+
+
+def _checksum(tensors: dict[str, Tensor], state: str) -> int:
+    checksum = zlib.crc32(state.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def save(path: Path, tensors: dict[str, Tensor], state: dict[str, Any] | None = None) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    text = json.dumps(state)
+    # One metadata entry, since several would be written in an order that changes from run to run.
+    header = json.dumps({"format": FORMAT, "state": text, "checksum": _checksum(tensors, text)})
+    write_atomic(path, safetensors.torch.save(tensors, {"mini_transformer": header}))
+
+
+@torch.no_grad()
+def load(path: Path, into: dict[str, Tensor]) -> Any:
+    """Fills `into`, which is left alone if the file is damaged, and returns the state saved with the tensors."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads(file.metadata()["mini_transformer"])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if header["format"] <= FORMAT and header["checksum"] != _checksum(tensors, header["state"]):
+            raise ValueError("its checksum does not match")
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise Damaged(f"{path} is damaged ({first_line(error)}).") from None
+    if header["format"] > FORMAT:
+        raise InputError(f"{path} has format {header['format']}; this release reads up to {FORMAT}. Upgrade it.")
+    if misfits := [name for name, tensor in into.items() if name not in tensors or tensors[name].shape != tensor.shape]:
+        raise InputError(f"{path} does not fit the model at {misfits[0]}. Has the FFN's source changed since?")
+    for name, tensor in into.items():
+        tensor.copy_(tensors[name])
+    return json.loads(header["state"])
+
+
+def load_latest(folder: RunFolder, into: dict[str, Tensor]) -> Any:
+    """The state of the newest checkpoint that is sound, or None if the run has saved none."""
+    paths = list(folder.checkpoints.values())
+    while paths:
+        try:
+            return load(paths.pop(), into)
+        except Damaged as error:
+            if not paths:
+                raise InputError(f"{error} Restore it from a copy, or add overwrite=true to start again.") from None
+            warn(f"{error} Going back to {paths[-1].name}.")
+    return None
+
+
+def prune(folder: RunFolder, step: int, keep: int, trouble_from: int | None) -> None:
+    """Keeps the newest `keep` up to `step`, and the last one from before a spike that has not recovered."""
+    steps = [saved for saved in folder.checkpoints if saved <= step]
+    good = [saved for saved in steps if trouble_from is not None and saved < trouble_from]
+    for saved in set(folder.checkpoints) - {*steps[max(len(steps) - keep, 0) :], *good[-1:]}:
+        folder.checkpoints[saved].unlink()

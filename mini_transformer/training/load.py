@@ -1,0 +1,40 @@
+"""A stored run, with its model and tokenizer."""
+
+from functools import cached_property
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from mini_transformer.console import warn
+from mini_transformer.data import tokenizer as tokenizing
+from mini_transformer.errors import InputError
+from mini_transformer.model.gpt import GPT
+from mini_transformer.runs import RunFolder
+from mini_transformer.training import checkpoint
+
+
+class Run(RunFolder):
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return tokenizing.load(self.path / "tokenizer.json")
+
+    @cached_property
+    def model(self) -> GPT:
+        """On the CPU, in evaluation mode: the final model, or else the latest checkpoint's."""
+        final = self.path / "model.safetensors"
+        if not final.exists() and not self.checkpoints:
+            raise InputError(f"{self.path} holds no model: the run has saved no checkpoint. Train it further first.")
+        model = GPT(self.config, tokenizing.vocab_size(self.tokenizer))
+        if final.exists():
+            checkpoint.load(final, model.tensors())
+        else:
+            state = checkpoint.load_latest(self, {f"model.{name}": value for name, value in model.tensors().items()})
+            warn(f"{self.path} has no final model, so this is its checkpoint of step {state['step']:,}.")
+        return model.eval()
+
+
+def load_run(path: str | Path) -> Run:
+    """A run folder's `config`, `result`, `metrics`, `events`, `probes`, `model` and `tokenizer`."""
+    run = Run(path)
+    _ = run.about  # refuses a folder that is not a run's, or is of a later format
+    return run

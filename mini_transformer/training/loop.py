@@ -1,0 +1,162 @@
+"""The loop round the training step: reading its figures, evaluating, logging, saving and stopping."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from mini_transformer.console import progress, say
+from mini_transformer.diagnostics.monitor import Monitor, describe
+from mini_transformer.runs import Row, RunFolder
+from mini_transformer.training import checkpoint
+from mini_transformer.training.optim import learning_rate
+from mini_transformer.training.tracking import Tracker
+from mini_transformer.training.trainer import Trainer
+from mini_transformer.training.watch import Watcher
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+PATIENCE = 1000  # steps far above the best loss, or a fifth of the run if that is more, before it is given up
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collects the stop signals in a list, to be acted on between steps."""
+    received: list[int] = []
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    before = {number: signal.signal(number, lambda signum, _: received.append(signum)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class Loop:
+    def __init__(self, trainer: Trainer, watcher: Watcher, folder: RunFolder) -> None:
+        self.trainer, self.watcher, self.folder = trainer, watcher, folder
+        self.config, self.runtime = trainer.config, trainer.runtime
+        patience = max(PATIENCE, self.config.train.steps // 5)
+        self.monitor = Monitor(watcher.remeasure, patience, enabled=self.config.train.diagnostics)
+        self.step = 0  # the last one whose figures have been read
+        self.stopped_by = 0  # a signal's number
+        self.watch_seconds = 0.0  # spent on detectors and probes
+
+    def resume(self) -> None:
+        if state := checkpoint.load_latest(self.folder, self.trainer.tensors()):
+            self.step = state["step"]
+            self.monitor.load_state_dict(state["monitor"])
+            if state["scaler"]:
+                self.trainer.scaler.load_state_dict(state["scaler"])
+            say(f"Resuming from step {self.step:,}.")
+        self.runtime.on_main(lambda: (self.folder.rewind(self.step), self.log_events()))
+
+    def run(self, tracker: Tracker, signals: list[int]) -> None:
+        train, runtime = self.config.train, self.runtime
+        pending: list[Tensor] = []
+        with progress("Training", train.steps, self.step) as update:
+            clock = time.perf_counter()
+            for step in range(self.step + 1, train.steps + 1):
+                evaluating = step == train.steps or (train.eval_every > 0 and step % train.eval_every == 0)
+                saving = step == train.steps or (train.checkpoint_every > 0 and step % train.checkpoint_every == 0)
+                before = self.watcher.snapshot() if evaluating and train.diagnostics else None
+                pending.append(self.trainer.train_step(step))
+                if not (evaluating or saving or step % runtime.read_every == 0):
+                    continue
+
+                rows = self._read(pending, signals, clock)
+                events = [self._observe(row) for row in rows if not self.monitor.diverged]
+                rows, probes = rows[: len(events)], []
+                if evaluating and not self.monitor.diverged:
+                    rows[-1]["val_loss"] = self.watcher.loss("val")
+                    events[-1] += self.monitor.validate(step, rows[-1]["val_loss"])
+                    with self._watching():
+                        probes = self.watcher.probe(step, before) if before else []
+                self._log(rows, events, probes, tracker)
+                speed = self.config.tokens_per_step / rows[-1]["step_seconds"]
+                update(step, f"step {step:,}/{train.steps:,}  loss {rows[-1]['loss']:.3f}  {speed:,.0f} tokens/s")
+                if self.monitor.diverged:
+                    return
+                if saving or self.stopped_by:
+                    runtime.on_main(self._save)
+                if self.stopped_by:
+                    return
+                pending, clock = [], time.perf_counter()
+
+    def _read(self, pending: list[Tensor], signals: list[int], clock: float) -> list[Row]:
+        """The one place where the host waits for the device. All processes get the same rows and signal."""
+        mine = torch.zeros(self.runtime.world)
+        mine[self.runtime.rank] = signals[0] if signals else 0
+        table = self.runtime.sum(torch.cat([*pending, mine.to(self.runtime.device)])).cpu()
+        self.stopped_by = int(table[-len(mine) :].max())
+        seconds = (time.perf_counter() - clock) / len(pending)
+        rows = []
+        for step, figures in enumerate(table[: -len(mine)].view(len(pending), -1).tolist(), self.step + 1):
+            norm, skipped, clipped, penalty, *losses = figures
+            row = {
+                "step": step,
+                "tokens": step * self.config.tokens_per_step,
+                "loss": sum(losses) / len(losses),
+                "lr": learning_rate(self.config, step),
+                "grad_norm": norm,
+                "step_seconds": seconds,
+                "worst_loss": max(losses),
+            }
+            rows.append(
+                row | {k: v for k, v in {"penalty": penalty, "skipped": skipped, "clipped": clipped}.items() if v}
+            )
+        return rows
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.watch_seconds += time.perf_counter() - began
+
+    def _observe(self, row: Row) -> list[Row]:
+        self.step = step = row["step"]
+        with self._watching():
+            events = self.monitor.update(step, row["loss"], row["lr"], row["worst_loss"])
+        overflow, norm = not math.isfinite(row["grad_norm"]), row["grad_norm"]
+        if self.monitor.diverged:
+            return events
+        if overflow and self.runtime.precision != "fp16":  # in fp16 it is routine, and the scaler deals with it
+            return events + self.monitor.diverge(step, "the gradient is not finite")
+        if row.pop("skipped", None):
+            reason = "fp16 overflow" if overflow else "gradient spike"
+            events += self.monitor.note("skipped", step, reason=reason, grad_norm=norm)
+        if row.pop("clipped", None):
+            events += self.monitor.note("clipped", step, grad_norm=norm)
+        return events
+
+    def _log(self, rows: list[Row], events: list[list[Row]], probes: list[Row], tracker: Tracker) -> None:
+        if self.runtime.rank == 0:
+            self.folder.append("metrics.jsonl", rows)
+            if probes:
+                self.folder.append("probes.jsonl", probes, durable=True)
+            if any(events) or "val_loss" in rows[-1]:
+                self.log_events()
+        for row, new in zip(rows, events):
+            tracker.log(row, new, probes if row is rows[-1] else [])
+            for event in new:
+                if event["kind"] not in ("outlier", "clipped"):
+                    say(describe(event), "yellow")
+            if "val_loss" in row:
+                say(f"Step {row['step']:,}: loss {row['loss']:.4f}, validation loss {row['val_loss']:.4f}")
+
+    def log_events(self) -> None:
+        """An episode is one row that changes as it unfolds, so the file is written whole."""
+        self.folder.rewrite("events.jsonl", self.monitor.events)
+
+    def _save(self) -> None:
+        tensors = self.trainer.tensors()
+        if not all(tensor.isfinite().all() for name, tensor in tensors.items() if name.startswith("model.")):
+            return  # the next loss will end the run; this is not a state to come back to
+        self.folder.append("metrics.jsonl", [], durable=True)
+        state = {"step": self.step, "scaler": self.trainer.scaler.state_dict(), "monitor": self.monitor.state_dict()}
+        checkpoint.save(self.folder.path / f"checkpoint-{self.step:08d}.safetensors", tensors, state)
+        checkpoint.prune(self.folder, self.step, 2, self.monitor.trouble_from)

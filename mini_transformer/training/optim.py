@@ -1,0 +1,121 @@
+"""AdamW, Muon and the learning-rate schedules. Nothing here waits for the device."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from mini_transformer.config import Config
+from mini_transformer.model.gpt import GPT
+from mini_transformer.model.init import GPT2_STD, embedding_std, is_matrix
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
+
+
+def learning_rate(config: Config, step: int) -> float:
+    """At a step, counted from 1."""
+    optim, steps = config.optim, config.train.steps
+    warmup = round(optim.warmup * steps if optim.warmup < 1 else optim.warmup)
+    if step <= warmup:
+        return optim.lr * step / warmup
+    left = (steps - step + 1) / (steps - warmup)  # of the steps after the warm-up, this one included
+    if optim.schedule == "cosine":
+        height = (1 - math.cos(math.pi * left)) / 2
+    elif optim.schedule == "wsd" and optim.decay:
+        height = min(max(left, (steps - step + 1) / (optim.decay * steps)), 1.0)
+    else:
+        height = 1.0
+    return optim.lr * (optim.final_lr + (1 - optim.final_lr) * height)
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """Moves the singular values of each matrix in a stack (N, rows <= columns) to near 1."""
+    a, b, c = NEWTON_SCHULZ
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    # In fp32 a wide matrix can be iterated through its small Gram matrix, with the factors applied once at the end.
+    # 16 bits are too coarse for that.
+    if x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+        gram, product = x @ x.mT, None
+        for i in range(NEWTON_SCHULZ_STEPS):
+            factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            factor.diagonal(dim1=1, dim2=2).add_(a)
+            product = factor if product is None else factor @ product
+            if i < NEWTON_SCHULZ_STEPS - 1:
+                gram = factor @ gram @ factor
+        return product @ x  # type: ignore[operator]
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Optimizer:
+    """Muon, if chosen, takes the matrices inside the blocks; AdamW takes the rest. One learning rate drives both."""
+
+    def __init__(self, model: GPT, config: Config, muon_dtype: torch.dtype) -> None:
+        self.config, self.muon_dtype = config.optim, muon_dtype
+        self.weights = dict(model.named_parameters())
+        self.param_groups = [{"params": list(self.weights.values())}]  # what GradScaler reads
+        self.state: dict[str, Tensor] = {}
+        self.muon: dict[tuple[int, ...], list[str]] = defaultdict(list)  # matrices of one shape go together
+        self.adam: dict[tuple[float, float], list[str]] = defaultdict(list)  # by LR multiple and weight decay
+        for name, weight in self.weights.items():
+            if not weight.requires_grad:
+                continue
+            self.state[f"{name}.mean"] = torch.zeros_like(weight)
+            if config.optim.name == "muon" and name.startswith("blocks.") and is_matrix(weight):
+                self.muon[tuple(sorted(weight.shape))].append(name)
+                continue
+            self.state[f"{name}.square"] = torch.zeros_like(weight)
+            self.state[f"{name}.count"] = torch.zeros((), device=weight.device)
+            # Embeddings that start larger take larger steps, and decay no faster for it.
+            multiple = (embedding_std(config) / GPT2_STD) ** 0.5 if name.startswith(("tokens.", "positions.")) else 1.0
+            self.adam[multiple, config.optim.weight_decay / multiple * (weight.ndim >= 2)].append(name)
+
+    @torch.no_grad()
+    def step(self, lr: float, skip: Tensor) -> None:
+        """`skip` is 1.0 to leave the weights and the state as they are, else 0.0."""
+        for weight in self.weights.values():
+            if weight.grad is None and weight.requires_grad:
+                weight.grad = torch.zeros_like(weight)
+        for (multiple, weight_decay), names in self.adam.items():
+            weights, grads = self._weights(names)
+            means, squares, counts = (
+                [self.state[f"{name}.{part}"] for name in names] for part in ("mean", "square", "count")
+            )
+            adamw(
+                *(weights, grads, means, squares, [], counts),
+                fused=True,
+                found_inf=skip,
+                amsgrad=False,
+                maximize=False,
+                beta1=self.config.beta1,
+                beta2=self.config.beta2,
+                lr=lr * multiple,
+                weight_decay=weight_decay,
+                eps=1e-8,
+            )
+        for names in self.muon.values():
+            self._muon(names, lr, 1 - skip)
+
+    def _weights(self, names: list[str]) -> tuple[list[Tensor], list[Tensor]]:
+        weights: list[Tensor] = [self.weights[name] for name in names]
+        return weights, [weight.grad for weight in weights if weight.grad is not None]
+
+    def _muon(self, names: list[str], lr: float, go: Tensor) -> None:
+        def wide(matrices: list[Tensor]) -> list[Tensor]:
+            return [matrix.mT if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]
+
+        weights, grads = map(wide, self._weights(names))
+        means, momentum = wide([self.state[f"{name}.mean"] for name in names]), self.config.momentum
+        grad = torch.stack(grads).nan_to_num_(0.0, 0.0, 0.0)  # only a skipped step has any
+        mean = torch.stack(means).lerp_(grad, go * (1 - momentum))
+        torch._foreach_copy_(means, list(mean))
+        update = orthogonalise(grad.lerp_(mean, momentum).to(self.muon_dtype)).to(grad.dtype)  # Nesterov
+        if self.config.weight_decay:
+            torch._foreach_mul_(weights, 1 - go * (lr * self.config.weight_decay))
+        # This scale gives the update about the RMS of AdamW's, whatever the matrix's shape.
+        torch._foreach_add_(weights, list(update.mul_(go * (-lr * 0.2 * math.sqrt(update.shape[2])))))

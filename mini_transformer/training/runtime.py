@@ -1,0 +1,206 @@
+"""Device, precision, compilation and data parallelism: what `auto` means on this hardware."""
+
+import ctypes
+import os
+import platform
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mini_transformer.config import Config
+from mini_transformer.console import say
+from mini_transformer.errors import InputError
+from mini_transformer.model.accounting import Sizes
+
+T = TypeVar("T")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Dense 16-bit TFLOP/s, by the first entry that occurs in the device's name. Other devices get no MFU.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+SMALL_MODEL = 50_000_000  # parameters; below this a GPU waits mostly for kernel launches
+COMPILE_FROM_STEPS = 1000
+CUDA_GRAPHS = "reduce-overhead"
+
+
+def pick_device(name: str) -> torch.device:
+    counts = {"cuda": torch.cuda.device_count() * torch.cuda.is_available(), "mps": torch.mps.device_count(), "cpu": 1}
+    kind, _, index = (next(kind for kind in counts if counts[kind]) if name == "auto" else name).partition(":")
+    if kind not in counts or (index and not index.isdecimal()):
+        raise InputError(f"device={name} is not a device. Choose auto, cpu, mps, cuda or cuda:N.")
+    number = int(index or (os.environ.get("LOCAL_RANK", 0) if kind == "cuda" else 0))
+    if number >= counts[kind]:
+        raise InputError(
+            f"device={name} is not available: torch {torch.__version__} sees {counts[kind]} {kind.upper()} devices. "
+            "Use device=cpu, or a build of torch with support for your GPU."
+        )
+    return torch.device(kind, number) if kind == "cuda" else torch.device(kind)
+
+
+def native_precision(device: torch.device) -> str:
+    """Emulated 16-bit arithmetic is slower than fp32, so it is used only on request."""
+    if device.type == "cuda":
+        major = torch.cuda.get_device_capability(device)[0]
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the kernel, and the next step would fault every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)
+
+
+class Runtime:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.device = pick_device(config.device)
+        self.cuda = self.device.type == "cuda"
+        self.precision = native_precision(self.device) if config.precision == "auto" else config.precision
+        launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ  # by torchrun
+        self.rank, self.world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
+        if config.train.batch_size % self.world:
+            raise InputError(
+                f"train.batch_size={config.train.batch_size} must be a multiple of the {self.world} processes."
+            )
+        self.share = config.train.batch_size // self.world
+        self.micro_batch = min(config.train.micro_batch_size or self.share, self.share)
+        self.read_every = 1 if self.device.type == "cpu" else 10  # steps between waits for the device's figures
+        self.compiled = self._should_compile()
+
+    def _should_compile(self) -> bool:
+        config = self.config
+        compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+        able = any(map(shutil.which, compilers)) and (not self.cuda or find_spec("triton") is not None)
+        if config.compile == "true" and not able:
+            raise InputError(
+                "compile=true needs a C++ compiler, and Triton on a GPU. Install it, or set compile=false."
+            )
+        # Routing tokens to experts gives shapes that change with every batch.
+        pays = self.cuda and config.train.steps >= COMPILE_FROM_STEPS and config.ffn.name != "moe"
+        if config.compile == "auto" and pays and not able:
+            say("Running eagerly: torch.compile needs a C++ compiler and Triton.")
+        return config.compile == "true" or (config.compile == "auto" and pays and able)
+
+    def require_memory(self, sizes: Sizes) -> None:
+        """Refuses what certainly cannot fit, from lower bounds on the memory needed."""
+        model = self.config.model
+        have = (
+            torch.cuda.get_device_properties(self.device).total_memory if self.cuda else psutil.virtual_memory().total
+        )
+        state = sizes.params["total"] * (12 if self.config.optim.name == "muon" else 16)
+        layers = 1 if self.config.train.activation_checkpointing else model.n_layers
+        per_token = layers * (8 * model.d_model + int(np.mean(sizes.ffn_hidden))) * DTYPES[self.precision].itemsize
+        activations = self.micro_batch * model.context * per_token
+        if state + activations > have:
+            remedy = "Choose a smaller model" if state > have else "Lower train.micro_batch_size"
+            raise InputError(
+                f"This model cannot fit in memory: its {sizes.params['total']:,} parameters need {state / 1e9:,.1f} GB "
+                f"to train and a micro-batch at least {activations / 1e9:,.1f} GB, of {have / 1e9:,.1f} GB. {remedy}."
+            )
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        """Sets the process up for one run, and leaves nothing that would affect the next."""
+        matmul_precision = torch.get_float32_matmul_precision()
+        if self.cuda:
+            torch.cuda.set_device(self.device)
+            torch.cuda.reset_peak_memory_stats()
+            torch.set_float32_matmul_precision("highest" if self.config.precision == "fp32" else "high")  # TF32
+        else:
+            keep_freed_memory()
+        if self.world > 1 and not dist.is_initialized():
+            dist.init_process_group("nccl" if self.cuda else "gloo")
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, RuntimeError) and not any(
+                s in str(error) for s in ("out of memory", "allocate memory")
+            ):
+                raise
+            raise InputError(
+                f"Out of memory with {self.micro_batch} sequences at a time. Lower train.micro_batch_size, which "
+                "leaves the result as it is, or set train.activation_checkpointing=true."
+            ) from None
+        finally:
+            torch.set_float32_matmul_precision(matmul_precision)
+            if self.compiled:
+                torch.compiler.reset()
+
+    def wrap(self, model: nn.Module) -> Any:
+        """The model to train through. Evaluation, probes and checkpoints use the bare one."""
+        small = sum(p.numel() for p in model.parameters()) < SMALL_MODEL
+        if self.world > 1:
+            model = nn.parallel.DistributedDataParallel(model, device_ids=[self.device] if self.cuda else None)
+        if not self.compiled:
+            return model
+        # A replayed graph overwrites its outputs, so it cannot serve gradient accumulation.
+        graphs = self.cuda and small and self.micro_batch == self.config.train.batch_size
+        return torch.compile(model, mode=CUDA_GRAPHS if graphs else None, dynamic=False)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        mixed = self.precision != "fp32"
+        return torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, enabled=mixed)
+
+    def seed(self, seed: int) -> None:
+        if self.cuda:
+            torch.cuda.manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
+
+    def put(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.cuda else tensor.to(self.device)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all processes."""
+        if self.world > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Runs on the first process. All get what it returns, or its refusal."""
+        if self.world == 1:
+            return action()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [action()]
+            except InputError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], InputError):
+            raise outcome[0]
+        return outcome[0]
+
+    def mfu(self, flops_per_second: float) -> float | None:
+        name = torch.cuda.get_device_name(self.device) if self.cuda and self.precision != "fp32" else ""
+        peak = next((tflops for model, tflops in PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
+        return flops_per_second / (peak * 1e12 * self.world) if peak else None
+
+    def peak_memory(self) -> int:
+        """In bytes: the allocator's peak on a GPU, else the resident size now, which a freed block does not lower."""
+        return torch.cuda.max_memory_allocated(self.device) if self.cuda else psutil.Process().memory_info().rss
+
+    def describe(self) -> dict[str, Any]:
+        cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+        name = torch.cuda.get_device_name(self.device) if self.cuda else cpu
+        return {
+            "device": self.device.type,
+            "name": name,
+            "platform": sys.platform,
+            "threads": torch.get_num_threads(),
+            "processes": self.world,
+        }

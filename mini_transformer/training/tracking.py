@@ -1,0 +1,62 @@
+"""The Weights & Biases mirror of a run. Whatever goes wrong with it, training goes on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any
+
+from mini_transformer.config import Config, flatten
+from mini_transformer.console import warn
+from mini_transformer.errors import first_line
+from mini_transformer.runs import Row, RunFolder, to_json
+
+
+class Tracker:
+    def __init__(self, config: Config, folder: RunFolder, summary: Row, enabled: bool) -> None:
+        self.run: Any = None
+        if config.wandb.mode == "disabled" or not enabled:
+            return
+        with self._guarded():
+            import wandb
+
+            self.run = wandb.init(
+                mode=config.wandb.mode,  # type: ignore[arg-type]
+                project=config.wandb.project,
+                group=config.wandb.group,
+                name=folder.path.resolve().name,
+                id=folder.about["id"],
+                resume="allow" if config.wandb.mode == "online" else None,
+                reinit="create_new",
+                dir=folder.path,
+                config=asdict(config),
+                settings=wandb.Settings(console="off", quiet=True),
+            )
+            self.run.summary.update(flatten(summary))
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            warn(f"W&B failed ({first_line(error)}). Training goes on, and the run folder keeps the record.")
+            with suppress(Exception):
+                self.run.finish(exit_code=1)
+            self.run = None
+
+    def log(self, row: Row, events: list[Row], probes: list[Row]) -> None:
+        if self.run:
+            marks = {f"events/{event['kind']}": 1 for event in events}
+            layers = {f"probes/{k}/{p['layer']}": v for p in probes for k, v in p.items() if k not in ("step", "layer")}
+            with self._guarded():
+                self.run.log(row | marks | layers, step=row["step"])
+
+    def finish(self, result: Row, events: list[Row], exit_code: int) -> None:
+        if self.run:
+            with self._guarded():
+                import wandb
+
+                rows = [[event["kind"], event["step"], event["end_step"], to_json(event)] for event in events]
+                self.run.summary.update(flatten(result))
+                self.run.log({"event_list": wandb.Table(["kind", "step", "end_step", "figures"], data=rows)})
+                self.run.finish(exit_code=exit_code)
+            self.run = None

@@ -1,0 +1,67 @@
+"""Measurements beside training: evaluation, probes, and whether a jump in the loss is the model's or the data's.
+
+None of them changes a weight.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+
+from mini_transformer.data.batches import evaluation_rows, training_batch
+from mini_transformer.data.cache import Corpus
+from mini_transformer.data.tokenizer import count_bytes
+from mini_transformer.diagnostics import probes
+from mini_transformer.model.init import output_layers
+from mini_transformer.runs import Row
+from mini_transformer.training.trainer import Trainer
+
+PROBE_TOKENS = 1024
+EXCERPT = 160  # characters
+
+
+class Watcher:
+    def __init__(self, trainer: Trainer, corpus: Corpus) -> None:
+        self.trainer, self.corpus, self.config = trainer, corpus, trainer.config
+        splits = [split for split in ("val", "test") if len(corpus.tokens(split)) > 1]
+        self.rows = {split: evaluation_rows(corpus.tokens(split), self.config) for split in splits}
+
+    def loss(self, split: str) -> float | None:
+        if split not in self.rows:
+            return None
+        inputs, targets = self.rows[split]
+        return float(self.trainer.evaluate(inputs, targets).sum() / (targets >= 0).sum())
+
+    def bits_per_byte(self, split: str, loss: float | None) -> float | None:
+        if loss is None:
+            return None
+        targets = self.rows[split][1]
+        return loss * int((targets >= 0).sum()) / max(count_bytes(self.corpus.tokenizer, targets), 1) / math.log(2)
+
+    def describe(self) -> Row:
+        """The evaluation tokens, so that a report can tell whether two losses are comparable."""
+        kept = {split: targets[targets >= 0] for split, (_, targets) in self.rows.items()}
+        fingerprint = hashlib.sha256(b"".join(tokens.tobytes() for tokens in kept.values())).hexdigest()[:16]
+        return {"eval_fingerprint": fingerprint, "eval_tokens": {split: len(tokens) for split, tokens in kept.items()}}
+
+    def remeasure(self, step: int) -> tuple[float, str]:
+        """The present model's loss on the batch of an earlier step, and the start of that batch's worst sequence."""
+        batch = training_batch(self.trainer.tokens, self.config, step)
+        losses = self.trainer.evaluate(batch[:, :-1], batch[:, 1:]) / self.config.model.context
+        return float(losses.mean()), self.corpus.tokenizer.decode(batch[np.argmax(losses)].tolist())[:EXCERPT]
+
+    def snapshot(self) -> list[probes.Weights]:
+        return [probes.snapshot(block.ffn) for block in self.trainer.model.blocks]
+
+    def probe(self, step: int, before: list[probes.Weights]) -> list[Row]:
+        """`before` holds the FFNs as they were ahead of this step's update."""
+        model, runtime = self.trainer.model, self.trainer.runtime
+        if self.config.ffn.name == "none":
+            return []
+        inputs, targets = self.rows["val"]
+        count = min(max(PROBE_TOKENS // self.config.model.context, 1), len(inputs))
+        rows = np.arange(count) * (len(inputs) // count)
+        outputs = [output_layers(block.ffn, self.config.model.d_model) for block in model.blocks]
+        with runtime.autocast():
+            layers = probes.probe(model, runtime.put(inputs[rows]), runtime.put(targets[rows]), outputs, before)
+        return [{"step": step, "layer": i, **layer} for i, layer in enumerate(layers)]
