@@ -128,7 +128,7 @@ def schema_defaults(schema: type) -> Settings:
 
 def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
     """Check values against a fresh schema, which catches the keys that Hydra's `+` would let through."""
-    keys = schema_defaults(schema)
+    keys = schema_defaults(cast(Any, schema))
     node = OmegaConf.structured(schema)
     for section in fields(cast(Any, schema)):
         if is_dataclass(section.type):

@@ -41,7 +41,9 @@ def progress(label: str, total: int | None, start: int = 0) -> Iterator[Callable
     """Yields `update(done, detail)`, which moves a bar on a terminal and prints an occasional line elsewhere."""
     columns = TextColumn(label, markup=False), BarColumn(24), TextColumn("{task.description}", markup=False)
     began = printed = time.monotonic()
-    with Progress(*columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("", total=total, completed=start)
 
         def update(done: int, detail: str) -> None:

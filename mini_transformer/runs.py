@@ -7,7 +7,7 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -191,8 +191,7 @@ class RunFolder:
         for path in [path for pattern in OWN_FILES for path in self.path.glob(f".{pattern}.partial")]:
             path.unlink()
         if not self.ended:
-            stored = Config(**vars(config) | {"run_dir": None, "overwrite": False})
-            write_atomic(self.path / "config.yaml", to_yaml(stored))
+            write_atomic(self.path / "config.yaml", to_yaml(replace(config, run_dir=None, overwrite=False)))
 
     def _differences(self, config: Config, identity: Row, built_in: bool) -> list[str]:
         about, old, new = self.about, decisive(self.config), decisive(config)

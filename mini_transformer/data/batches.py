@@ -1,11 +1,14 @@
 """Which tokens a step trains on, and which tokens every evaluation uses."""
 
+import hashlib
 from functools import lru_cache
 
 import numpy as np
 
 from mini_transformer.config import Config, derive_seed
+from mini_transformer.data.cache import Corpus
 
+Rows = tuple[np.ndarray, np.ndarray]
 EVAL_BLOCK = 256
 
 
@@ -25,7 +28,7 @@ def training_batch(tokens: np.ndarray, config: Config, step: int) -> np.ndarray:
     return tokens[(starts[:, None] + np.arange(context + 1)) % len(tokens)].astype(np.int64)
 
 
-def evaluation_rows(tokens: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarray]:
+def evaluation_rows(tokens: np.ndarray, config: Config) -> Rows:
     """Inputs and targets, each (rows, context), from blocks spread evenly over a split. A target of -1 is padding."""
     context, available = config.model.context, len(tokens) - 1
     wanted = EVAL_BLOCK * context if config.train.eval_tokens is None else config.train.eval_tokens
@@ -38,3 +41,13 @@ def evaluation_rows(tokens: np.ndarray, config: Config) -> tuple[np.ndarray, np.
     positions = starts[:, None] + np.minimum(offsets, block - 1)
     targets = np.where(offsets < block, tokens[positions + 1].astype(np.int64), -1)
     return tokens[positions].astype(np.int64).reshape(-1, context), targets.reshape(-1, context)
+
+
+def evaluation_splits(corpus: Corpus, config: Config) -> dict[str, Rows]:
+    splits = {split: corpus.tokens(split) for split in ("val", "test")}
+    return {split: evaluation_rows(tokens, config) for split, tokens in splits.items() if len(tokens) > 1}
+
+
+def evaluation_fingerprint(splits: dict[str, Rows]) -> str:
+    """Of the tokens to be predicted. Two losses are comparable only if theirs are equal."""
+    return hashlib.sha256(b"".join(targets[targets >= 0].tobytes() for _, targets in splits.values())).hexdigest()[:16]

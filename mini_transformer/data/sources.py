@@ -21,6 +21,7 @@ from mini_transformer.runs import write_atomic
 Splits = dict[str, Iterable[Document]]
 SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
 NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
+GENERATED = {"encodings", "pydoc_data"}  # machine-written tables, which would be a fifth of the text
 
 
 @dataclass
@@ -37,7 +38,7 @@ def training_source(config: DataConfig, cache_dir: Path) -> Source:
     if config.hub:
         return _hub_source(config.hub, config, cache_dir)
     root = Path(sysconfig.get_path("stdlib"))
-    files = [path for path in _walk(root, NOT_LIBRARY) if path.suffix == ".py"]
+    files = [path for path in _walk(root, NOT_LIBRARY | GENERATED) if path.suffix == ".py"]
     files = [path for path in files if not path.name.startswith("_sysconfigdata") and "config-" not in path.parent.name]
     return _file_source("the Python standard library", files, DataConfig())
 

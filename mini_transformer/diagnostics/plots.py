@@ -71,7 +71,7 @@ def draw_curve(rows: Sequence[Row], events: Sequence[Row], path: Path) -> None:
 
 def draw_run(folder: RunFolder, result: Row) -> None:
     rows, figure = folder.metrics, Figure((13, 4))
-    spacing = {"left": 0.04, "right": 0.98, "bottom": 0.13, "top": 0.92, "wspace": 0.27}
+    spacing = {"left": 0.04, "right": 0.98, "bottom": 0.13, "top": 0.92, "wspace": 0.33}
     loss, norm, shares = figure.subplots(1, 3, width_ratios=[5, 3, 2], gridspec_kw=spacing)
     _draw_loss(loss, rows, folder.events)
     norm.plot(column(rows, "step"), column(rows, "grad_norm"), color=BLUE, linewidth=0.6)

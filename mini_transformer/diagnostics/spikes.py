@@ -1,5 +1,6 @@
 """Spikes, outliers and finite divergence, as episodes in a stream of losses. docs/diagnostics.md gives the rules."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import median
@@ -9,7 +10,7 @@ from mini_transformer.runs import Row
 
 Remeasure = Callable[[int], tuple[float, str]]  # a step -> the present loss on its batch, and an excerpt of it
 LEVEL_ROWS, NOISE_ROWS, NOISE_LAG, FIRST_ROWS = 25, 256, 5, 16
-JUMP_SD, CLIMB_SD, RAISED_SD, CALM_SD = 6.0, 3.0, 3.0, 1.5
+TALL_SD, JUMP_SD, CLIMB_SD, RAISED_SD, CALM_SD = 50.0, 6.0, 3.0, 3.0, 1.5
 JUMP_SHARE, SPIKE_SHARE, FAR_SHARE, TALL_SHARE = 0.02, 0.05, 0.25, 1.5  # of the loss, or of 1 nat if that is more
 LASTING_ROWS, LASTING_STEPS, CALM_ROWS, SETTLED_ROWS = 6, 20, 5, 300
 
@@ -24,6 +25,7 @@ class Baseline:
 
     values: list[float] = field(default_factory=list)
     level: float = 0.0
+    slow_level: float = math.inf
     noise: float = 0.0
     count: int = 0
 
@@ -34,6 +36,7 @@ class Baseline:
         self.level = median(values[-LEVEL_ROWS:])
         if self.count >= FIRST_ROWS and self.count % (16 if self.count > 64 else 4) == 0:
             del values[:-NOISE_ROWS]
+            self.slow_level = median(values[-4 * LEVEL_ROWS :])
             # Differences remove the trend; at a lag, they also see noise that lasts a few steps.
             changes = [later - earlier for earlier, later in zip(values, values[NOISE_LAG:])]
             centre = median(changes)
@@ -54,7 +57,7 @@ class SpikeDetector:
     worst: Baseline = field(default_factory=Baseline)  # each batch's worst sequence, which a large batch averages away
     calm: list[list[Any]] = field(default_factory=list)  # [step, loss] of the latest rows outside any episode
     first: float | None = None
-    best: float | None = None  # the lowest level since the last rise that stayed
+    best: float | None = None  # the lowest level since the last spike
     lowest: float | None = None  # the lowest level of all
     episode: Row | None = None  # the working state of the last event, while it lasts
 
@@ -86,8 +89,10 @@ class SpikeDetector:
         level, noise = self.loss.level, self.loss.noise
         if self.loss.count < FIRST_ROWS:
             return []
-        self.best = level if self.best is None else min(self.best, level)
-        self.lowest = level if self.lowest is None else min(self.lowest, level)
+        # The lowest of many short medians is partly luck, and a long median lags while the loss falls fast.
+        low = min(max(self.loss.slow_level, level), level + noise)
+        self.best = low if self.best is None else min(self.best, low)
+        self.lowest = low if self.lowest is None else min(self.lowest, low)
         if level - self.best <= max(CLIMB_SD * noise, share(SPIKE_SHARE, self.best)):
             return []
         start, line = len(self.calm) - 1, self.best + CALM_SD * noise
@@ -102,7 +107,15 @@ class SpikeDetector:
         event = {"kind": "outlier", "step": step, "end_step": None, "peak_step": step, "peak": loss}
         event |= {"baseline": baseline, "height": loss - baseline, "noise": self.loss.noise}
         self.events.append(event | {"recovered": False, "cause": None})
-        self.episode = {"rows": [], "count": 0, "raised": 0, "raised_sum": 0.0, "last_raised": step, "far_from": None}
+        self.episode = {
+            "rows": [],
+            "count": 0,
+            "raised": 0,
+            "far": 0,
+            "raised_sum": 0.0,
+            "last_raised": step,
+            "far_from": None,
+        }
         self.episode |= {"climbed": climbed, "low": loss, "low_at": 0, "measured_at": 0, "measured_height": 0.0}
         for step, loss in rows:
             self._extend(step, loss)
@@ -119,6 +132,7 @@ class SpikeDetector:
             episode["raised"] += 1
             episode["raised_sum"] += rise
             episode["last_raised"] = step
+        episode["far"] += rise > max(JUMP_SD * event["noise"], share(FAR_SHARE, event["baseline"]))
         level = median(row[1] for row in rows[-LEVEL_ROWS:])
         if abs(level - episode["low"]) > max(2 * event["noise"], share(JUMP_SHARE, level)):
             episode["low"], episode["low_at"] = level, episode["count"]
@@ -143,28 +157,27 @@ class SpikeDetector:
             raised, span = episode["raised"], episode["last_raised"] - event["step"]
             lasting = raised >= LASTING_ROWS or (raised >= 3 and span >= LASTING_STEPS)
             high = episode["raised_sum"] > raised * share(SPIKE_SHARE, baseline)
-            tall = event["height"] > max(share(TALL_SHARE, baseline), 20 * noise)
+            tall = episode["far"] >= 3 or event["height"] > max(share(TALL_SHARE, baseline), TALL_SD * noise)
             spike = was_spike or episode["climbed"] or tall or (lasting and high)
         event["kind"] = "spike" if spike else "outlier"
 
         # A long episode needs a longer calm to end, so that noise on its way down does not cut it in two.
         needed = min(max(CALM_ROWS, episode["count"] // 4), LEVEL_ROWS)
-        recent = episode["rows"][-needed:]
+        recent = [row for row in episode["rows"][-needed:] if row[0] > event["peak_step"]]
         line = baseline + max(CALM_SD * noise, share(JUMP_SHARE / 2, baseline))
-        if len(recent) == needed and recent[0][0] > episode["last_raised"] - (needed > CALM_ROWS) * 10**12:
-            if median(row[1] for row in recent) <= line and recent[0][0] > event["peak_step"]:
-                event |= {"end_step": episode["last_raised"], "recovered": True}
-                event["recovery_step"] = next(
-                    s for s, x in [*recent, recent[-1]] if s > event["end_step"] or s == recent[-1][0]
-                )
-                self._close([row for row in recent if row[1] <= line + CALM_SD * noise])
+        if len(recent) == needed and median(row[1] for row in recent) <= line:
+            back = next(i for i, row in enumerate(recent) if row[1] <= line)
+            end = max((row[0] for row in episode["rows"] if row[0] < recent[back][0]), default=event["step"])
+            event |= {"end_step": end, "recovered": True, "recovery_step": recent[back][0]}
+            self._close(recent[back:])
         if self.episode and episode["count"] - episode["low_at"] >= SETTLED_ROWS and episode["far_from"] is None:
-            self.best = None  # the loss has settled a little higher, and that is its level from now on
-            self._close(episode["rows"])
+            self._close(episode["rows"])  # the loss has settled a little higher, and that is its level from now on
         return [event] if (spike and not was_spike) or (not spike and self.episode is None) else []
 
     def _close(self, rows: list[list[Any]]) -> None:
         self.episode = None
+        if self.events[-1]["kind"] == "spike" or not self.events[-1]["recovered"]:
+            self.best = None  # or what is left of the rise would count as a new climb
         self.calm += rows
         for _, loss in rows:
             self.loss.add(loss)

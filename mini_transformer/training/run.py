@@ -49,7 +49,7 @@ def train(
     runtime.require_memory(measure(config, planned_vocab_size(config.tokenizer)))
     corpus = corpus or prepare(config)
     corpus.require(config.model.context)
-    config, known_by = _resolved(config, corpus), identity(config, corpus)
+    config, known_by = resolved(config, corpus), identity(config, corpus)
     folder = RunFolder(config.run_dir or Path(parent, run_name(config, known_by)))
 
     with runtime.activate(), ExitStack() as stack:
@@ -69,7 +69,7 @@ def train(
     return result
 
 
-def _resolved(config: Config, corpus: Corpus) -> Config:
+def resolved(config: Config, corpus: Corpus) -> Config:
     """A copy that means the same from any working folder."""
     config = deepcopy(config)
     if config.tokenizer.kind != "bpe":

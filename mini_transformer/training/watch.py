@@ -3,12 +3,11 @@
 None of them changes a weight.
 """
 
-import hashlib
 import math
 
 import numpy as np
 
-from mini_transformer.data.batches import evaluation_rows, training_batch
+from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits, training_batch
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import count_bytes
 from mini_transformer.diagnostics import probes
@@ -23,8 +22,7 @@ EXCERPT = 160  # characters
 class Watcher:
     def __init__(self, trainer: Trainer, corpus: Corpus) -> None:
         self.trainer, self.corpus, self.config = trainer, corpus, trainer.config
-        splits = [split for split in ("val", "test") if len(corpus.tokens(split)) > 1]
-        self.rows = {split: evaluation_rows(corpus.tokens(split), self.config) for split in splits}
+        self.rows = evaluation_splits(corpus, self.config)
 
     def loss(self, split: str) -> float | None:
         if split not in self.rows:
@@ -40,9 +38,8 @@ class Watcher:
 
     def describe(self) -> Row:
         """The evaluation tokens, so that a report can tell whether two losses are comparable."""
-        kept = {split: targets[targets >= 0] for split, (_, targets) in self.rows.items()}
-        fingerprint = hashlib.sha256(b"".join(tokens.tobytes() for tokens in kept.values())).hexdigest()[:16]
-        return {"eval_fingerprint": fingerprint, "eval_tokens": {split: len(tokens) for split, tokens in kept.items()}}
+        counts = {split: int((targets >= 0).sum()) for split, (_, targets) in self.rows.items()}
+        return {"eval_fingerprint": evaluation_fingerprint(self.rows), "eval_tokens": counts}
 
     def remeasure(self, step: int) -> tuple[float, str]:
         """The present model's loss on the batch of an earlier step, and the start of that batch's worst sequence."""

@@ -1,0 +1,142 @@
+"""A trained model as a folder that a stock `transformers` class loads. `transformers` itself is not needed."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mini_transformer.data.tokenizer import end_of_text
+from mini_transformer.errors import InputError
+from mini_transformer.model.attention import ROTARY_BASE
+from mini_transformer.model.gpt import GPT
+from mini_transformer.model.norm import EPS
+from mini_transformer.runs import write_atomic, writing
+from mini_transformer.training.load import Run
+
+Exported = tuple[dict[str, Any], dict[str, Tensor]]  # config.json, and the tensors
+PLAIN = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu", "relu2": "relu2", "linear": "linear"}
+GATED = {"glu": "sigmoid", "bilinear": "linear", "reglu": "relu", "geglu": "gelu", "swiglu": "silu"}
+# By (gated, QK-norm): the class, and the names of a block's two norms.
+USUAL_NORMS = "input_layernorm", "post_attention_layernorm"
+FAMILIES = {
+    (True, False): ("Llama", USUAL_NORMS),
+    (True, True): ("Qwen3", USUAL_NORMS),
+    (False, False): ("Arcee", USUAL_NORMS),
+    (False, True): ("Apertus", ("attention_layernorm", "feedforward_layernorm")),
+}
+
+
+def export_run(run: Run, out: Path) -> str:
+    """Returns the name of the class that loads `out`."""
+    settings, tensors = convert(run.model)
+    end = end_of_text(run.tokenizer)
+    token = None if end is None else run.tokenizer.id_to_token(end)
+    tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": token, "eos_token": token}
+    tokenizer |= {"model_max_length": run.config.model.context, "clean_up_tokenization_spaces": False}  # type: ignore[dict-item]
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        if any(out.iterdir()):
+            raise InputError(f"{out} is not empty. Choose a new folder for the export.")
+    tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    write_atomic(out / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
+    write_atomic(out / "tokenizer.json", run.tokenizer.to_str())
+    write_atomic(out / "tokenizer_config.json", json.dumps(tokenizer, indent=2))
+    ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
+    write_atomic(out / "config.json", json.dumps(settings | ids, indent=2))
+    return settings["architectures"][0]
+
+
+def _refusal(what: str) -> InputError:
+    return InputError(f"No stock transformers class has {what}, so this run cannot be exported. Use load_run instead.")
+
+
+def convert(model: GPT) -> Exported:
+    ffn, arch = model.config.ffn, model.config.arch
+    if ffn.name not in {*PLAIN, *GATED, "xielu"}:
+        raise _refusal(f"ffn={ffn.name}")
+    if arch.parallel:
+        raise _refusal("arch.parallel=true")
+    if len(set(model.widths)) > 1:
+        raise _refusal("an ffn.ratio that differs between layers")
+    convert_as = {("layernorm", "learned"): _gpt2, ("rmsnorm", "rotary"): _llama_like}.get((arch.norm, arch.position))
+    if convert_as is None:
+        raise _refusal(f"arch.norm={arch.norm} with arch.position={arch.position}")
+    settings, tensors = convert_as(model)
+    if model.head is not None:
+        tensors["lm_head.weight"] = model.head.weight
+    common = {"vocab_size": model.tokens.num_embeddings, "tie_word_embeddings": arch.tie_embeddings, "dtype": "float32"}
+    return settings | common, {name: tensor.clone() for name, tensor in tensors.items()}  # a shared FFN is copied
+
+
+def _gpt2(model: Any) -> Exported:
+    config = model.config
+    if config.ffn.name not in PLAIN or config.arch.qk_norm:
+        raise _refusal(
+            f"LayerNorm and learned positions with {'QK-norm' if config.arch.qk_norm else f'ffn={config.ffn.name}'}"
+        )
+    layers = {"ln_f": [model.norm]}
+    for i, block in enumerate(model.blocks):
+        attention = block.attention
+        parts = {"ln_1": [block.attention_norm], "ln_2": [block.ffn_norm], "attn.c_proj": [attention.out]}
+        parts |= {"attn.c_attn": [attention.query, attention.key, attention.value]}
+        parts |= {"mlp.c_fc": [block.ffn.up], "mlp.c_proj": [block.ffn.down]}
+        layers |= {f"h.{i}.{name}": modules for name, modules in parts.items()}
+    tensors = {"transformer.wte.weight": model.tokens.weight, "transformer.wpe.weight": model.positions.weight}
+    for name, modules in layers.items():
+        tensors[f"transformer.{name}.weight"] = torch.cat([module.weight for module in modules]).t()
+        biases = [torch.zeros(len(module.weight)) if module.bias is None else module.bias for module in modules]
+        tensors[f"transformer.{name}.bias"] = torch.cat(biases)
+    return {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        "n_embd": config.model.d_model,
+        "n_layer": config.model.n_layers,
+        "n_head": config.model.n_heads,
+        "n_positions": config.model.context,
+        "n_inner": model.widths[0],
+        "activation_function": PLAIN[config.ffn.name],
+        "layer_norm_epsilon": EPS,
+        **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.model.dropout),
+    }, tensors
+
+
+def _llama_like(model: GPT) -> Exported:
+    config, shape = model.config, model.config.model
+    family, norms = FAMILIES[config.ffn.name in GATED, config.arch.qk_norm]
+    if config.ffn_bias and config.arch.qk_norm:
+        raise _refusal("QK-norm with ffn.bias=true")
+    if config.ffn.name == "xielu" and not config.arch.qk_norm:
+        raise _refusal("ffn=xielu in fp32 without QK-norm")
+    renames = {
+        **{"attention_norm": norms[0], "ffn_norm": norms[1], "attention": "self_attn", "ffn": "mlp"},
+        **{"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "o_proj"},
+        **{"query_norm": "q_norm", "key_norm": "k_norm", "gate": "gate_proj", "up": "up_proj", "down": "down_proj"},
+        **{"blocks": "layers", "tokens": "embed_tokens", "alpha_p": "act_fn.alpha_p", "alpha_n": "act_fn.alpha_n"},
+    }
+    tensors = {
+        ".".join(["model", *(renames.get(part, part) for part in name.split("."))]): tensor
+        for name, tensor in model.state_dict().items()
+        if name != "head.weight"
+    }
+    for i in range(shape.n_layers) if config.ffn.name == "xielu" else ():
+        constants = {"beta": 0.5, "eps": -1e-6}
+        tensors |= {f"model.layers.{i}.mlp.act_fn.{name}": torch.tensor(value) for name, value in constants.items()}
+    return {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        "hidden_size": shape.d_model,
+        "intermediate_size": model.widths[0],
+        "num_hidden_layers": shape.n_layers,
+        "num_attention_heads": shape.n_heads,
+        "num_key_value_heads": shape.n_heads,
+        "head_dim": shape.d_model // shape.n_heads,
+        "max_position_embeddings": shape.context,
+        "hidden_act": (PLAIN | GATED).get(config.ffn.name, config.ffn.name),
+        "rms_norm_eps": EPS,
+        "rope_parameters": {"rope_type": "default", "rope_theta": ROTARY_BASE},
+        "attention_bias": config.arch.bias,
+        "mlp_bias": config.ffn_bias,
+    }, tensors

@@ -1,0 +1,95 @@
+"""Runs side by side on this machine. A worker process takes one run after another, and so imports torch once."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+from mini_transformer.console import console
+from mini_transformer.errors import InputError
+from mini_transformer.study.plan import Job, Plan
+from mini_transformer.training.run import train
+
+Outcome = tuple[Job, str | None]  # with the error, if the run failed
+Progress = Iterator[tuple[list[Outcome], list[Job]]]  # about once a second: the runs that ended, and those under way
+SECONDS_TO_SAVE = 60
+
+
+def run_job(job: Job) -> str | None:
+    """Waits for a folder that is in use: a run left over from a study that was killed may still be saving."""
+    try:
+        train(job.config, corpus=job.corpus, wait=True, plots=False)
+    except InputError as error:
+        return str(error)
+    except Exception:
+        return traceback.format_exc(limit=-3)
+    return None
+
+
+def _serve(pipe: Connection, threads: int, gpu: int | None) -> None:
+    def stop_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    torch.set_num_threads(threads)
+    console.quiet = True
+    try:
+        while job := pipe.recv():
+            if gpu is not None:
+                job.config.device = f"cuda:{gpu}"
+            pipe.send(run_job(job))
+    except (KeyboardInterrupt, EOFError, ConnectionError):
+        pass
+
+
+class Workers:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.slots: dict[int, tuple[Any, Connection]] = {}  # each a process, and the pipe to it
+
+    def _pipe(self, slot: int) -> Connection:
+        if slot not in self.slots or not self.slots[slot][0].is_alive():
+            context = multiprocessing.get_context("spawn")
+            ours, theirs = context.Pipe()
+            gpu = slot % self.plan.gpus if self.plan.gpus else None
+            process = context.Process(target=_serve, args=(theirs, self.plan.threads, gpu))
+            process.start()
+            theirs.close()
+            self.slots[slot] = process, ours
+        return self.slots[slot][1]
+
+    def run(self, jobs: list[Job]) -> Progress:
+        queue, busy = list(jobs), dict[int, Job]()
+        while queue or busy:
+            for slot in range(self.plan.workers):
+                if queue and slot not in busy:
+                    busy[slot] = queue.pop(0)
+                    self._pipe(slot).send(busy[slot])
+            ready = wait([self.slots[slot][1] for slot in busy], timeout=1)
+            ended = [slot for slot in busy if self.slots[slot][1] in ready]
+            yield [(busy.pop(slot), self._answer(slot)) for slot in ended], list(busy.values())
+
+    def _answer(self, slot: int) -> str | None:
+        process, pipe = self.slots[slot]
+        try:
+            return pipe.recv()
+        except (EOFError, ConnectionError):
+            process.join()
+            return f"its process ended with status {process.exitcode}. If memory ran out, lower study.workers."
+
+    def close(self) -> None:
+        """A worker that is training saves first."""
+        for process, pipe in self.slots.values():
+            pipe.close()
+            process.terminate()
+        for process, _ in self.slots.values():
+            process.join(SECONDS_TO_SAVE)
+            process.kill()
+            process.join()
