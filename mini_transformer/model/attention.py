@@ -38,7 +38,11 @@ class Attention(nn.Module):
         self.query_norm, self.key_norm = norm(d_model // self.n_heads), norm(d_model // self.n_heads)
 
     def forward(self, x: Tensor, rotary: Tensor | None) -> Tensor:
-        q, k, v = (part(x).unflatten(-1, (self.n_heads, -1)) for part in (self.query, self.key, self.value))
+        # One product for speed, from three matrices, which Muon would not update alike if they were one.
+        parts = self.query, self.key, self.value
+        bias = None if self.query.bias is None else torch.cat([part.bias for part in parts])
+        fused = F.linear(x, torch.cat([part.weight for part in parts]), bias)
+        q, k, v = fused.unflatten(-1, (3, self.n_heads, -1)).unbind(2)
         q, k = self.query_norm(q), self.key_norm(k)  # (B, T, heads, head_dim)
         if rotary is not None:
             q, k = rotate(q, rotary), rotate(k, rotary)

@@ -1,0 +1,196 @@
+"""Times the real training step, on the CPU or a GPU. docs/performance.md gives the method and the figures.
+
+It needs `transformers`, which the package does not: pip install -e ".[dev]"
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate, count
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from mini_transformer.compose import load_config
+from mini_transformer.config import Config
+from mini_transformer.console import say, show_table
+from mini_transformer.data.tokenizer import planned_vocab_size
+from mini_transformer.errors import BAD_INPUT, InputError
+from mini_transformer.model.accounting import measure
+from mini_transformer.model.registry import VARIANTS
+from mini_transformer.training.runtime import DTYPES, Runtime
+from mini_transformer.training.trainer import Trainer
+
+Step = Callable[[], object]
+DEFAULT = ["experiment=nanogpt_cpu", "data.path=null"]  # the tokens are random, so no text is read
+
+
+def random_tokens(config: Config) -> np.ndarray:
+    return np.random.default_rng(0).integers(planned_vocab_size(config.tokenizer), size=2**20)
+
+
+def our_trainer(config: Config) -> Trainer:
+    return Trainer(config, Runtime(config), random_tokens(config), planned_vocab_size(config.tokenizer))
+
+
+def our_step(trainer: Trainer) -> Step:
+    steps = count()
+    return lambda: trainer.train_step(next(steps) % trainer.config.train.steps + 1)
+
+
+def plain_step(config: Config) -> Step:
+    """The loop that one would write first, over transformers' GPT-2 of the same shape."""
+    runtime, shape, tokens = Runtime(config), config.model, torch.from_numpy(random_tokens(config))
+    settings = GPT2Config(
+        vocab_size=planned_vocab_size(config.tokenizer),
+        n_positions=shape.context,
+        n_embd=shape.d_model,
+        n_layer=shape.n_layers,
+        n_head=shape.n_heads,
+        activation_function="gelu",
+        use_cache=False,
+        bos_token_id=None,
+        eos_token_id=None,
+        resid_pdrop=shape.dropout,
+        embd_pdrop=shape.dropout,
+        attn_pdrop=shape.dropout,
+    )
+    model: torch.nn.Module = GPT2LMHeadModel(settings)
+    optimizer = torch.optim.AdamW(model.to(runtime.device).parameters(), 1e-3, fused=runtime.cuda or None)
+    forward = torch.compile(model) if runtime.compiled else model
+
+    def step() -> None:
+        starts = torch.randint(len(tokens) - shape.context, (config.train.batch_size, 1))
+        rows = tokens[starts + torch.arange(shape.context + 1)].to(runtime.device)
+        with runtime.autocast():
+            loss = F.cross_entropy(forward(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    return step
+
+
+def race(steps: dict[str, Step], device: torch.device, rounds: int, length: int = 10) -> dict[str, list[float]]:
+    """Seconds for a step, in each round. The contenders take turns, so a busy machine slows them alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds + 1):
+        for name, step in steps.items():
+            began = time.perf_counter()
+            for _ in range(length):
+                step()
+            if device.type != "cpu":
+                torch.accelerator.synchronize()
+            seconds[name].append((time.perf_counter() - began) / length)
+    return {name: times[1:] for name, times in seconds.items()}  # the first round compiles
+
+
+def matrix_rate(runtime: Runtime) -> float:
+    """FLOPs a second in one large product, in the precision that `auto` chose."""
+    size = 8192 if runtime.cuda else 1024
+    x = torch.randn(size, size, device=runtime.device, dtype=DTYPES[runtime.precision])
+    return 2 * size**3 / min(race({"": lambda: x @ x}, runtime.device, 5)[""])
+
+
+def peak_bytes(step: Step, runtime: Runtime) -> int:
+    """The most that a step allocates beyond what is held between steps."""
+    if runtime.cuda:
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - held
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")  # type: ignore[union-attr]
+    return max(accumulate(size for _, size in events))
+
+
+def activation_bytes(trainer: Trainer) -> int:
+    """What one layer's FFN keeps for the backward pass."""
+    config, runtime, kept = trainer.config, trainer.runtime, {}
+    rows = config.tokens_per_step
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    sizes = []
+    for length in rows, 2 * rows:  # the difference leaves out the weights
+        kept.clear()
+        x = torch.randn(1, length, config.model.d_model, device=runtime.device, requires_grad=True)
+        with runtime.autocast(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            trainer.model.blocks[0].ffn(x)
+        sizes.append(sum(kept.values()))
+    return sizes[1] - sizes[0]
+
+
+def spread(values: list[float], scale: float = 1.0) -> str:
+    low, middle, high = np.percentile(values, [25, 50, 75]) * scale
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
+def against_transformers(config: Config, runtime: Runtime, rounds: int, compiled: bool) -> None:
+    steps = {}
+    for mode in ["false", "true"][: 1 + compiled]:
+        for precision in dict.fromkeys(["fp32", runtime.precision] if mode == "false" else [runtime.precision]):
+            label = f"{precision}, {'compiled' if mode == 'true' else 'eager'}"
+            variant = replace(config, precision=precision, compile=mode)
+            steps |= {f"transformers, {label}": plain_step(variant), f"ours, {label}": our_step(our_trainer(variant))}
+    seconds, rate = race(steps, runtime.device, rounds), matrix_rate(runtime)
+    work = 3 * measure(config, planned_vocab_size(config.tokenizer)).flops["total"] * config.tokens_per_step
+    rows = []
+    for name, times in seconds.items():
+        achieved, gains = work / statistics.median(times), np.divide(next(iter(seconds.values())), times).tolist()
+        mfu = None if "fp32" in name else runtime.mfu(achieved)
+        memory = f"{peak_bytes(steps[name], runtime) / 1e6:,.0f}"
+        rows.append((name, spread(times, 1e3), spread(gains), memory, f"{achieved / rate:.0%}", f"{mfu:.1%}" if mfu else ""))
+    show_table(("Loop", "Step, ms", "Speed-up", "Peak MB", "Of matrix rate", "MFU"), rows)
+    say(f"Medians of {rounds} rounds, with quartiles. Matrix rate: {rate / 1e9:,.0f} GFLOP/s in {runtime.precision}.")
+
+
+def across_variants(config: Config, runtime: Runtime, rounds: int) -> None:
+    eager = replace(config, compile="false")
+    trainers = {name: our_trainer(replace(eager, ffn=replace(config.ffn, name=name))) for name in VARIANTS}
+    seconds = race({name: our_step(trainer) for name, trainer in trainers.items()}, runtime.device, rounds, 3)
+    rows = [
+        (name, spread(times, 1e3), spread(np.divide(times, seconds["gelu"]).tolist()))
+        + (f"{activation_bytes(trainers[name]) / 1e6:.2f}",)
+        for name, times in seconds.items()
+    ]
+    show_table(("FFN, eager", "Step, ms", "Against gelu", "Activations of one FFN, MB"), rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", default=DEFAULT, help="default: nanoGPT's CPU recipe")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled loops")
+    parser.add_argument("--no-variants", action="store_true", help="leave out the table of FFN variants")
+    parser.add_argument("--plain-steps", type=int, help="only run the plain fp32 loop this long, to be timed from outside")
+    args = parser.parse_intermixed_args()
+    config = load_config(args.overrides)
+    runtime = Runtime(config)
+    say("{name}, {threads} threads, torch {version}".format(**runtime.describe(), version=torch.__version__))
+    with runtime.activate():
+        if args.plain_steps:
+            step = plain_step(replace(config, precision="fp32", compile="false"))
+            for _ in range(args.plain_steps):
+                step()
+            return
+        against_transformers(config, runtime, args.rounds, not args.no_compile)
+        if not args.no_variants:
+            across_variants(config, runtime, args.rounds)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
