@@ -136,7 +136,7 @@ def spread(values: list[float], scale: float = 1.0) -> str:
 
 
 def against_transformers(config: Config, runtime: Runtime, rounds: int, compiled: bool) -> None:
-    steps = {}
+    steps: dict[str, Step] = {}
     for mode in ["false", "true"][: 1 + compiled]:
         for precision in dict.fromkeys(["fp32", runtime.precision] if mode == "false" else [runtime.precision]):
             label = f"{precision}, {'compiled' if mode == 'true' else 'eager'}"
@@ -149,7 +149,9 @@ def against_transformers(config: Config, runtime: Runtime, rounds: int, compiled
         achieved, gains = work / statistics.median(times), np.divide(next(iter(seconds.values())), times).tolist()
         mfu = None if "fp32" in name else runtime.mfu(achieved)
         memory = f"{peak_bytes(steps[name], runtime) / 1e6:,.0f}"
-        rows.append((name, spread(times, 1e3), spread(gains), memory, f"{achieved / rate:.0%}", f"{mfu:.1%}" if mfu else ""))
+        rows.append(
+            (name, spread(times, 1e3), spread(gains), memory, f"{achieved / rate:.0%}", f"{mfu:.1%}" if mfu else "")
+        )
     show_table(("Loop", "Step, ms", "Speed-up", "Peak MB", "Of matrix rate", "MFU"), rows)
     say(f"Medians of {rounds} rounds, with quartiles. Matrix rate: {rate / 1e9:,.0f} GFLOP/s in {runtime.precision}.")
 
@@ -172,7 +174,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled loops")
     parser.add_argument("--no-variants", action="store_true", help="leave out the table of FFN variants")
-    parser.add_argument("--plain-steps", type=int, help="only run the plain fp32 loop this long, to be timed from outside")
+    parser.add_argument(
+        "--plain-steps", type=int, help="only run the plain fp32 loop this long, to be timed from outside"
+    )
     args = parser.parse_intermixed_args()
     config = load_config(args.overrides)
     runtime = Runtime(config)

@@ -85,4 +85,6 @@ def count_bytes(tokenizer: Tokenizer, rows: np.ndarray) -> int:
     # A token may hold part of a character, which decoding would replace; its spelling has one letter for each byte.
     special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
     ids, counts = np.unique(rows[rows >= 0], return_counts=True)
-    return sum(len(tokenizer.id_to_token(i)) * n for i, n in zip(ids.tolist(), counts.tolist()) if i not in special)
+    return sum(
+        len(tokenizer.id_to_token(i) or "") * n for i, n in zip(ids.tolist(), counts.tolist()) if i not in special
+    )

@@ -52,7 +52,7 @@ def _draw_loss(axes: Axes, rows: Sequence[Row], events: Sequence[Row]) -> None:
     finite = np.isfinite(loss)
     for kind, (colour, marker) in MARKS.items():
         if (found := [event for event in events if event["kind"] == kind]) and finite.any():
-            at = [event.get("peak_step", event["step"]) for event in found]
+            at = np.array([event.get("peak_step", event["step"]) for event in found])
             heights = np.interp(at, steps[finite], loss[finite])
             axes.plot(at, heights, marker, color=colour, label=f"{kind} ({len(found)})")
         for event in found if kind in ("spike", "plateau", "overfit") else ():

@@ -183,7 +183,7 @@ class SpikeDetector:
             self.loss.add(loss)
 
     def _cause(self, event: Row, remeasure: Remeasure) -> Row:
-        """The data is to blame if a batch whose loss is known costs what it did, while the suspect one is still hard."""
+        """The data is to blame if a batch of known loss costs what it did, while the suspect one is still hard."""
         known_step, known_loss = self.calm[max(len(self.calm) - 10, 0)]
         change = remeasure(known_step)[0] - known_loss
         figures = {"known_step": known_step, "known_loss_change": change}

@@ -62,7 +62,7 @@ class GPT(nn.Module):
         self.blocks: Any = nn.ModuleList()
         for i, hidden in enumerate(self.widths):
             with seeded(config.seed, f"blocks.{i}.ffn"):  # for whatever a variant draws itself
-                ffn = self.blocks[0].ffn if i and config.ffn.shared else build_ffn(config, hidden)
+                ffn: Any = self.blocks[0].ffn if i and config.ffn.shared else build_ffn(config, hidden)
             self.blocks.append(Block(config, ffn))
         self.norm = make_norm(config)
         self.head = None if config.arch.tie_embeddings else nn.Linear(d_model, vocab_size, bias=False)

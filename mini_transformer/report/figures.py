@@ -29,9 +29,10 @@ STYLE: Any = {
 WIDTH, POINTS = 5.6, 60
 
 
-def look(arm: Arm) -> dict[str, Any]:
+def look(arm: Arm, **changes: Any) -> dict[str, Any]:
     colour, marker = COLOURS[arm.index % len(COLOURS)], MARKERS[arm.index % len(MARKERS)]
-    return {"color": colour, "marker": marker, "linestyle": DASHES[arm.index // 7 % len(DASHES)], "markersize": 4}
+    dash = DASHES[arm.index // 7 % len(DASHES)]
+    return {"color": colour, "marker": marker, "linestyle": dash, "markersize": 4, **changes}
 
 
 def _canvas(height: float = 3.4, **labels: Any) -> tuple[Figure, Axes]:
@@ -71,7 +72,7 @@ def forest(study: Comparison) -> Figure:
     key = f"{study.split}_loss"
     base = {trial.seed: trial.result[key] for trial in study.baseline.finished}
     for y, (arm, row) in enumerate(zip(study.arms, study.results)):
-        style = look(arm) | {"linestyle": "", "markersize": 7}
+        style = look(arm, linestyle="", markersize=7)
         if row["ci_low"] is not None:
             axes.plot([row["ci_low"], row["ci_high"]], [y, y], color=style["color"], linewidth=2)
         if row["diff"] is not None:
@@ -121,7 +122,7 @@ def loss_time(study: Comparison) -> Figure | None:
 
 
 def loss_lr(study: Comparison) -> Figure | None:
-    """The search for each arm's learning rate. A ring marks a run with a spike, and a cross on top one that diverged."""
+    """The search for each arm's learning rate. A ring marks a run with a spike, a cross on top one that diverged."""
     if not (lrs := sorted({trial.lr for arm in study.arms for trial in arm.stage("tune")})):
         return None
     figure, axes = _canvas(xlabel="Learning rate", ylabel="Validation loss", xscale="log")
@@ -179,7 +180,7 @@ def loss_share(study: Comparison) -> Figure | None:
         return None
     figure, axes = _canvas(xlabel="FFN share of non-embedding parameters", ylabel=study.loss_name.capitalize())
     for arm, row in rows:
-        axes.errorbar(row["ffn_share_non_embedding"], row["loss_mean"], row["loss_sd"], **look(arm) | {"markersize": 6})
+        axes.errorbar(row["ffn_share_non_embedding"], row["loss_mean"], row["loss_sd"], **look(arm, markersize=6))
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
     return _with_legend(figure, study)
 

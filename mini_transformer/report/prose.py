@@ -39,7 +39,8 @@ def findings(study: Comparison) -> list[str]:
             text += " That leaves out seeds on which the arm that is ahead diverged."
         elif verdict == "inconclusive":
             seeds = f"about {row['seeds_needed']}" if row["seeds_needed"] else f"over {MOST_SEEDS:,}"
-            text += f" This study could have found {row['detectable']:.4f}; a gap of the size seen would take {seeds} seeds."
+            text += f" This study could have found a gap of {row['detectable']:.4f}."
+            text += f" One of the size seen would take {seeds} seeds."
         sentences.append(text)
     return sentences
 
@@ -57,14 +58,16 @@ def methods(study: Comparison) -> str:
         "biases" if arch.bias else "no biases",
     ]
     warmup = f"{optim.warmup:.0%} of steps" if optim.warmup < 1 else f"{optim.warmup:g} steps"
+    optimiser = {"muon": "Muon", "adamw": "AdamW"}[optim.name]
+    clipping = f"clipping at {optim.clip:g}" if optim.clip else "no clipping"
     sentences = [
-        f"The baseline, {base.name}, is a decoder-only transformer with {model.n_layers} layers, width {model.d_model}, "
-        f"{model.n_heads} heads and context {model.context} ({', '.join(features)}), and "
+        f"The baseline, {base.name}, is a decoder-only transformer with {model.n_layers} layers, "
+        f"width {model.d_model}, {model.n_heads} heads and context {model.context} ({', '.join(features)}), and "
         f"{result['params']['non_embedding']:,} non-embedding parameters.",
         f"It was trained on {source} ({config.tokenizer.kind} tokenizer, vocabulary {result['data']['vocab_size']:,}) "
         f"for {train.steps:,} steps of {config.tokens_per_step:,} tokens, with "
-        f"{ {'muon': 'Muon', 'adamw': 'AdamW'}[optim.name] } ({optim.schedule} schedule, warm-up of {warmup}, weight decay "
-        f"{optim.weight_decay:g}, {f'clipping at {optim.clip:g}' if optim.clip else 'no clipping'}), in "
+        f"{optimiser} ({optim.schedule} schedule, warm-up of {warmup}, weight decay {optim.weight_decay:g}, "
+        f"{clipping}), in "
         f"{result['precision']} on {result['hardware']['name']}.",
     ]
     if config.ffn.match != "none":
@@ -87,8 +90,9 @@ def methods(study: Comparison) -> str:
     sentences.append(
         f"For each of the {len(seeds)} seeds, arms of the same shape shared their batches and their initial weights "
         f"outside the FFN. Differences in {study.loss_name} (nats per token, on "
-        f"{result['data']['eval_tokens'][study.split]:,} fixed tokens) are paired by seed, with uncorrected 95% t intervals; "
-        f"verdicts are two-sided t-tests at {ALPHA}, with Holm's correction over the {len(study.arms) - 1} comparisons. "
-        f"Software: mini-transformer {result['versions']['mini_transformer']} and PyTorch {result['versions']['torch']}."
+        f"{result['data']['eval_tokens'][study.split]:,} fixed tokens) are paired by seed, with uncorrected "
+        f"95% t intervals; verdicts are two-sided t-tests at {ALPHA}, with Holm's correction over the "
+        f"{len(study.arms) - 1} comparisons. Software: mini-transformer {result['versions']['mini_transformer']} "
+        f"and PyTorch {result['versions']['torch']}."
     )
     return " ".join(sentences)

@@ -53,7 +53,8 @@ class Loop:
             if state["scaler"]:
                 self.trainer.scaler.load_state_dict(state["scaler"])
             say(f"Resuming from step {self.step:,}.")
-        self.runtime.on_main(lambda: (self.folder.rewind(self.step), self.log_events()))
+        self.runtime.on_main(lambda: self.folder.rewind(self.step))
+        self.runtime.on_main(self.log_events)
 
     def run(self, tracker: Tracker, signals: list[int]) -> None:
         train, runtime = self.config.train, self.runtime

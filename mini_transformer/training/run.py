@@ -86,9 +86,8 @@ def resolved(config: Config, corpus: Corpus) -> Config:
 def _train(config: Config, runtime: Runtime, corpus: Corpus, folder: RunFolder, plots: bool) -> None:
     sizes = measure(config, corpus.meta["vocab_size"])
     show_sizes(config, sizes)
-    say(
-        f"Device: {runtime.device}, {runtime.precision}, {'compiled' if runtime.compiled else 'eager'}. Run: {folder.path}"
-    )
+    mode = "compiled" if runtime.compiled else "eager"
+    say(f"Device: {runtime.device}, {runtime.precision}, {mode}. Run: {folder.path}")
     if (epochs := config.train.steps * config.tokens_per_step / corpus.meta["tokens"]["train"]) > 1:
         warn(f"This run will repeat its data: {epochs:.2f} passes over the training split.")
 
@@ -188,9 +187,8 @@ def _show_result(result: Result) -> None:
     else:
         test = "" if result.test_loss is None else f", test loss {result.test_loss:.4f}"
         mfu = "" if result.mfu is None else f", MFU {result.mfu:.1%}"
-        say(
-            f"Finished {result.steps:,} steps: validation loss {result.val_loss:.4f} ({result.val_bpb:.3f} bits per byte){test}"
-        )
+        loss = f"validation loss {result.val_loss:.4f} ({result.val_bpb:.3f} bits per byte)"
+        say(f"Finished {result.steps:,} steps: {loss}{test}")
         say(f"Speed: {result.tokens_per_second:,.0f} tokens/s{mfu}, {result.peak_memory_bytes / 1e9:.2f} GB")
     always = ("spike", "outlier", "plateau")
     say("Events: " + ", ".join(f"{kind} {count}" for kind, count in result.events.items() if count or kind in always))

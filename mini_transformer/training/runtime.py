@@ -36,7 +36,7 @@ def pick_device(name: str) -> torch.device:
     kind, _, index = (next(kind for kind in counts if counts[kind]) if name == "auto" else name).partition(":")
     if kind not in counts or (index and not index.isdecimal()):
         raise InputError(f"device={name} is not a device. Choose auto, cpu, mps, cuda or cuda:N.")
-    number = int(index or (os.environ.get("LOCAL_RANK", 0) if kind == "cuda" else 0))
+    number = int(index or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else "0"))
     if number >= counts[kind]:
         raise InputError(
             f"device={name} is not available: torch {torch.__version__} sees {counts[kind]} {kind.upper()} devices. "
@@ -195,7 +195,7 @@ class Runtime:
         return torch.cuda.max_memory_allocated(self.device) if self.cuda else psutil.Process().memory_info().rss
 
     def describe(self) -> dict[str, Any]:
-        cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+        cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
         name = torch.cuda.get_device_name(self.device) if self.cuda else cpu
         return {
             "device": self.device.type,

@@ -1,0 +1,69 @@
+import os
+import random
+
+import pytest
+
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPORTING": "false"}
+
+import torch  # noqa: E402
+
+from helpers import TINY  # noqa: E402
+from mini_transformer import load_config  # noqa: E402
+from mini_transformer.cli import main  # noqa: E402
+from mini_transformer.model.registry import VARIANTS, _run_file  # noqa: E402
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for mark in "slow", "slurm":
+            if item.get_closest_marker(mark) and mark not in config.option.markexpr:
+                item.add_marker(pytest.mark.skip(f"runs only with -m {mark}"))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip("needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_registry(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = dict(VARIANTS)
+    yield
+    VARIANTS.clear()
+    VARIANTS.update(before)
+    _run_file.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    """120 kB of sentences from a small grammar."""
+    choose = random.Random(0).choice
+    who, does = ["the cat", "a dog", "my friend", "the queen", "some bird"], ["sees", "follows", "likes", "paints"]
+    path = tmp_path_factory.mktemp("text") / "sentences.txt"
+    path.write_text("".join(f"{choose(who)} {choose(does)} {choose(who)}.\n" for _ in range(4800)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(text_file):
+    """Overrides for a run that takes a fraction of a second."""
+    return [*TINY, f"data.path={text_file}"]
+
+
+@pytest.fixture(scope="session")
+def make(tiny):
+    return lambda *overrides: load_config([*tiny, *overrides])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Returns its status, output and error output."""
+
+    def run(*args):
+        capsys.readouterr()
+        return main([str(arg) for arg in args]), *capsys.readouterr()
+
+    return run

@@ -1,0 +1,71 @@
+"""Stock transformers classes are the independent implementation that the whole model is held against."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from helpers import run, scramble, tokens
+from mini_transformer import GPT, InputError, load_run
+from mini_transformer.export import convert, export_run
+
+NO_NORM = "arch.qk_norm=false"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "family"),
+    [
+        ("arch=gpt2", "GPT2"),
+        ("arch=gpt2 ffn=gelu_tanh arch.tie_embeddings=false", "GPT2"),
+        ("arch=nanogpt ffn=relu", "GPT2"),
+        *((f"ffn={name} {NO_NORM}", "Llama") for name in ("swiglu", "geglu", "reglu", "glu", "bilinear")),
+        (f"ffn=swiglu {NO_NORM} arch.bias=true arch.tie_embeddings=true", "Llama"),
+        ("ffn=swiglu", "Qwen3"),
+        ("ffn=swiglu ffn.shared=true", "Qwen3"),
+        *((f"ffn={name} {NO_NORM}", "Arcee") for name in ("relu2", "silu", "linear")),
+        (f"ffn=relu {NO_NORM} arch.bias=true", "Arcee"),
+        ("ffn=gelu", "Apertus"),
+        ("ffn=xielu", "Apertus"),
+    ],
+)
+def test_logits_match(make, overrides, family):
+    stored = load_run(run(make(*overrides.split(), "train.steps=1", "train.diagnostics=false")).path)
+    scramble(stored.model)
+    export_run(stored, Path("out"))
+    theirs, loading = AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
+    assert type(theirs).__name__.startswith(family) and not any(loading.values())
+    x = tokens(3, 16)
+    torch.testing.assert_close(theirs(x).logits, stored.model(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("tokenizer", ["tokenizer=char", "tokenizer=bytes", "tokenizer=bpe tokenizer.vocab_size=280"])
+@pytest.mark.parametrize("arch", ["gpt2", "modern"])
+def test_the_exported_tokenizer_and_greedy_text_match(make, cli, tokenizer, arch):
+    folder, prompt = (
+        run(make(*tokenizer.split(), f"arch={arch}", "ffn=" + {"gpt2": "gelu", "modern": "swiglu"}[arch])).path,
+        "the cat",
+    )
+    assert cli("export", folder, "out")[0] == 0
+    theirs = AutoTokenizer.from_pretrained("out")
+    assert theirs(prompt).input_ids == load_run(folder).tokenizer.encode(prompt).ids
+    ids = AutoModelForCausalLM.from_pretrained("out").generate(**theirs(prompt, return_tensors="pt"), max_new_tokens=8)
+    assert cli("sample", folder, "--prompt", prompt, "--tokens=8", "--temperature=0")[1] == theirs.decode(ids[0]) + "\n"
+    status, _, error = cli("export", folder, "out")
+    assert status == 2 and "not empty" in error
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        *((f"ffn={name}", name) for name in ("moe", "polynorm", "swiglu_clamped", "none")),
+        ("arch.parallel=true", "arch.parallel"),
+        ("ffn.ratio=[2,4]", "ffn.ratio"),
+        ("arch=gpt2 ffn=swiglu", "swiglu"),
+        ("arch.position=learned", "arch.position"),
+        ("ffn.bias=true", "ffn.bias"),
+    ],
+)
+def test_the_rest_are_refused_by_name(make, overrides, named):
+    with pytest.raises(InputError, match=named):
+        convert(GPT(make(*overrides.split()), 257))
