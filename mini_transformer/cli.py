@@ -78,7 +78,7 @@ def study(args: Args) -> int:
     folder, failures = conduct(spec)
     write_report([folder], folder)
     if failures:
-        raise InputError(f"{failures} runs failed, as shown above. Mend the cause and repeat the command to run them.")
+        raise InputError(f"Runs that failed: {failures}. Mend the cause shown above, and repeat the command.")
     return 0
 
 
@@ -99,7 +99,7 @@ def diagnose(args: Args) -> int:
     if args.json:
         print(to_json(events, 2))
     else:
-        say("\n".join([*map(describe, events), f"{len(events)} events in {len(rows):,} rows."]))
+        say("\n".join([*map(describe, events), f"Rows: {len(rows):,}. Events: {len(events)}."]))
     if args.plot or not args.json:
         from mini_transformer.diagnostics.plots import draw_curve
 

@@ -83,17 +83,17 @@ def prepare(config: Config) -> Corpus:
     corpus = Corpus(folder, read_json(folder / "meta.json"))
     meta, counts = corpus.meta, corpus.meta["tokens"]
     say(
-        f"Data: {sources['train'].name}, {meta['documents']:,} documents. Tokens: {counts['train']:,} train, "
+        f"Data: {sources['train'].name}. Documents: {meta['documents']:,}. Tokens: {counts['train']:,} train, "
         f"{counts['val']:,} validation, {counts['test']:,} test; vocabulary {meta['vocab_size']:,}."
     )
     if meta["skipped_rows"]:
-        say(f"Skipped {meta['skipped_rows']:,} empty rows or files.")
+        say(f"Empty rows or files skipped: {meta['skipped_rows']:,}.")
     if skipped := [path.name for source in sources.values() for path in source.skipped_files]:
-        say(f"Skipped {len(skipped):,} files of other kinds: {', '.join(skipped[:5])}{', ...' * (len(skipped) > 5)}")
+        say(f"Files of other kinds skipped: {len(skipped):,} ({', '.join(skipped[:5])}{', ...' * (len(skipped) > 5)}).")
     if meta["leaked_documents"]:
         warn(
-            f"{meta['leaked_documents']:,} held-out documents also occur in the training split, "
-            "so held-out losses will look better than they are. Remove the duplicates."
+            f"Held-out documents that also occur in the training split: {meta['leaked_documents']:,}. "
+            "Held-out losses will look better than they are. Remove the duplicates."
         )
     return corpus
 

@@ -127,6 +127,8 @@ class Loop:
             return events
         if overflow and self.runtime.precision != "fp16":  # in fp16 it is routine, and the scaler deals with it
             return events + self.monitor.diverge(step, "the gradient is not finite")
+        if norm == 0 and row["loss"] > 0.1:  # a norm turns activations whose squares overflow into zeros, not into NaN
+            return events + self.monitor.diverge(step, "the activations have overflowed, and no gradient is left")
         if row.pop("skipped", None):
             reason = "fp16 overflow" if overflow else "gradient spike"
             events += self.monitor.note("skipped", step, reason=reason, grad_norm=norm)

@@ -1,0 +1,101 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import shared
+from mini_transformer.diagnostics.curves import read_curve
+from mini_transformer.diagnostics.monitor import Monitor, replay, spike_score
+from synthetic_curves import ALARMS, FAULTS, NOISES, curve, events_of, ours, reduce_on_plateau_step
+
+
+def healthy(length=3000, sd=0.03):
+    return 2 + 6 * (1 + np.arange(length) / 10) ** -0.4 + sd * np.random.default_rng(0).normal(size=length)
+
+
+def kinds(events):
+    return [event["kind"] for event in events]
+
+
+@pytest.mark.parametrize("name", ["llmc_gpt2_124m", "modded_adamw_124m", "modded_opt_adam", "modded_1p5b_noisy"])
+def test_no_alarm_on_healthy_public_curves(name):
+    assert not set(kinds(read_curve(shared(f"curves/{name}.csv"), None, None, None)[1])) & set(ALARMS)
+
+
+def test_k2s_spikes():
+    events = read_curve(shared("curves/k2_65b_sampled.csv"), None, None, None)[1]
+
+    def near(step):
+        return kinds(event for event in events if event["step"] - 100 <= step <= event["end_step"] + 100)
+
+    assert [near(step) for step in (80409, 83789, 92000, 150640)] == [["spike"]] * 4
+    assert all(near(step) in (["spike"], ["outlier"]) for step in (7391, 23400, 55931, 59680, 71515))
+
+
+@pytest.mark.parametrize("count", [10, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", NOISES + FAULTS)
+def test_synthetic_curves(family, count):
+    hits = sum(ours(family, *curve(family, seed)) for seed in range(1000, 1000 + count))
+    assert hits <= count // 100 if family in NOISES else count - hits <= math.ceil(count / 20)
+
+
+def test_a_spike_is_one_episode_and_a_lone_jump_an_outlier():
+    loss = healthy()
+    loss[999] += 1
+    loss[1999:2099] += np.linspace(2, 0, 100)
+    outlier, spike = events_of(loss)
+    assert (outlier["kind"], outlier["step"], outlier["end_step"]) == ("outlier", 1000, 1000)
+    assert (spike["kind"], spike["step"], spike["recovered"]) == ("spike", 2000, True)
+    assert spike["height"] == pytest.approx(2, abs=0.1) and 2080 < spike["end_step"] < 2110
+
+
+def test_divergence_finite_or_not():
+    loss = healthy()
+    loss[1999:] += 4
+    spike, diverged = events_of(loss)
+    assert (spike["recovered"], diverged["kind"], diverged["step"]) == (False, "diverged", 2000)
+    assert kinds(events_of(np.append(healthy(), math.nan))) == ["diverged"]
+
+
+def test_a_plateau_has_an_end_and_a_stall_is_not_the_end_of_a_schedule():
+    noise, steps = 0.03 * np.random.default_rng(0).normal(size=4000), np.arange(1, 4001)
+    loss = np.interp(steps, [1, 500, 2500, 4000], [6, 4, 4, 2]) + noise
+    (plateau,) = events_of(loss)
+    assert 450 < plateau["step"] < 700 and 2450 < plateau["end_step"] < 2750
+    for late_lr, cause in (1.0, "stall"), (0.01, "schedule"):
+        rows = [{"step": s, "loss": y, "lr": 1.0 if s < 450 else late_lr} for s, y in zip(range(1, 2001), loss)]
+        assert [event["cause"] for event in replay(rows)] == [cause]
+
+
+def test_overfitting_is_its_own_event():
+    rows = [{"step": step, "loss": loss} for step, loss in enumerate(healthy(), 1)]
+    for row in rows[99::100]:
+        row["val_loss"] = 3 + abs(row["step"] - 1000) / 2000
+    assert [(event["kind"], event["step"]) for event in replay(rows)] == [("overfit", 1000)]
+
+
+@pytest.mark.parametrize("family", FAULTS)
+def test_state_survives_json_at_any_step(family):
+    loss, monitor = curve(family, 3)[0], Monitor()
+    for step, value in enumerate(loss.tolist(), 1):
+        monitor.update(step, value)
+        if step % 37 == 0:
+            state, monitor = json.dumps(monitor.state_dict()), Monitor()
+            monitor.load_state_dict(json.loads(state))
+    assert monitor.events == events_of(loss) != []
+
+
+def test_the_spike_score_is_olmo_2s():
+    values = np.random.default_rng(0).standard_t(2, 6000)
+    far = [abs(values[i] - values[i - 1000 : i].mean()) >= 7 * values[i - 1000 : i].std() for i in range(1000, 6000)]
+    assert spike_score(values.tolist()) == pytest.approx(100 * np.mean(far)) and any(far)
+    assert spike_score(values[:1000].tolist()) is None
+
+
+def test_the_peer_in_the_docs_table_is_torchs_rule():
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    rates = [scheduler.step(loss) or optimizer.param_groups[0]["lr"] for loss in healthy()]
+    assert reduce_on_plateau_step(healthy()) == rates.count(1.0) + 1

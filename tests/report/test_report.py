@@ -1,0 +1,105 @@
+import csv
+import html
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, run
+from mini_transformer import load_study
+from mini_transformer.cli import main
+from mini_transformer.report import figures
+from mini_transformer.report.comparison import load_runs
+
+NAMES = ["<b>a_b&=1", "=1+1", r"[x] $\y^{ 5% | #~"]
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, tiny):
+    """A baseline, its twin, and an arm that always diverges."""
+    folder = tmp_path_factory.mktemp("study")
+    arms = dict(zip(NAMES, [{"ffn": "relu"}, {"ffn": "relu"}, {"ffn": "relu2", "optim.lr": 1e30}]))
+    (folder / "s.yaml").write_text(json.dumps({"variants": arms, "seeds": 2, "lrs": [0.01, 0.02], "extend": 0}))
+    assert main(["study", f"study={folder / 's.yaml'}", f"study.dir={folder}", "study.workers=1", *tiny]) == 0
+    return folder
+
+
+def test_twins_are_inconclusive_and_divergence_is_a_result(study):
+    results = load_study(study).results
+    assert [(r["verdict"], r["n"], r["diverged"]) for r in results] == [
+        *(("baseline", 2, 0), ("inconclusive", 2, 0), ("no verdict", 0, 2))
+    ]
+    for name in "report.html", "table.md", "table.tex":
+        assert "2 of 2 diverged" in (study / name).read_text()
+
+
+def test_the_page_stands_alone_and_opens_with_the_answer(study):
+    page = (study / "report.html").read_text()
+    assert re.search(r"<h1>Not shown to differ from", page)
+    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert "2 layers, width 32" in page and "20 steps of 64 tokens" in page
+    pdfs = list((study / "figures").iterdir())
+    assert len(pdfs) == page.count("<img") == 8 and all(path.read_bytes().startswith(b"%PDF") for path in pdfs)
+
+
+def test_names_stay_text(study):
+    page, markdown = (study / "report.html").read_text(), (study / "table.md").read_text()
+    assert "<b>" not in page + markdown and all(name in html.unescape(page) for name in NAMES)
+    assert {len(re.findall(r"(?<!\\)\|", line)) for line in markdown.splitlines() if line.startswith("|")} == {10}
+    for name in "runs.csv", "results.csv":
+        assert {row["variant"] for row in csv.DictReader((study / name).open())} == {NAMES[0], "'=1+1", NAMES[2]}
+
+
+@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
+def test_the_latex_compiles(study):
+    body = (study / "table.tex").read_text()
+    Path("a.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}\tiny{body}\end{{document}}"
+    )
+    subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], check=True, capture_output=True)
+    assert re.search("<b>a.b&=1", subprocess.check_output(["pdftotext", "a.pdf", "-"], text=True))
+
+
+def test_an_arm_keeps_its_colour(study):
+    drawn = figures.draw_all(load_study(study))
+    legends = [figure.legends[0] for figure in drawn.values() if figure.legends]
+    assert len({tuple(line.get_color() for line in legend.get_lines()) for legend in legends}) == 1 < len(legends)
+
+
+def test_a_multirun_is_grouped_into_arms(cli, tiny):
+    assert cli("train", "-m", *tiny, "ffn=relu,swiglu", "seed=0,1", "train.diagnostics=false")[0] == 0
+    status, out, _ = cli("report", "runs", "--out=out", "--baseline=swiglu")
+    assert status == 0 and "not tuned" in out
+    results = list(csv.DictReader(Path("out/results.csv").open()))
+    assert [(row["variant"], row["n"]) for row in results] == [("relu", "2"), ("swiglu", "2")]
+    assert results[1]["verdict"] == "baseline"
+
+
+@pytest.mark.parametrize(
+    ("change", "said"), [("tokenizer=char", "tokenizers"), ("train.eval_tokens=512", "evaluation tokens")]
+)
+def test_losses_on_different_tokens_are_not_compared(cli, make, change, said):
+    status, _, error = cli("report", run(make()).path, run(make("ffn=relu", change)).path)
+    assert status == 2 and f"different {said}" in error
+
+
+def test_unequal_conditions_are_flagged(make):
+    run(make("run_dir=runs/a"))
+    path = run(make("run_dir=runs/b", "ffn.ratio=8", "train.steps=30", "precision=bf16")).path / "result.json"
+    result = json.loads(path.read_text())
+    result["hardware"]["name"], result["versions"]["code"] = "another machine", "other code"
+    path.write_text(json.dumps(result))
+    cautions = " ".join(load_runs([Path("runs")]).cautions)
+    for said in "non-embedding parameters", "+50.0% training tokens", "precision", "hardware", "differ in code":
+        assert said in cautions
+
+
+def test_a_study_stored_in_format_1_opens_whole(cli):
+    """Never regenerate these files: they stand for what users have stored."""
+    stored = ROOT / "tests" / "stored" / "format-1" / "study"
+    assert cli("report", stored, "--out=out")[0] == 0
+    for old, new in zip(*(csv.DictReader((f / "runs.csv").open()) for f in (stored, Path("out"))), strict=True):
+        assert old.items() <= new.items()

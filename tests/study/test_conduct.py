@@ -1,0 +1,133 @@
+import csv
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from scipy import stats
+
+from helpers import ROOT, finish, start, steps_logged, wait_for
+from mini_transformer import load_study
+
+STUDY = "study.variants=[relu,swiglu,none]", "study.lrs=[0.002,0.004]", "study.extend=1", "study.seeds=3"
+
+
+def rows(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def assert_table_follows_from_runs(folder):
+    """results.csv, worked out again from runs.csv with scipy alone."""
+    runs, results = rows(folder / "runs.csv"), {row["variant"]: row for row in rows(folder / "results.csv")}
+    losses = {}
+    for name, result in results.items():
+        tune, confirm = ([r for r in runs if (r["variant"], r["stage"]) == (name, s)] for s in ("tune", "confirm"))
+        best = min(tune, key=lambda r: float(r["val_loss"] or "inf"))["lr"]
+        assert {r["lr"] for r in confirm} == {best} == {result["lr"]}
+        assert not {r["seed"] for r in tune} & {r["seed"] for r in confirm}
+        losses[name] = [float(r["test_loss"]) for r in sorted(confirm, key=lambda r: int(r["seed"]))]
+        assert float(result["loss_mean"]) == pytest.approx(np.mean(losses[name])) and int(result["n"]) == len(confirm)
+    base = losses.pop(next(name for name, result in results.items() if result["verdict"] == "baseline"))
+    if len(base) == 1:
+        assert {results[name]["verdict"] for name in losses} == {"no verdict"}
+        return
+    tests, adjusted = {name: stats.ttest_rel(arm, base) for name, arm in losses.items()}, 0
+    for rank, name in enumerate(sorted(tests, key=lambda name: tests[name].pvalue)):
+        adjusted, diff = (
+            max(adjusted, min((len(tests) - rank) * tests[name].pvalue, 1)),
+            np.mean(losses[name]) - np.mean(base),
+        )
+        expected = np.std(losses[name], ddof=1), diff, *tests[name].confidence_interval(), adjusted
+        assert [
+            float(results[name][key]) for key in ("loss_sd", "diff", "ci_low", "ci_high", "p_holm")
+        ] == pytest.approx(expected)
+        assert results[name]["verdict"] == ("inconclusive" if adjusted >= 0.05 else "better" if diff < 0 else "worse")
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "docs" / "results").glob("*/")), ids=lambda path: path.name)
+def test_the_published_tables_follow_from_their_runs(folder):
+    assert_table_follows_from_runs(folder)
+
+
+def family(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def assert_all_end(processes):
+    deadline = time.monotonic() + 60
+    while any(psutil.pid_exists(p.pid) and p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def outcomes(folder):
+    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows(folder)]
+
+
+def test_a_study_whole_then_stopped_killed_and_extended(tiny, cli):
+    overrides = [*STUDY, *tiny, "study.workers=2", "train.checkpoint_every=4"]
+    status, out, _ = cli("study", *overrides, "study.dir=whole")
+    assert status == 0 and out.index("Plan:") < out.index("(tune") and "is at the edge" in out
+    assert_table_follows_from_runs(Path("whole"))
+    assert {row["lr"] for row in rows("whole/runs.csv")} == {"0.002", "0.004", "0.008"}
+
+    for ended, stop in (2, lambda pid: os.killpg(pid, signal.SIGINT)), (10, lambda pid: os.kill(pid, signal.SIGKILL)):
+        process = start("study", *overrides, "study.dir=broken")
+        wait_for(lambda ended=ended: len(list(Path("broken").glob("runs/*/model.safetensors"))) >= ended, process)
+        children = family(process)
+        stop(process.pid)
+        finish(process, 130 if ended == 2 else -signal.SIGKILL)
+        assert_all_end(children)
+    status, out, _ = cli(
+        "study", *overrides, "study.dir=broken", "study.seeds=4", "study.variants=[relu,swiglu,none,gelu]"
+    )
+    assert status == 0 and "relu (tune, lr 0.002" not in out and "gelu (tune, lr 0.002" in out
+    assert "validation loss" not in cli("study", *overrides, "study.dir=broken")[1]
+    for name in "runs.csv", "results.csv":
+        assert outcomes(Path("broken", name)) == outcomes(Path("whole", name))
+
+
+def test_one_failure_does_not_stop_the_rest(tiny, cli):
+    Path("own.py").write_text(
+        "import os\nfrom mini_transformer import PlainFFN, register_ffn\n"
+        "@register_ffn('raises')\nclass A(PlainFFN):\n    def activation(self, x): raise ValueError('my bug')\n"
+        "@register_ffn('dies')\nclass B(PlainFFN):\n    def activation(self, x): os._exit(9)\n"
+    )
+    arms = "study.variants=[relu,raises,dies,gelu]", "ffn.module=own.py"
+    status, out, error = cli("study", *arms, *tiny, "study.lrs=0.01", "study.seeds=1", "study.dir=s", "study.workers=2")
+    assert status == 2 and "failed: 2" in error and "my bug" in out and "status 9" in out
+    assert [(row["stage"], row["status"]) for row in rows("s/runs.csv")] == [
+        ("confirm", status) for status in ("finished", "failed", "failed", "finished")
+    ]
+
+
+PAIR = "study.variants=[relu,swiglu]", "study.lrs=0.01", "study.seeds=1"
+
+
+def test_submitits_local_executor(tiny, cli):
+    assert cli("study", *PAIR, *tiny, "study.launcher=submitit_local", "study.dir=s", "wandb.mode=offline")[0] == 0
+    trials = load_study("s").trials
+    assert [(t.status, t.folder.config.wandb.group) for t in trials] == [("finished", "s")] * 2
+
+
+@pytest.mark.slurm
+def test_slurm_with_a_job_requeued(tiny, cli):
+    """docs/studies.md gives the set-up."""
+    assert shutil.which("sbatch")
+    overrides = [*PAIR, *tiny, "study.seeds=2", "train.steps=1000", "train.eval_every=0"]
+    process = start("study", *overrides, "study.launcher=slurm", "study.dir=slurm", "study.slurm.mem_gb=1")
+    wait_for(lambda: any(steps_logged(folder) > 20 for folder in Path("slurm").glob("runs/*")), process)
+    running = ["squeue", "--noheader", "--states=RUNNING", "--name=mini-transformer", "--format=%i"]
+    for job in subprocess.check_output(running, text=True).split():
+        subprocess.run(["scancel", "--signal=USR2", job], check=True)  # what Slurm sends ahead of preemption
+    finish(process)
+    logs = "".join(path.read_text() for path in Path("slurm/logs").glob("*.out"))
+    assert "Requeued job" in logs and "Resuming from step" in logs
+    assert cli("study", *overrides, "study.dir=local", "study.workers=2")[0] == 0
+    assert outcomes("slurm/runs.csv") == outcomes("local/runs.csv")

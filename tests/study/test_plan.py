@@ -1,0 +1,72 @@
+from pathlib import Path
+
+import pytest
+
+from mini_transformer.compose import parse, presets
+from mini_transformer.model.accounting import measure
+from mini_transformer.study.conduct import next_lr
+from mini_transformer.study.plan import Plan, resize
+from mini_transformer.study.spec import load_spec
+
+
+def spec(*overrides):
+    return load_spec(parse(overrides))
+
+
+@pytest.mark.parametrize("name", presets("study", None))
+@pytest.mark.parametrize("model", ["micro", "small", "gpt2"])
+def test_shipped_studies_hold_at_every_size(name, model):
+    study = spec(f"study={name}", f"model={model}")
+    target = measure(study.baseline.config, 1).params["non_embedding"]
+    for arm in study.arms:
+        if arm.resize:
+            resize(arm.config, study.baseline.config)
+        if arm.resize or (name != "width" and arm.name != "none"):
+            assert measure(arm.config, 1).params["non_embedding"] == pytest.approx(target, rel=0.01)
+
+
+def test_arms_from_names_overrides_and_a_grid(tiny):
+    Path("s.yaml").write_text(
+        "variants:\n  relu:\n  mine: {ffn: swiglu, ffn.bias: true}\ngrid:\n  ffn.ratio: [2, 8/3]\n"
+    )
+    arms = Plan(spec("study=s.yaml", *tiny)).spec.arms
+    assert [arm.name for arm in arms] == ["relu ratio=2", "relu ratio=8/3", "mine ratio=2", "mine ratio=8/3"]
+    assert (arms[3].config.ffn.name, arms[3].config.ffn.bias, arms[3].config.ratios[0]) == ("swiglu", True, 8 / 3)
+    assert arms[3].config.model.d_model == 32 and arms[3].lrs == [0.005, 0.01, 0.02]
+
+
+def test_matching_on_flops(tiny):
+    sizes = Plan(spec("study.variants=[gelu,moe]", "study.match=flops", *tiny)).sizes
+    assert sizes["moe"].flops["total"] == pytest.approx(sizes["gelu"].flops["total"], rel=0.01)
+    assert sizes["moe"].params["ffn"] > 1.9 * sizes["gelu"].params["ffn"]
+
+
+def test_a_best_value_at_the_edge_extends_the_grid():
+    assert next_lr({0.01: 3.0, 0.02: 2.0, 0.04: 2.5}) is None
+    assert next_lr({0.01: 3.0, 0.02: 2.0, 0.04: 1.0}) == 0.08
+    assert next_lr(dict.fromkeys((0.01, 0.03), float("inf"))) == 0.00333
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("variants: [relu, swigul]", "Did you mean 'swiglu'"),
+        ("variants: [relu, relu]", "Two arms"),
+        ("variants: [relu]\nseed: 3", "study.seeds"),
+        ("variants: [relu]\nbaseline: gelu", "study.baseline"),
+        ("variants: [relu]\nlrs: [0]", "study.lrs"),
+        ("variants: {a: {ffn.ratoi: 2}}", "In the arm 'a'"),
+        ("variants: {a: {ffn: relu}, b: {tokenizer: char}}", "different tokens"),
+        ("variants: [relu", "Cannot read"),
+        ("seeds: 3", "needs arms"),
+    ],
+)
+def test_a_faulty_study_is_refused_before_any_run(cli, tiny, text, said):
+    Path("s.yaml").write_text(text)
+    status, _, error = cli("study", "study=s.yaml", *tiny)
+    assert status == 2 and said in error and not Path("studies").exists()
+
+
+def test_a_dry_run_estimates_and_writes_nothing(cli, tiny):
+    status, out, _ = cli("study", "study.variants=[relu,swiglu]", "--dry-run", *tiny)
+    assert status == 0 and "Plan: 16 runs" in out and "Estimated time" in out and not Path("studies").exists()

@@ -1,0 +1,55 @@
+"""`pytest -m gpu`"""
+
+import pytest
+import torch
+
+from helpers import run, shared
+from mini_transformer import InputError, load_config, load_run
+from mini_transformer.model.registry import VARIANTS
+from mini_transformer.training.runtime import Runtime
+from mini_transformer.training.trainer import Trainer
+
+pytestmark = pytest.mark.gpu
+
+
+def losses(folder):
+    return [row["loss"] for row in folder.metrics] + [folder.result.val_loss]
+
+
+@pytest.mark.parametrize("name", list(VARIANTS))
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("bf16", 0.05), ("fp16", 0.05)])
+def test_tracks_the_cpu(make, name, precision, tolerance):
+    gpu = run(make(f"ffn={name}", "device=cuda", f"precision={precision}", "run_dir=gpu"))
+    assert losses(gpu) == pytest.approx(losses(run(make(f"ffn={name}"))), abs=tolerance)
+    assert gpu.result.peak_memory_bytes > 0 and load_run("gpu").model.tokens.weight.is_cpu
+
+
+@pytest.mark.parametrize("micro_batch", [4, 2], ids=["CUDA graphs", "accumulation"])
+def test_compiled_tracks_eager(make, micro_batch):
+    settings = "device=cuda", "precision=auto", f"train.micro_batch_size={micro_batch}"
+    compiled, eager = (run(make(*settings, f"compile={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
+    assert losses(compiled) == pytest.approx(losses(eager), abs=0.05)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_step_does_not_synchronise(make, precision):
+    config = make("device=cuda", f"precision={precision}", "optim.skip_spikes=true", "optim.adaptive_clip=true")
+    trainer = Trainer(config, Runtime(config), torch.arange(257).numpy(), 257)
+    trainer.train_step(1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        figures = trainer.train_step(2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert figures.isfinite().all()
+
+
+def test_running_out_of_memory_names_the_micro_batch(make):
+    with pytest.raises(InputError, match="train.micro_batch_size"), Runtime(make("device=cuda")).activate():
+        torch.empty(2**40, device="cuda")
+
+
+@pytest.mark.slow
+def test_nanogpts_gpu_recipe():
+    config = load_config(["experiment=nanogpt_gpu", f"data.path={shared('tinyshakespeare.txt')}"])
+    assert run(config).result.best_val_loss == pytest.approx(1.47, abs=0.02)

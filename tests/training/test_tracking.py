@@ -1,0 +1,48 @@
+"""The real W&B client, offline. Its log is read back from disk."""
+
+import json
+import struct
+from pathlib import Path
+
+from wandb.proto.wandb_internal_pb2 import Record
+
+from helpers import finish, run, start
+from mini_transformer.runs import RunFolder
+
+
+def logged(folder):
+    (path,) = folder.path.glob("wandb/offline-run-*/*.wandb")
+    log, at, data = path.read_bytes(), 7, b""
+    while at < len(log):  # LevelDB's log format: fragments with 7-byte headers, in blocks of 32 KiB
+        _, length, kind = struct.unpack_from("<IHB", log, at)
+        data, at = data + log[at + 7 : at + 7 + length], at + 7 + length
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):  # a whole record, or its last fragment
+            yield Record.FromString(data)
+            data = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def test_each_job_of_a_multirun_is_mirrored_with_its_true_exit_code(tiny):
+    finish(start("train", "-m", *tiny, "optim.lr=0.01,1e30", "wandb.mode=offline", "wandb.group=pair"), 3)
+    good, bad = sorted(map(RunFolder, Path("runs").iterdir()), key=lambda folder: folder.config.optim.lr)
+    for folder, code in (good, 0), (bad, 3):
+        records = list(logged(folder))
+        started = next(record.run for record in records if record.HasField("run"))
+        history = [values(record.history.item) for record in records if record.HasField("history")]
+        summary = values(item for record in records for item in record.summary.update)
+        assert (started.run_id, started.run_group) == (folder.about["id"], "pair")
+        assert values(started.config.update)["optim"]["lr"] == folder.config.optim.lr
+        assert history[0]["loss"] == folder.metrics[0]["loss"]
+        assert [row["_step"] for row in history if "loss" in row] == [row["step"] for row in folder.metrics]
+        assert summary["ffn_share"] == folder.result.ffn_share
+        assert any("events/diverged" in row for row in history) == bool(code)
+        assert [record.exit.exit_code for record in records if record.HasField("exit")] == [code]
+
+
+def test_training_goes_on_when_wandb_fails(make, capsys):
+    assert run(make("wandb.mode=offline", "wandb.project=not/allowed")).result.status == "finished"
+    assert "W&B failed" in capsys.readouterr().out
