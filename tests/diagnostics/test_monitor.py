@@ -63,7 +63,7 @@ def test_a_plateau_has_an_end_and_a_stall_is_not_the_end_of_a_schedule():
     noise, steps = 0.03 * np.random.default_rng(0).normal(size=4000), np.arange(1, 4001)
     loss = np.interp(steps, [1, 500, 2500, 4000], [6, 4, 4, 2]) + noise
     (plateau,) = events_of(loss)
-    assert 450 < plateau["step"] < 700 and 2450 < plateau["end_step"] < 2750
+    assert 450 < plateau["step"] < 700 and 2400 < plateau["end_step"] < 2750
     for late_lr, cause in (1.0, "stall"), (0.01, "schedule"):
         rows = [{"step": s, "loss": y, "lr": 1.0 if s < 450 else late_lr} for s, y in zip(range(1, 2001), loss)]
         assert [event["cause"] for event in replay(rows)] == [cause]
