@@ -185,8 +185,10 @@ def _table(path: Path, config: DataConfig) -> Iterator[Document]:
             if find_column(header_of(line)[0], config.column, path):
                 raise InputError(f"{path}: the header seems to be on line {later}. Remove the lines above it.")
         raise no_column(header, config.column, f"{path}, line {number},")
-    # With one column nothing is a delimiter: `decode` lets no NUL through.
-    rows = csv.reader(lines, delimiter=delimiter if len(header) > 1 else "\0", strict=True)
+    delimiter = delimiter if len(header) > 1 else "\0"  # with one column there is none: `decode` lets no NUL through
+    second = next(lines, "")
+    spaced = all(line.partition(delimiter)[2].startswith(" ") for line in (first, second))  # typed as "a, b"
+    rows = csv.reader(itertools.chain([second], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     index, line_number = header.index(name), number + 1
     needed = max(i for i, cell in enumerate(header) if cell.strip()) + 1
     try:

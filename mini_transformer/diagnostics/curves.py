@@ -86,9 +86,9 @@ def _read_csv(path: Path, given: dict[str, str | None]) -> list[Row]:
         if "loss" in row:
             rows[row["step"]] = row
     ordered = [rows[step] for step in sorted(rows)]
-    # Tools write NaN for a gap too. It marks a divergence only where the losses end with it.
+    # Tools write NaN for a gap, and inf for a step that fp16 skipped. They mark a divergence only at the end.
     last = max((row["step"] for row in ordered if math.isfinite(row["loss"])), default=-1)
-    return [row for row in ordered if not math.isnan(row["loss"]) or row["step"] > last]
+    return [row for row in ordered if math.isfinite(row["loss"]) or row["step"] > last]
 
 
 def _number(cell: str, kind: str, where: str) -> float:

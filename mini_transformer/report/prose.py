@@ -38,6 +38,8 @@ def findings(study: Comparison) -> list[str]:
         elif verdict == "inconclusive" and row["p_holm"] < ALPHA:
             text += " That leaves out seeds on which the arm that is ahead diverged."
         elif verdict == "inconclusive":
+            if row["ci_low"] * row["ci_high"] > 0:
+                text += f" That does not survive the correction for {len(study.arms) - 1} comparisons."
             seeds = f"about {row['seeds_needed']}" if row["seeds_needed"] else f"over {MOST_SEEDS:,}"
             text += f" This study could have found a gap of {row['detectable']:.4f}."
             text += f" One of the size seen would take {seeds} seeds."

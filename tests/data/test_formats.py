@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import random
+import re
 from pathlib import Path
 
 import datasets
@@ -52,6 +53,7 @@ SAVED = {
     "header.csv": as_csv("Id, TEXT "),
     "semicolons.csv": as_csv("id;text", ";"),
     "quoted.csv": as_csv('"id","text"', quoting=csv.QUOTE_ALL),
+    "spaced.csv": b"id, text\n" + re.sub(rb'(?m)^("\d+",)', rb"\1 ", as_csv("", quoting=csv.QUOTE_ALL)[1:]),
     "gaps.csv": b"\n,\n" + as_csv(rows=["", *TEXTS, None]) + b"\n,\n\n",
     "tabs.tsv": as_csv("id\ttext", "\t"),
     "packed.csv.gz": gzip.compress(as_csv()),

@@ -21,7 +21,7 @@ SAVED = {
         '"Step","run-1 - train/loss","run-1 - train/loss__MIN","run-1 - train/loss__MAX"', '"{0}","{1}","{1}","{1}"'
     ),
     "tensorboard": table("Wall time,Step,Value", "1.7e9,{},{}"),
-    "gaps": table("_step,val_loss,train_loss", "{0},,{1}\n{0},9,\n,,") + "1,,NaN\n",
+    "gaps": table("_step,val_loss,train_loss", "{0},,{1}\n{0},9,\n,,") + "1,,NaN\n2,,inf\n",
     "backwards": "step,loss\n" + "".join(reversed(CLEAN.splitlines(keepends=True)[1:])),
 }
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import ROOT, finish, record, run, steps_logged, wait_for
-from mini_transformer import InputError, load_run
+from helpers import ROOT, finish, record, run, shared, steps_logged, wait_for
+from mini_transformer import InputError, load_config, load_run
 from mini_transformer.runs import RunFolder
 from mini_transformer.training import runtime
 from mini_transformer.training.runtime import Runtime
@@ -140,3 +140,9 @@ def test_a_run_stopped_on_two_ranks_resumes_on_one(make, tiny):
     process.communicate(timeout=60)
     assert RunFolder("two").result.status == "interrupted"
     assert losses(run(make(*settings, "run_dir=two"))) == pytest.approx(losses(run(make(*settings))), abs=2e-3)
+
+
+@pytest.mark.slow
+def test_nanogpts_cpu_recipe():
+    result = run(load_config(["experiment=nanogpt_cpu", f"data.path={shared('tinyshakespeare.txt')}"])).result
+    assert result.params["total"] == 804_096 and result.val_loss == pytest.approx(1.88, abs=0.03)
