@@ -1,3 +1,4 @@
+import csv
 import os
 import subprocess
 import sys
@@ -24,6 +25,11 @@ def shared(name):
     if not path.exists():
         pytest.skip(f"needs ../shared/data/{name}")
     return path
+
+
+def rows(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def run(config):

@@ -53,6 +53,9 @@ class Spec:
 def load_spec(typed: Settings, config_dir: str | None = None) -> Spec:
     typed = dict(typed)
     own, shared = _read(str(typed.pop("study")), config_dir) if "study" in typed else ({}, {})
+    other_arms = "study.baseline" not in typed and any(
+        key.startswith(("study.variants", "study.grid")) for key in typed
+    )
     for key in [key for key in typed if key.startswith("study.")]:
         name, _, inner = key.removeprefix("study.").partition(".")
         value = typed.pop(key)
@@ -84,6 +87,8 @@ def load_spec(typed: Settings, config_dir: str | None = None) -> Spec:
     names = [arm.name for arm in spec.arms]
     if doubled := [name for name in names if names.count(name) > 1]:
         raise InputError(f"Two arms are named '{doubled[0]}'. Give each its own name.")
+    if other_arms and study.baseline not in names:
+        study.baseline = None  # the file's went with the file's arms
     if study.baseline is not None and study.baseline not in names:
         raise unknown("study.baseline", study.baseline, names)
     return spec

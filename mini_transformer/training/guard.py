@@ -19,7 +19,7 @@ class Guard:
     @torch.no_grad()
     def __call__(self, grads: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Clips in place. Returns the norm before that, and as 0.0 or 1.0: skip this update; clipped adaptively."""
-        norm = torch.nn.utils.get_total_norm(grads, foreach=True)
+        norm = torch.nn.utils.get_total_norm(grads)
         skip, clipped, allowed = ~norm.isfinite(), torch.zeros_like(norm), norm
         if self.config.adaptive_clip or self.config.skip_spikes:
             mean, sd = self.state["mean"].clone(), self.state["variance"].sqrt().clamp(min=1e-12)

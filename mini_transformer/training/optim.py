@@ -1,4 +1,4 @@
-"""AdamW, Muon and the learning-rate schedules. Nothing here waits for the device."""
+"""AdamW, Muon and the learning-rate schedules. Nothing here waits for a CUDA device."""
 
 import math
 from collections import defaultdict
@@ -78,6 +78,8 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float, skip: Tensor) -> None:
         """`skip` is 1.0 to leave the weights and the state as they are, else 0.0."""
+        if skip.is_mps and skip:  # its fused kernel ignores `found_inf` in torch 2.11
+            return
         for weight in self.weights.values():
             if weight.grad is None and weight.requires_grad:
                 weight.grad = torch.zeros_like(weight)

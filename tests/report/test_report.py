@@ -1,4 +1,3 @@
-import csv
 import html
 import json
 import re
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, run
+from helpers import ROOT, rows, run
 from mini_transformer import load_study
 from mini_transformer.cli import main
 from mini_transformer.report import figures
@@ -50,7 +49,7 @@ def test_names_stay_text(study):
     assert "<b>" not in page + markdown and all(name in html.unescape(page) for name in NAMES)
     assert {len(re.findall(r"(?<!\\)\|", line)) for line in markdown.splitlines() if line.startswith("|")} == {10}
     for name in "runs.csv", "results.csv":
-        assert {row["variant"] for row in csv.DictReader((study / name).open())} == {NAMES[0], "'=1+1", NAMES[2]}
+        assert {row["variant"] for row in rows(study / name)} == {NAMES[0], "'=1+1", NAMES[2]}
 
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
@@ -73,7 +72,7 @@ def test_a_multirun_is_grouped_into_arms(cli, tiny):
     assert cli("train", "-m", *tiny, "ffn=relu,swiglu", "seed=0,1", "train.diagnostics=false")[0] == 0
     status, out, _ = cli("report", "runs", "--out=out", "--baseline=swiglu")
     assert status == 0 and "not tuned" in out
-    results = list(csv.DictReader(Path("out/results.csv").open()))
+    results = rows("out/results.csv")
     assert [(row["variant"], row["n"]) for row in results] == [("relu", "2"), ("swiglu", "2")]
     assert results[1]["verdict"] == "baseline"
 
@@ -101,5 +100,5 @@ def test_a_study_stored_in_format_1_opens_whole(cli):
     """Never regenerate these files: they stand for what users have stored."""
     stored = ROOT / "tests" / "stored" / "format-1" / "study"
     assert cli("report", stored, "--out=out")[0] == 0
-    for old, new in zip(*(csv.DictReader((f / "runs.csv").open()) for f in (stored, Path("out"))), strict=True):
+    for old, new in zip(rows(stored / "runs.csv"), rows("out/runs.csv"), strict=True):
         assert old.items() <= new.items()

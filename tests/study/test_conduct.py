@@ -1,4 +1,3 @@
-import csv
 import os
 import shutil
 import signal
@@ -11,15 +10,10 @@ import psutil
 import pytest
 from scipy import stats
 
-from helpers import ROOT, finish, start, steps_logged, wait_for
+from helpers import ROOT, finish, rows, start, steps_logged, wait_for
 from mini_transformer import load_study
 
 STUDY = "study.variants=[relu,swiglu,none]", "study.lrs=[0.002,0.004]", "study.extend=1", "study.seeds=3"
-
-
-def rows(path):
-    with open(path, newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def assert_table_follows_from_runs(folder):
@@ -124,10 +118,14 @@ def test_slurm_with_a_job_requeued(tiny, cli):
     process = start("study", *overrides, "study.launcher=slurm", "study.dir=slurm", "study.slurm.mem_gb=1")
     wait_for(lambda: any(steps_logged(folder) > 20 for folder in Path("slurm").glob("runs/*")), process)
     running = ["squeue", "--noheader", "--states=RUNNING", "--name=mini-transformer", "--format=%i"]
-    for job in subprocess.check_output(running, text=True).split():
-        subprocess.run(["scancel", "--signal=USR2", job], check=True)  # what Slurm sends ahead of preemption
+    job = subprocess.check_output(running, text=True).split()[0]
+    log = Path(f"slurm/logs/{job}_0_log.out")
+    wait_for(lambda: log.exists() and "Device:" in log.read_text(), process)
+    time.sleep(1)
+    with subprocess.Popen(["scancel", "--signal=USR2", job]) as scancel:  # what Slurm sends ahead of preemption
+        wait_for(lambda: "Requeued job" in log.read_text(), process)
+        scancel.kill()  # or it may try again, and signal the job's next life
     finish(process)
-    logs = "".join(path.read_text() for path in Path("slurm/logs").glob("*.out"))
-    assert "Requeued job" in logs and "Resuming from step" in logs
+    assert "Resuming from step" in log.read_text()
     assert cli("study", *overrides, "study.dir=local", "study.workers=2")[0] == 0
     assert outcomes("slurm/runs.csv") == outcomes("local/runs.csv")

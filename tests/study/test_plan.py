@@ -35,6 +35,11 @@ def test_arms_from_names_overrides_and_a_grid(tiny):
     assert arms[3].config.model.d_model == 32 and arms[3].lrs == [0.005, 0.01, 0.02]
 
 
+def test_typed_arms_keep_the_files_baseline_only_if_it_is_among_them():
+    assert spec("study=quick", "study.variants=[relu,gelu]").baseline.name == "gelu"
+    assert spec("study=quick", "study.variants=[relu,swiglu]").baseline.name == "relu"
+
+
 def test_matching_on_flops(tiny):
     sizes = Plan(spec("study.variants=[gelu,moe]", "study.match=flops", *tiny)).sizes
     assert sizes["moe"].flops["total"] == pytest.approx(sizes["gelu"].flops["total"], rel=0.01)

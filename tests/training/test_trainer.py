@@ -11,8 +11,9 @@ import torch
 from helpers import ROOT, finish, record, run, shared, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run
 from mini_transformer.runs import RunFolder
-from mini_transformer.training import runtime
+from mini_transformer.training import optim
 from mini_transformer.training.runtime import Runtime
+from mini_transformer.training.trainer import Trainer
 
 
 def losses(folder):
@@ -67,16 +68,10 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(make):
 
 def test_no_step_waits_for_the_device(make, monkeypatch):
     """Tensors on the meta device have no values, so any attempt to read one fails."""
-    from mini_transformer.training import optim
-    from mini_transformer.training.trainer import Trainer
-
     config = make("optim.skip_spikes=true", "optim.adaptive_clip=true", "optim.z_loss=1e-4", "train.micro_batch_size=2")
     meta = Runtime(config)
     meta.device, meta.autocast = torch.device("meta"), torch.enable_grad
     monkeypatch.setattr(optim, "adamw", lambda *args, **options: None)  # its fused kernel has no meta version
-    monkeypatch.setattr(
-        torch.nn.utils, "get_total_norm", lambda grads, foreach: torch.stack(torch._foreach_norm(grads)).norm()
-    )
     monkeypatch.setattr(
         torch.amp, "GradScaler", lambda _, enabled, real=torch.amp.GradScaler: real("cpu", enabled=False)
     )
@@ -102,7 +97,7 @@ def test_auto_is_fp32_and_eager_without_native_bf16(make, monkeypatch):
 def test_compiling_without_a_compiler_is_refused(make, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(InputError, match=r"C\+\+ compiler"):
-        runtime.Runtime(make("compile=true"))
+        Runtime(make("compile=true"))
 
 
 def test_running_out_of_memory_names_the_micro_batch(make):
