@@ -1,5 +1,6 @@
 """A decoder-only transformer of pre-norm residual blocks."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -90,6 +91,20 @@ class GPT(nn.Module):
             return F.linear(x, head)
         losses, z_loss = token_losses(x, head, targets, config.optim.z_loss)
         return losses, z_loss + penalties
+
+    @torch.no_grad()
+    def require_causal_ffn(self) -> None:
+        """A variant that reads later positions sees its own targets, and would beat every honest one."""
+        draw, length = torch.Generator().manual_seed(0), self.config.model.context
+        x, other = torch.randn(2, 2, length, self.config.model.d_model, generator=draw).to(self.tokens.weight.device)
+        known = (length + 1) // 2
+        other[:, :known] = x[:, :known]
+        ffn = deepcopy(self.blocks[0].ffn).eval()
+        if not torch.allclose(ffn(x)[:, :known], ffn(other)[:, :known], rtol=1e-2, atol=1e-3, equal_nan=True):
+            raise InputError(
+                f"ffn={self.config.ffn.name} looks ahead: its output at a position changes with later positions, or "
+                "at random in evaluation. Its input is (batch, position, d_model): work on the last dimension only."
+            )
 
     def tensors(self) -> dict[str, Tensor]:
         """What a saved model holds: `state_dict`, with a shared tensor under its first name only."""

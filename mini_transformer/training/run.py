@@ -56,7 +56,7 @@ def train(
 
         def claim() -> bool:
             stack.enter_context(locked(folder.path, wait))
-            folder.claim(config, known_by, all(map(is_built_in, names_in_use(config.ffn))))
+            folder.claim(config, known_by, _built_in(config))
             return folder.ended
 
         if runtime.on_main(claim):
@@ -67,6 +67,10 @@ def train(
     assert result is not None
     _show_result(result)
     return result
+
+
+def _built_in(config: Config) -> bool:
+    return all(map(is_built_in, names_in_use(config.ffn)))
 
 
 def resolved(config: Config, corpus: Corpus) -> Config:
@@ -92,6 +96,8 @@ def _train(config: Config, runtime: Runtime, corpus: Corpus, folder: RunFolder, 
         warn(f"This run will repeat its data: {epochs:.2f} passes over the training split.")
 
     trainer = Trainer(config, runtime, corpus.tokens("train"), corpus.meta["vocab_size"])
+    if not _built_in(config):
+        trainer.model.require_causal_ffn()
     loop = Loop(trainer, Watcher(trainer, corpus), folder)
     loop.resume()
     runtime.on_main(lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes()))

@@ -56,6 +56,13 @@ def test_a_users_variant_can_be_an_expert(make):
     assert run(make("ffn=moe", "ffn.expert=deep", "ffn.module=own.py", "train.steps=2")).result.status == "finished"
 
 
+@pytest.mark.parametrize("mixed", ["x - x.mean(1, keepdim=True)", "x + x.roll(-1, 1)"])
+def test_a_variant_that_looks_ahead_is_refused(make, mixed):
+    Path("own.py").write_text(OWN.replace("self.net(x)", f"self.net({mixed})"))
+    with pytest.raises(InputError, match="looks ahead"):
+        run(make(*DEEP))
+
+
 def test_a_built_in_name_cannot_be_taken():
     with pytest.raises(InputError, match="built-in"):
         register_ffn("relu")(type("Mine", (PlainFFN,), {"__module__": "mine"}))
