@@ -140,7 +140,8 @@ class Comparison:
         """All that a reader should know before trusting the table."""
         cautions = [f"{name} has no run that ended, and is left out." for name in self.absent]
         base = self.results[self.arms.index(self.baseline)]
-        sizes = {"params_non_embedding": "non-embedding parameters", "tokens": "training tokens"}
+        sizes = {"params_non_embedding": "non-embedding parameters", "params": "total parameters"}
+        sizes["tokens"] = "training tokens"
         if self.baseline.config.ffn.match == "flops":
             sizes["flops_per_token"] = "FLOPs"
         for arm, row in zip(self.arms, self.results):
@@ -151,9 +152,13 @@ class Comparison:
                 cautions.append(f"{arm.name}: {planned - total} of {planned} runs failed or have not ended.")
             if row["lr_at_edge"]:
                 cautions.append(f"{arm.name}: its best LR, {row['lr']:g}, is at the edge of those tried.")
-            for key, what in sizes.items():
-                if abs(change := row[key] / base[key] - 1) > SIZE_TOLERANCE * (key != "tokens"):
-                    cautions.append(f"{arm.name} has {change:+.1%} {what} against {base['variant']}.")
+            changes = [
+                f"{change:+.1%} {what}"
+                for key, what in sizes.items()
+                if abs(change := row[key] / base[key] - 1) > SIZE_TOLERANCE * (key != "tokens")
+            ]
+            if changes:
+                cautions.append(f"Against {base['variant']}, {arm.name} has {', '.join(changes)}.")
         conditions = {
             "precision": lambda result: result["precision"],
             "hardware": lambda result: f"{result['hardware']['name']} ({result['hardware']['device']})",
