@@ -82,8 +82,7 @@ def test_sigkill_at_random_moments_changes_nothing(tiny, text_file, kills):
         process.kill()
         process.communicate()
         caught |= {path.parts[0] for path in Path().glob("*/*.partial")}
-    print(f"Killed while writing in: {sorted(caught)}")
-    assert "cache" in caught
+    assert "cache" in caught and ("killed" in caught or kills < 20)  # one try may miss a checkpoint's brief write
     killed, alone = (run(load_config([*overrides, f"run_dir={name}"])) for name in ("killed", "alone"))
     assert record(killed.path) == record(alone.path)
     assert not any(Path().glob("*/*.partial"))
