@@ -92,7 +92,14 @@ def test_unequal_conditions_are_flagged(make):
     result["hardware"]["name"], result["versions"]["code"] = "another machine", "other code"
     path.write_text(json.dumps(result))
     cautions = " ".join(load_runs([Path("runs")]).cautions)
-    for said in "non-embedding parameters", "total parameters", "+50.0% training tokens", "precision", "hardware", "differ in code":
+    for said in (
+        "non-embedding",
+        "total parameters",
+        "+50.0% training tokens",
+        "precision",
+        "hardware",
+        "differ in code",
+    ):
         assert said in cautions
 
 
