@@ -8,4 +8,4 @@ overrides:
   model: micro
   optim: adamw
   tokenizer.vocab_size: 1024
-  train: {steps: 800, batch_size: 16, eval_every: 0, eval_tokens: 65536}
+  train: {steps: 1600, batch_size: 16, eval_every: 0, eval_tokens: 65536}
