@@ -1,5 +1,6 @@
 """The figures of a comparison. An arm has one colour, marker and dash in all of them."""
 
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ STYLE: Any = {
     "font.size": 10,
 }
 WIDTH, POINTS = 5.6, 60
+LABEL_WIDTH = 20  # characters
 
 
 def look(arm: Arm, **changes: Any) -> dict[str, Any]:
@@ -40,17 +42,27 @@ def _canvas(height: float = 3.4, **labels: Any) -> tuple[Figure, Axes]:
     return figure, figure.add_subplot(**labels)
 
 
+def _labels(study: Comparison) -> tuple[list[str], list[int]]:
+    """The arms' names, wrapped so that a long one leaves room for the plot, and how many lines each takes."""
+    wrapped = [textwrap.wrap(arm.name, LABEL_WIDTH) for arm in study.arms]
+    return ["\n".join(lines) for lines in wrapped], [len(lines) for lines in wrapped]
+
+
 def _with_legend(figure: Figure, study: Comparison) -> Figure:
-    columns = max(min(52 // (6 + max(len(arm.name) for arm in study.arms)), 4), 1)
-    figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(study.arms) // columns))
-    handles, names = [Line2D([], [], **look(arm)) for arm in study.arms], [arm.name for arm in study.arms]
+    names, lines = _labels(study)
+    columns = min(52 // (6 + min(max(map(len, names)), LABEL_WIDTH)), 4)
+    tallest = max(part.sum() for part in np.array_split(lines, columns))
+    figure.set_figheight(figure.get_figheight() + 0.22 * tallest)
+    handles = [Line2D([], [], **look(arm)) for arm in study.arms]
     figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
     return figure
 
 
 def _by_arm(study: Comparison, xlabel: str) -> tuple[Figure, Axes]:
-    figure, axes = _canvas(1.0 + 0.32 * len(study.arms), xlabel=xlabel, ylim=(len(study.arms) - 0.4, -0.6))
-    axes.set_yticks(range(len(study.arms)), [arm.name for arm in study.arms])
+    names, lines = _labels(study)
+    row = max(0.32, 0.1 * sum(sorted(lines)[-2:]))  # inches: the two tallest names may be neighbours
+    figure, axes = _canvas(1.0 + row * len(names), xlabel=xlabel, ylim=(len(names) - 0.4, -0.6))
+    axes.set_yticks(range(len(names)), names)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     return figure, axes
 
@@ -102,7 +114,8 @@ def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.nda
         return None
     margin = 0.05 * (max(highs) - min(lows)) + 1e-3
     axes.set_ylim(min(lows) - margin, max(highs) + margin)
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if axes.get_xlim()[1] > 1000:  # else half a second would read 500m
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return _with_legend(figure, study)
 
 

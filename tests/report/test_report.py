@@ -68,6 +68,23 @@ def test_an_arm_keeps_its_colour(study):
     assert len({tuple(line.get_color() for line in legend.get_lines()) for legend in legends}) == 1 < len(legends)
 
 
+@pytest.mark.parametrize("name", ["swiglu optim=muon ffn.ratio=2 arch.qk_norm=false train.batch_size=64", "x" * 90])
+def test_long_names_leave_room_for_the_plots(study, name):
+    loaded = load_study(study)
+    for arm in loaded.arms:
+        arm.name = f"{arm.index} {name}"
+    drawn = figures.draw_all(loaded)
+    for key in "forest", "parameter_share", "loss_tokens":
+        figure = drawn[key]
+        figure.draw_without_rendering()
+        plot = figure.axes[0].get_window_extent()
+        assert plot.width > 0.35 * figure.bbox.width and plot.height > 0.4 * figure.bbox.height
+        labels = figure.legends[0].get_texts() if figure.legends else figure.axes[0].get_yticklabels()
+        assert ["".join(text.get_text().split()) for text in labels] == [a.name.replace(" ", "") for a in loaded.arms]
+        boxes = [text.get_window_extent() for text in labels]
+        assert all(box.count_overlaps(boxes) == 1 and figure.bbox.count_contains(box.corners()) == 4 for box in boxes)
+
+
 def test_a_multirun_is_grouped_into_arms(cli, tiny):
     assert cli("train", "-m", *tiny, "ffn=relu,swiglu", "seed=0,1", "train.diagnostics=false")[0] == 0
     status, out, _ = cli("report", "runs", "--out=out", "--baseline=swiglu")
