@@ -83,9 +83,14 @@ def methods(study: Comparison) -> str:
         changed = {key: value for key, value in changed.items() if key not in ("seed", "optim.lr")}
         if changed and changed != {"ffn.name": arm.name}:
             sentences.append(f"{arm.name} differs by {', '.join(f'{key}={value}' for key, value in changed.items())}.")
+    untuned = [arm for arm in study.arms if not arm.stage("tune")]
+    if untuned:
+        fixed = ", ".join(f"{arm.name} ({arm.config.optim.lr:g})" for arm in untuned)
+        sentences.append(f"The learning rate was fixed, not tuned, for {fixed}.")
     if lrs := sorted({trial.lr for arm in study.arms for trial in arm.stage("tune")}):
+        whose = "Each other arm's" if untuned else "Each arm's"
         sentences.append(
-            f"Each arm's learning rate was chosen on validation loss, with one seed, by the same search "
+            f"{whose} learning rate was chosen on validation loss, with one seed, by the same search "
             f"({lrs[0]:g} to {lrs[-1]:g} were tried), and the arms were then trained on fresh seeds."
         )
     seeds = sorted({trial.seed for arm in study.arms for trial in arm.stage("confirm")})

@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, rows, run
 from mini_transformer import load_study
 from mini_transformer.cli import main
-from mini_transformer.report import figures
+from mini_transformer.report import figures, prose
 from mini_transformer.report.comparison import load_runs
 
 NAMES = ["<b>a_b&=1", "=1+1", r"[x] $\y^{ 5% | #~"]
@@ -42,6 +42,11 @@ def test_the_page_stands_alone_and_opens_with_the_answer(study):
     assert "2 layers, width 32" in page and "20 steps of 64 tokens" in page
     pdfs = list((study / "figures").iterdir())
     assert len(pdfs) == page.count("<img") == 8 and all(path.read_bytes().startswith(b"%PDF") for path in pdfs)
+
+
+def test_the_methods_do_not_call_a_fixed_lr_tuned(study):
+    methods = prose.methods(load_study(study))
+    assert f"fixed, not tuned, for {NAMES[2]} (1e+30). Each other arm's learning rate was chosen" in methods
 
 
 def test_names_stay_text(study):
