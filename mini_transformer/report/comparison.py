@@ -91,6 +91,15 @@ class Comparison:
     def loss_name(self) -> str:
         return "test loss" if self.split == "test" else "validation loss"
 
+    @property
+    def untuned(self) -> list[Arm]:
+        return [arm for arm in self.arms if not arm.stage("tune")]
+
+    @property
+    def lrs_tried(self) -> list[float]:
+        """In tuning, by any arm, in rising order."""
+        return sorted({trial.lr for arm in self.arms for trial in arm.stage("tune")})
+
     def _require_same_evaluation(self) -> None:
         for key, what in ("tokenizer", "tokenizers"), ("eval_fingerprint", "evaluation tokens"):
             kinds = list({trial.result["data"][key]: trial for trial in self.ended}.values())
@@ -168,7 +177,7 @@ class Comparison:
         for what, read in conditions.items():
             if len(kinds := sorted({read(trial.result) for trial in self.ended})) > 1:
                 cautions.append(f"The runs differ in {what}: {', '.join(kinds)}.")
-        if untuned := [arm.name for arm in self.arms if not arm.stage("tune")]:
+        if untuned := [arm.name for arm in self.untuned]:
             cautions.append(
                 f"The learning rate was not tuned for {', '.join(untuned)}. One LR can suit some arms better."
             )

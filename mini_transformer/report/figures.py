@@ -136,7 +136,7 @@ def loss_time(study: Comparison) -> Figure | None:
 
 def loss_lr(study: Comparison) -> Figure | None:
     """The search for each arm's learning rate. A ring marks a run with a spike, a cross on top one that diverged."""
-    if not (lrs := sorted({trial.lr for arm in study.arms for trial in arm.stage("tune")})):
+    if not (lrs := study.lrs_tried):
         return None
     figure, axes = _canvas(xlabel="Learning rate", ylabel="Validation loss", xscale="log")
     for arm in study.arms:

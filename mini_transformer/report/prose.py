@@ -83,11 +83,10 @@ def methods(study: Comparison) -> str:
         changed = {key: value for key, value in changed.items() if key not in ("seed", "optim.lr")}
         if changed and changed != {"ffn.name": arm.name}:
             sentences.append(f"{arm.name} differs by {', '.join(f'{key}={value}' for key, value in changed.items())}.")
-    untuned = [arm for arm in study.arms if not arm.stage("tune")]
-    if untuned:
+    if untuned := study.untuned:
         fixed = ", ".join(f"{arm.name} ({arm.config.optim.lr:g})" for arm in untuned)
         sentences.append(f"The learning rate was fixed, not tuned, for {fixed}.")
-    if lrs := sorted({trial.lr for arm in study.arms for trial in arm.stage("tune")}):
+    if lrs := study.lrs_tried:
         whose = "Each other arm's" if untuned else "Each arm's"
         sentences.append(
             f"{whose} learning rate was chosen on validation loss, with one seed, by the same search "
