@@ -10,9 +10,9 @@ _HOMES = {
     "GatedFFN": "model.ffn",
     "InputError": "errors",
     "PlainFFN": "model.ffn",
-    "load_config": "compose",
+    "load_config": "config.compose",
     "load_run": "training.load",
-    "load_study": "report.comparison",
+    "load_study": "analysis.comparison",
     "register_ffn": "model.registry",
     "train": "training.run",
 }

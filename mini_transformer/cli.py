@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mini_transformer import __version__
-from mini_transformer.compose import build, load_config, parse, sweep
+from mini_transformer.config.compose import build, load_config, parse, sweep
 from mini_transformer.console import console, say
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted
-from mini_transformer.runs import to_json
+from mini_transformer.storage.files import to_json
 
 Args = argparse.Namespace
 

@@ -13,7 +13,7 @@ from mini_transformer.errors import InputError
 from mini_transformer.model.attention import ROTARY_BASE
 from mini_transformer.model.gpt import GPT
 from mini_transformer.model.norm import EPS
-from mini_transformer.runs import write_atomic, writing
+from mini_transformer.storage.files import write_atomic, writing
 from mini_transformer.training.load import Run
 
 Exported = tuple[dict[str, Any], dict[str, Tensor]]  # config.json, and the tensors

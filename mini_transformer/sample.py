@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from mini_transformer.config import derive_seed
+from mini_transformer.config.schema import derive_seed
 from mini_transformer.data.tokenizer import end_of_text
 from mini_transformer.errors import InputError
 from mini_transformer.training.load import Run

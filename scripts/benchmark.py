@@ -16,15 +16,15 @@ import torch
 import torch.nn.functional as F
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from mini_transformer.compose import load_config
-from mini_transformer.config import Config
+from mini_transformer.config.compose import load_config
+from mini_transformer.config.schema import Config
 from mini_transformer.console import say, show_table
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import BAD_INPUT, InputError
 from mini_transformer.model.accounting import measure
 from mini_transformer.model.registry import VARIANTS
-from mini_transformer.training.runtime import DTYPES, Runtime
-from mini_transformer.training.trainer import Trainer
+from mini_transformer.training.hardware import DTYPES, Hardware
+from mini_transformer.training.step import Trainer
 
 Step = Callable[[], object]
 DEFAULT = ["experiment=nanogpt_cpu", "data.path=null"]  # the tokens are random, so no text is read
@@ -35,7 +35,7 @@ def random_tokens(config: Config) -> np.ndarray:
 
 
 def our_trainer(config: Config) -> Trainer:
-    return Trainer(config, Runtime(config), random_tokens(config), planned_vocab_size(config.tokenizer))
+    return Trainer(config, Hardware(config), random_tokens(config), planned_vocab_size(config.tokenizer))
 
 
 def our_step(trainer: Trainer) -> Step:
@@ -45,7 +45,7 @@ def our_step(trainer: Trainer) -> Step:
 
 def plain_step(config: Config) -> Step:
     """The loop that one would write first, over transformers' GPT-2 of the same shape."""
-    runtime, shape, tokens = Runtime(config), config.model, torch.from_numpy(random_tokens(config))
+    hardware, shape, tokens = Hardware(config), config.model, torch.from_numpy(random_tokens(config))
     settings = GPT2Config(
         vocab_size=planned_vocab_size(config.tokenizer),
         n_positions=shape.context,
@@ -61,13 +61,13 @@ def plain_step(config: Config) -> Step:
         attn_pdrop=shape.dropout,
     )
     model: torch.nn.Module = GPT2LMHeadModel(settings)
-    optimizer = torch.optim.AdamW(model.to(runtime.device).parameters(), 1e-3, fused=runtime.cuda or None)
-    forward = torch.compile(model) if runtime.compiled else model
+    optimizer = torch.optim.AdamW(model.to(hardware.device).parameters(), 1e-3, fused=hardware.cuda or None)
+    forward = torch.compile(model) if hardware.compiled else model
 
     def step() -> None:
         starts = torch.randint(len(tokens) - shape.context, (config.train.batch_size, 1))
-        rows = tokens[starts + torch.arange(shape.context + 1)].to(runtime.device)
-        with runtime.autocast():
+        rows = tokens[starts + torch.arange(shape.context + 1)].to(hardware.device)
+        with hardware.autocast():
             loss = F.cross_entropy(forward(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
         optimizer.zero_grad()
         loss.backward()
@@ -91,16 +91,16 @@ def race(steps: dict[str, Step], device: torch.device, rounds: int, length: int 
     return {name: times[1:] for name, times in seconds.items()}  # the first round compiles
 
 
-def matrix_rate(runtime: Runtime) -> float:
+def matrix_rate(hardware: Hardware) -> float:
     """FLOPs a second in one large product, in the precision that `auto` chose."""
-    size = 8192 if runtime.cuda else 1024
-    x = torch.randn(size, size, device=runtime.device, dtype=DTYPES[runtime.precision])
-    return 2 * size**3 / min(race({"": lambda: x @ x}, runtime.device, 5)[""])
+    size = 8192 if hardware.cuda else 1024
+    x = torch.randn(size, size, device=hardware.device, dtype=DTYPES[hardware.precision])
+    return 2 * size**3 / min(race({"": lambda: x @ x}, hardware.device, 5)[""])
 
 
-def peak_bytes(step: Step, runtime: Runtime) -> int:
+def peak_bytes(step: Step, hardware: Hardware) -> int:
     """The most that a step allocates beyond what is held between steps."""
-    if runtime.cuda:
+    if hardware.cuda:
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         step()
@@ -113,7 +113,7 @@ def peak_bytes(step: Step, runtime: Runtime) -> int:
 
 def activation_bytes(trainer: Trainer) -> int:
     """What one layer's FFN keeps for the backward pass."""
-    config, runtime, kept = trainer.config, trainer.runtime, {}
+    config, hardware, kept = trainer.config, trainer.hardware, {}
     rows = config.tokens_per_step
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:
@@ -123,8 +123,8 @@ def activation_bytes(trainer: Trainer) -> int:
     sizes = []
     for length in rows, 2 * rows:  # the difference leaves out the weights
         kept.clear()
-        x = torch.randn(1, length, config.model.d_model, device=runtime.device, requires_grad=True)
-        with runtime.autocast(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        x = torch.randn(1, length, config.model.d_model, device=hardware.device, requires_grad=True)
+        with hardware.autocast(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             trainer.model.blocks[0].ffn(x)
         sizes.append(sum(kept.values()))
     return sizes[1] - sizes[0]
@@ -135,31 +135,31 @@ def spread(values: list[float], scale: float = 1.0) -> str:
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
-def against_transformers(config: Config, runtime: Runtime, rounds: int, compiled: bool) -> None:
+def against_transformers(config: Config, hardware: Hardware, rounds: int, compiled: bool) -> None:
     steps: dict[str, Step] = {}
     for mode in ["false", "true"][: 1 + compiled]:
-        for precision in dict.fromkeys(["fp32", runtime.precision] if mode == "false" else [runtime.precision]):
+        for precision in dict.fromkeys(["fp32", hardware.precision] if mode == "false" else [hardware.precision]):
             label = f"{precision}, {'compiled' if mode == 'true' else 'eager'}"
             variant = replace(config, precision=precision, compile=mode)
             steps |= {f"transformers, {label}": plain_step(variant), f"ours, {label}": our_step(our_trainer(variant))}
-    seconds, rate = race(steps, runtime.device, rounds), matrix_rate(runtime)
+    seconds, rate = race(steps, hardware.device, rounds), matrix_rate(hardware)
     work = 3 * measure(config, planned_vocab_size(config.tokenizer)).flops["total"] * config.tokens_per_step
     rows = []
     for name, times in seconds.items():
         achieved, gains = work / statistics.median(times), np.divide(next(iter(seconds.values())), times).tolist()
-        mfu = None if "fp32" in name else runtime.mfu(achieved)
-        memory = f"{peak_bytes(steps[name], runtime) / 1e6:,.0f}"
+        mfu = None if "fp32" in name else hardware.mfu(achieved)
+        memory = f"{peak_bytes(steps[name], hardware) / 1e6:,.0f}"
         rows.append(
             (name, spread(times, 1e3), spread(gains), memory, f"{achieved / rate:.0%}", f"{mfu:.1%}" if mfu else "")
         )
     show_table(("Loop", "Step, ms", "Speed-up", "Peak MB", "Of matrix rate", "MFU"), rows)
-    say(f"Medians of {rounds} rounds, with quartiles. Matrix rate: {rate / 1e9:,.0f} GFLOP/s in {runtime.precision}.")
+    say(f"Medians of {rounds} rounds, with quartiles. Matrix rate: {rate / 1e9:,.0f} GFLOP/s in {hardware.precision}.")
 
 
-def across_variants(config: Config, runtime: Runtime, rounds: int) -> None:
+def across_variants(config: Config, hardware: Hardware, rounds: int) -> None:
     eager = replace(config, compile="false")
     trainers = {name: our_trainer(replace(eager, ffn=replace(config.ffn, name=name))) for name in VARIANTS}
-    seconds = race({name: our_step(trainer) for name, trainer in trainers.items()}, runtime.device, rounds, 3)
+    seconds = race({name: our_step(trainer) for name, trainer in trainers.items()}, hardware.device, rounds, 3)
     rows = [
         (name, spread(times, 1e3), spread(np.divide(times, seconds["gelu"]).tolist()))
         + (f"{activation_bytes(trainers[name]) / 1e6:.2f}",)
@@ -179,17 +179,17 @@ def main() -> None:
     )
     args = parser.parse_intermixed_args()
     config = load_config(args.overrides)
-    runtime = Runtime(config)
-    say("{name}, {threads} threads, torch {version}".format(**runtime.describe(), version=torch.__version__))
-    with runtime.activate():
+    hardware = Hardware(config)
+    say("{name}, {threads} threads, torch {version}".format(**hardware.describe(), version=torch.__version__))
+    with hardware.activate():
         if args.plain_steps:
             step = plain_step(replace(config, precision="fp32", compile="false"))
             for _ in range(args.plain_steps):
                 step()
             return
-        against_transformers(config, runtime, args.rounds, not args.no_compile)
+        against_transformers(config, hardware, args.rounds, not args.no_compile)
         if not args.no_variants:
-            across_variants(config, runtime, args.rounds)
+            across_variants(config, hardware, args.rounds)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mini_transformer import train
-from mini_transformer.runs import RunFolder
+from mini_transformer.storage.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = [

@@ -8,7 +8,7 @@ import torch
 
 from helpers import finish, run, start
 from mini_transformer import load_config
-from mini_transformer.runs import RunFolder
+from mini_transformer.storage.folder import RunFolder
 
 
 @pytest.mark.parametrize(

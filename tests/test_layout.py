@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT
-from mini_transformer.compose import schema_defaults
-from mini_transformer.config import Config
+from mini_transformer.config.schema import Config
+from mini_transformer.config.typed import schema_defaults
 from mini_transformer.study.spec import StudyConfig
 
 PACKAGE = ROOT / "mini_transformer"
 LAYERS = [
-    *(["__init__", "errors", "console"], ["config"], ["compose"], ["runs"], ["model", "data", "diagnostics"]),
+    *(["__init__", "errors", "console"], ["config"], ["storage"], ["model", "data", "diagnostics", "analysis"]),
     *(["training"], ["study", "sample", "export"], ["report"], ["cli"], ["__main__"]),
 ]
 
@@ -55,7 +55,7 @@ def test_the_wheel_holds_the_configs_and_the_page():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     zipfile.ZipFile(next(Path().glob("*.whl"))).extractall()
     assert Path("mini_transformer/report/page.html").exists()
-    code = "from mini_transformer.compose import *; load_config(['model=small']); print(CONFIGS)"
+    code = "from mini_transformer.config.compose import *; load_config(['model=small']); print(CONFIGS)"
     assert Path(subprocess.check_output([sys.executable, "-c", code], text=True).strip()).is_relative_to(Path.cwd())
 
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from mini_transformer.config import Config, derive_seed
+from mini_transformer.config.schema import Config, derive_seed
 from mini_transformer.data.cache import Corpus
 
 Rows = tuple[np.ndarray, np.ndarray]

@@ -17,13 +17,13 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer
 
-from mini_transformer.config import Config, digest
+from mini_transformer.config.schema import Config, digest
 from mini_transformer.console import progress, say, warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.sources import Source, local_source, training_source
 from mini_transformer.data.splits import Spool
 from mini_transformer.errors import InputError
-from mini_transformer.runs import FORMAT, read_json, to_json, write_atomic, writing
+from mini_transformer.storage.files import FORMAT, read_json, to_json, write_atomic, writing
 
 SPLITS = ("train", "val", "test")
 CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5

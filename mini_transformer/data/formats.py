@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mini_transformer.config import DataConfig
+from mini_transformer.config.schema import DataConfig
 from mini_transformer.errors import InputError, first_line
 
 Document = str | Iterator[str] | None  # a text file comes in blocks, as it may be of any size

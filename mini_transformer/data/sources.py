@@ -11,12 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mini_transformer.config import DataConfig, digest
+from mini_transformer.config.schema import DataConfig, digest
 from mini_transformer.console import warn
 from mini_transformer.data import formats
 from mini_transformer.data.formats import Document
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.runs import write_atomic
+from mini_transformer.storage.files import write_atomic
 
 Splits = dict[str, Iterable[Document]]
 SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}

@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from mini_transformer.config import DataConfig
+from mini_transformer.config.schema import DataConfig
 from mini_transformer.data.formats import Document
 
 PIECE = 2**14  # characters that are tokenized at once

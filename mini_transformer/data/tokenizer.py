@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from mini_transformer.config import MAX_VOCAB, TokenizerConfig
+from mini_transformer.config.schema import MAX_VOCAB, TokenizerConfig
 from mini_transformer.errors import InputError, first_line
 
 END_OF_TEXT = "<|endoftext|>"

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from mini_transformer.diagnostics.monitor import replay
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.runs import Row, RunFolder
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.records import Row
 
 MAX_BYTES = 2**28
 # For each column, patterns that its name may match; the first that matches any name decides.

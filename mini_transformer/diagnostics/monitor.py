@@ -9,7 +9,7 @@ import numpy as np
 
 from mini_transformer.diagnostics.plateaus import PlateauDetector
 from mini_transformer.diagnostics.spikes import FIRST_ROWS, Baseline, Remeasure, SpikeDetector
-from mini_transformer.runs import Row
+from mini_transformer.storage.records import Row
 
 EVENT_KINDS = ("spike", "outlier", "plateau", "overfit", "diverged", "skipped", "clipped")
 OVERFIT_RISE = 0.02  # nats

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mini_transformer.runs import Row
+from mini_transformer.storage.records import Row
 
 RATE = 0.03  # nats for each doubling of the step count
 SLOWEST_RATE = 0.005

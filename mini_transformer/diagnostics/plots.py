@@ -10,7 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mini_transformer.runs import Row, RunFolder, write_atomic
+from mini_transformer.storage.files import write_atomic
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.records import Row
 
 BLUE, GREY = "#0072B2", "#999999"
 MARKS = {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mini_transformer.runs import Row
+from mini_transformer.storage.records import Row
 
 Weights = list[Tensor]
 QUIET = 0.01  # a hidden value under this share of the layer's RMS is off

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from mini_transformer.runs import Row
+from mini_transformer.storage.records import Row
 
 Remeasure = Callable[[int], tuple[float, str]]  # a step -> the present loss on its batch, and an excerpt of it
 LEVEL_ROWS, NOISE_ROWS, NOISE_LAG, FIRST_ROWS = 25, 256, 5, 16

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from mini_transformer.config import Config
+from mini_transformer.config.schema import Config
 from mini_transformer.console import say, show_table
 from mini_transformer.model.gpt import GPT
 from mini_transformer.model.widths import count, flops, plain_params

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_transformer.config import Config
+from mini_transformer.config.schema import Config
 from mini_transformer.model.norm import RMSNorm
 
 ROTARY_BASE = 10_000.0

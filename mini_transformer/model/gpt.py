@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mini_transformer.config import Config
+from mini_transformer.config.schema import Config
 from mini_transformer.errors import InputError
 from mini_transformer.model.attention import Attention, rotary_table
 from mini_transformer.model.ffn import NoFFN

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from mini_transformer.config import Config, derive_seed
+from mini_transformer.config.schema import Config, derive_seed
 
 GPT2_STD = 0.02
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_transformer.config import FFNConfig
+from mini_transformer.config.schema import FFNConfig
 from mini_transformer.model.registry import VARIANTS, register_ffn
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from mini_transformer.config import Config, FFNConfig, digest
+from mini_transformer.config.schema import Config, FFNConfig, digest
 from mini_transformer.errors import InputError, first_line, unknown
 
 Variant = TypeVar("Variant", bound=type[nn.Module])

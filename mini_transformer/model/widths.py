@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from mini_transformer.config import Config
+from mini_transformer.config.schema import Config
 from mini_transformer.model.moe import MixtureOfExperts
 from mini_transformer.model.registry import build_ffn
 

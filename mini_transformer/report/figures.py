@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, PercentFormatter
 
+from mini_transformer.analysis.comparison import Arm, Comparison, Trial
 from mini_transformer.diagnostics.plots import PROBES, column
-from mini_transformer.report.comparison import Arm, Comparison, Trial
 
 # Okabe and Ito's palette without its yellow, then five of Paul Tol's muted one. Markers and dashes back them up.
 COLOURS = (

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from mini_transformer.config import decisive
-from mini_transformer.report.comparison import Comparison
-from mini_transformer.study.stats import ALPHA, MOST_SEEDS
+from mini_transformer.analysis.comparison import Comparison
+from mini_transformer.analysis.stats import ALPHA, MOST_SEEDS
+from mini_transformer.storage.identity import decisive
 
 
 def headline(study: Comparison) -> str:

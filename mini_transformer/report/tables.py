@@ -4,8 +4,8 @@ import csv
 import io
 import re
 
-from mini_transformer.report.comparison import Comparison
-from mini_transformer.runs import Row
+from mini_transformer.analysis.comparison import Comparison
+from mini_transformer.storage.records import Row
 
 Table = tuple[list[str], list[list[str]]]
 LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {

@@ -9,10 +9,10 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
+from mini_transformer.analysis.comparison import load_runs, load_study
 from mini_transformer.console import say, show_table, warn
 from mini_transformer.report import figures, prose, tables
-from mini_transformer.report.comparison import load_runs, load_study
-from mini_transformer.runs import write_atomic, writing
+from mini_transformer.storage.files import write_atomic, writing
 
 
 def write_report(folders: Sequence[Path], out: Path | None = None, baseline: str | None = None) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from mini_transformer.console import progress, say
 from mini_transformer.errors import Interrupted
-from mini_transformer.runs import FORMAT, locked, to_json, write_atomic
+from mini_transformer.storage.files import FORMAT, locked, to_json, write_atomic
 from mini_transformer.study.cluster import Cluster
 from mini_transformer.study.plan import Job, Plan
 from mini_transformer.study.spec import Spec

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from mini_transformer.config import Config, digest
+from mini_transformer.config.schema import Config, digest
 from mini_transformer.console import duration, say, show_table
 from mini_transformer.data.batches import evaluation_fingerprint, evaluation_rows, evaluation_splits
 from mini_transformer.data.cache import Corpus, prepare
@@ -19,11 +19,13 @@ from mini_transformer.errors import InputError
 from mini_transformer.model.accounting import measure
 from mini_transformer.model.registry import VARIANTS, load_module, names_in_use, variant
 from mini_transformer.model.widths import fit_width
-from mini_transformer.runs import RunFolder, run_name, settings_digest, slug
+from mini_transformer.storage.files import slug
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.identity import run_name, settings_digest
 from mini_transformer.study.spec import Arm, Spec
+from mini_transformer.training.hardware import SMALL_MODEL, Hardware
 from mini_transformer.training.run import identity, resolved
-from mini_transformer.training.runtime import SMALL_MODEL, Runtime
-from mini_transformer.training.trainer import Trainer
+from mini_transformer.training.step import Trainer
 
 RUNS_PER_GPU = 4  # for small models
 
@@ -51,7 +53,7 @@ class Plan:
         for arm in spec.arms:
             if arm.resize:
                 resize(arm.config, spec.baseline.config)
-            Runtime(arm.config).require_memory(measure(arm.config, planned_vocab_size(arm.config.tokenizer)))
+            Hardware(arm.config).require_memory(measure(arm.config, planned_vocab_size(arm.config.tokenizer)))
         self.corpora = self._prepare()
         self.sizes = {arm.name: measure(arm.config, self.corpora[arm.name].meta["vocab_size"]) for arm in spec.arms}
         fingerprint = self.corpora[spec.baseline.name].meta["fingerprint"]
@@ -59,7 +61,7 @@ class Plan:
         self.folder = Path(self.study.dir or default).expanduser()
 
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        device = Runtime(spec.baseline.config).device
+        device = Hardware(spec.baseline.config).device
         self.gpus = torch.cuda.device_count() if device.type == "cuda" and ":" not in spec.shared.device else 0
         largest = max(sizes.params["total"] for sizes in self.sizes.values())
         if device.type == "cpu":
@@ -133,9 +135,9 @@ class Plan:
     def _run_seconds(self, arm: Arm) -> float:
         config, corpus = deepcopy(arm.config), self.corpora[arm.name]
         config.compile = "false"
-        runtime, train = Runtime(config), config.train
-        with runtime.activate():
-            trainer = Trainer(config, runtime, corpus.tokens("train"), corpus.meta["vocab_size"])
+        hardware, train = Hardware(config), config.train
+        with hardware.activate():
+            trainer = Trainer(config, hardware, corpus.tokens("train"), corpus.meta["vocab_size"])
             step = min(_timed_steps(trainer, range(1, 6)))
         evaluations = 2 + ((train.steps - 1) // train.eval_every if train.eval_every else 0)
         evaluated = evaluations * len(evaluation_rows(corpus.tokens("val"), config)[0]) / train.batch_size
@@ -145,7 +147,7 @@ class Plan:
 def _timed_steps(trainer: Trainer, steps: range) -> Iterable[float]:
     for step in steps:
         began = time.perf_counter()
-        trainer.train_step(step).cpu()
+        trainer.train_step(step).grad_norm.cpu()
         yield time.perf_counter() - began
 
 

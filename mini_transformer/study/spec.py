@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mini_transformer.compose import Settings, build, layer, parse, presets, read_yaml, structure
-from mini_transformer.config import Config, flatten
+from mini_transformer.config.compose import build, layer, parse, presets
+from mini_transformer.config.schema import Config, flatten
+from mini_transformer.config.typed import Settings, read_yaml, structure
 from mini_transformer.errors import InputError, unknown
 
 MAX_ARMS, MAX_SEEDS = 100, 1000

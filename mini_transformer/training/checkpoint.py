@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.runs import FORMAT, RunFolder, write_atomic
+from mini_transformer.storage.files import FORMAT, write_atomic
+from mini_transformer.storage.folder import RunFolder
 
 
 class Damaged(InputError):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mini_transformer.config import OptimConfig
+from mini_transformer.config.schema import OptimConfig
 
 DECAY, WARMUP = 0.97, 25  # of the running mean and variance of the gradient norm, as in ZClip
 CLIP_Z, SKIP_Z = 2.5, 6.0

@@ -9,7 +9,7 @@ from mini_transformer.console import warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.errors import InputError
 from mini_transformer.model.gpt import GPT
-from mini_transformer.runs import RunFolder
+from mini_transformer.storage.folder import RunFolder
 from mini_transformer.training import checkpoint
 
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 
 from mini_transformer.console import progress, say
 from mini_transformer.diagnostics.monitor import Monitor, describe
-from mini_transformer.runs import Row, RunFolder
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.records import Row
 from mini_transformer.training import checkpoint
 from mini_transformer.training.optim import learning_rate
+from mini_transformer.training.step import Figures, Trainer
 from mini_transformer.training.tracking import Tracker
-from mini_transformer.training.trainer import Trainer
 from mini_transformer.training.watch import Watcher
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
@@ -39,7 +39,7 @@ def deferred_signals() -> Iterator[list[int]]:
 class Loop:
     def __init__(self, trainer: Trainer, watcher: Watcher, folder: RunFolder) -> None:
         self.trainer, self.watcher, self.folder = trainer, watcher, folder
-        self.config, self.runtime = trainer.config, trainer.runtime
+        self.config, self.hardware, self.processes = trainer.config, trainer.hardware, trainer.processes
         patience = max(PATIENCE, self.config.train.steps // 5)
         self.monitor = Monitor(watcher.remeasure, patience, enabled=self.config.train.diagnostics)
         self.step = 0  # the last one whose figures have been read
@@ -53,12 +53,12 @@ class Loop:
             if state["scaler"]:
                 self.trainer.scaler.load_state_dict(state["scaler"])
             say(f"Resuming from step {self.step:,}.")
-        self.runtime.on_main(lambda: self.folder.rewind(self.step))
-        self.runtime.on_main(self.log_events)
+        self.processes.on_main(lambda: self.folder.rewind(self.step))
+        self.processes.on_main(self.log_events)
 
     def run(self, tracker: Tracker, signals: list[int]) -> None:
-        train, runtime = self.config.train, self.runtime
-        pending: list[Tensor] = []
+        train, hardware = self.config.train, self.hardware
+        pending: list[Figures] = []
         with progress("Training", train.steps, self.step) as update:
             clock = time.perf_counter()
             for step in range(self.step + 1, train.steps + 1):
@@ -66,7 +66,7 @@ class Loop:
                 saving = step == train.steps or (train.checkpoint_every > 0 and step % train.checkpoint_every == 0)
                 before = self.watcher.snapshot() if evaluating and train.diagnostics else None
                 pending.append(self.trainer.train_step(step))
-                if not (evaluating or saving or step % runtime.read_every == 0):
+                if not (evaluating or saving or step % hardware.read_every == 0):
                     continue
 
                 rows = self._read(pending, signals, clock)
@@ -83,32 +83,31 @@ class Loop:
                 if self.monitor.diverged:
                     return
                 if saving or self.stopped_by:
-                    runtime.on_main(self._save)
+                    self.processes.on_main(self._save)
                 if self.stopped_by:
                     return
                 pending, clock = [], time.perf_counter()
 
-    def _read(self, pending: list[Tensor], signals: list[int], clock: float) -> list[Row]:
+    def _read(self, pending: list[Figures], signals: list[int], clock: float) -> list[Row]:
         """The one place where the host waits for the device. All processes get the same rows and signal."""
-        mine = torch.zeros(self.runtime.world)
-        mine[self.runtime.rank] = signals[0] if signals else 0
-        table = self.runtime.sum(torch.cat([*pending, mine.to(self.runtime.device)])).cpu()
-        self.stopped_by = int(table[-len(mine) :].max())
+        gather = self.processes.gather
+        figures = Figures(*(gather(torch.stack(values)).cpu().double() for values in zip(*pending)))  # (process, step)
+        self.stopped_by = int(gather(torch.tensor(signals[0] if signals else 0, device=self.hardware.device)).max())
         seconds = (time.perf_counter() - clock) / len(pending)
         rows = []
-        for step, figures in enumerate(table[: -len(mine)].view(len(pending), -1).tolist(), self.step + 1):
-            norm, skipped, clipped, penalty, *losses = figures
+        for i, step in enumerate(range(self.step + 1, self.step + 1 + len(pending))):
             row = {
                 "step": step,
                 "tokens": step * self.config.tokens_per_step,
-                "loss": sum(losses) / len(losses),
+                "loss": figures.losses[:, i].mean().item(),
                 "lr": learning_rate(self.config, step),
-                "grad_norm": norm,
+                "grad_norm": figures.grad_norm[0, i].item(),
                 "step_seconds": seconds,
-                "worst_loss": max(losses),
+                "worst_loss": figures.losses[:, i].max().item(),
             }
+            occasional = {"penalty": figures.penalty, "skipped": figures.skipped, "clipped": figures.clipped}
             rows.append(
-                row | {k: v for k, v in {"penalty": penalty, "skipped": skipped, "clipped": clipped}.items() if v}
+                row | {key: value for key, values in occasional.items() if (value := values[:, i].mean().item())}
             )
         return rows
 
@@ -125,7 +124,7 @@ class Loop:
         overflow, norm = not math.isfinite(row["grad_norm"]), row["grad_norm"]
         if self.monitor.diverged:
             return events
-        if overflow and self.runtime.precision != "fp16":  # in fp16 it is routine, and the scaler deals with it
+        if overflow and self.hardware.precision != "fp16":  # in fp16 it is routine, and the scaler deals with it
             return events + self.monitor.diverge(step, "the gradient is not finite")
         if norm == 0 and row["loss"] > 0.1:  # a norm turns activations whose squares overflow into zeros, not into NaN
             return events + self.monitor.diverge(step, "the activations have overflowed, and no gradient is left")
@@ -137,7 +136,7 @@ class Loop:
         return events
 
     def _log(self, rows: list[Row], events: list[list[Row]], probes: list[Row], tracker: Tracker) -> None:
-        if self.runtime.rank == 0:
+        if self.processes.rank == 0:
             self.folder.append("metrics.jsonl", rows)
             if probes:
                 self.folder.append("probes.jsonl", probes, durable=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from mini_transformer.config import Config
+from mini_transformer.config.schema import Config
 from mini_transformer.model.gpt import GPT
 from mini_transformer.model.init import GPT2_STD, embedding_std, is_matrix
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from mini_transformer import __version__
-from mini_transformer.config import Config, digest, validate
+from mini_transformer.config.checks import validate
+from mini_transformer.config.schema import Config, digest
 from mini_transformer.console import console, say, warn
 from mini_transformer.data.cache import Corpus, prepare
 from mini_transformer.data.tokenizer import planned_vocab_size
@@ -19,12 +20,15 @@ from mini_transformer.diagnostics.monitor import EVENT_KINDS, spike_score
 from mini_transformer.errors import DIVERGED, Interrupted
 from mini_transformer.model.accounting import Sizes, measure, show_sizes
 from mini_transformer.model.registry import is_built_in, names_in_use, source_digest
-from mini_transformer.runs import FORMAT, Result, Row, RunFolder, locked, run_name, to_json, write_atomic
+from mini_transformer.storage.files import FORMAT, locked, to_json, write_atomic
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.identity import run_name
+from mini_transformer.storage.records import Result, Row
 from mini_transformer.training import checkpoint
+from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.loop import Loop, deferred_signals
-from mini_transformer.training.runtime import Runtime
+from mini_transformer.training.step import Trainer
 from mini_transformer.training.tracking import Tracker
-from mini_transformer.training.trainer import Trainer
 from mini_transformer.training.watch import Watcher
 
 RUNS = "runs"
@@ -44,26 +48,26 @@ def train(
     Without `config.run_dir` the folder is made under `parent`. `wait` waits for a folder that is in use.
     """
     validate(config)
-    runtime = Runtime(config)
-    console.quiet = console.quiet or runtime.rank > 0
-    runtime.require_memory(measure(config, planned_vocab_size(config.tokenizer)))
+    hardware = Hardware(config)
+    console.quiet = console.quiet or hardware.processes.rank > 0
+    hardware.require_memory(measure(config, planned_vocab_size(config.tokenizer)))
     corpus = corpus or prepare(config)
     corpus.require(config.model.context)
     config, known_by = resolved(config, corpus), identity(config, corpus)
     folder = RunFolder(config.run_dir or Path(parent, run_name(config, known_by)))
 
-    with runtime.activate(), ExitStack() as stack:
+    with hardware.activate(), ExitStack() as stack:
 
         def claim() -> bool:
             stack.enter_context(locked(folder.path, wait))
             folder.claim(config, known_by, _built_in(config))
             return folder.ended
 
-        if runtime.on_main(claim):
+        if hardware.processes.on_main(claim):
             say("This run has already ended. To redo it, add overwrite=true.")
         else:
-            _train(config, runtime, corpus, folder, plots)
-        result = runtime.on_main(lambda: folder.result)
+            _train(config, hardware, corpus, folder, plots)
+        result = hardware.processes.on_main(lambda: folder.result)
     assert result is not None
     _show_result(result)
     return result
@@ -87,21 +91,23 @@ def resolved(config: Config, corpus: Corpus) -> Config:
     return config
 
 
-def _train(config: Config, runtime: Runtime, corpus: Corpus, folder: RunFolder, plots: bool) -> None:
+def _train(config: Config, hardware: Hardware, corpus: Corpus, folder: RunFolder, plots: bool) -> None:
     sizes = measure(config, corpus.meta["vocab_size"])
     show_sizes(config, sizes)
-    mode = "compiled" if runtime.compiled else "eager"
-    say(f"Device: {runtime.device}, {runtime.precision}, {mode}. Run: {folder.path}")
+    mode = "compiled" if hardware.compiled else "eager"
+    say(f"Device: {hardware.device}, {hardware.precision}, {mode}. Run: {folder.path}")
     if (epochs := config.train.steps * config.tokens_per_step / corpus.meta["tokens"]["train"]) > 1:
         warn(f"This run will repeat its data: {epochs:.2f} passes over the training split.")
 
-    trainer = Trainer(config, runtime, corpus.tokens("train"), corpus.meta["vocab_size"])
+    trainer = Trainer(config, hardware, corpus.tokens("train"), corpus.meta["vocab_size"])
     if not _built_in(config):
         trainer.model.require_causal_ffn()
     loop = Loop(trainer, Watcher(trainer, corpus), folder)
     loop.resume()
-    runtime.on_main(lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes()))
-    tracker = Tracker(config, folder, asdict(sizes), enabled=runtime.rank == 0)
+    hardware.processes.on_main(
+        lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes())
+    )
+    tracker = Tracker(config, folder, asdict(sizes), enabled=hardware.processes.rank == 0)
     result: Row = {}
     exit_code = 1
     try:
@@ -112,9 +118,9 @@ def _train(config: Config, runtime: Runtime, corpus: Corpus, folder: RunFolder, 
                 loop.monitor.finish()
             status = "interrupted" if stopped else "diverged" if loop.monitor.diverged else "finished"
             test_loss = loop.watcher.loss("test") if status == "finished" else None
-            result = runtime.on_main(lambda: _conclude(loop, corpus, sizes, status, test_loss, plots))
+            result = hardware.processes.on_main(lambda: _conclude(loop, corpus, sizes, status, test_loss, plots))
             exit_code = 128 + loop.stopped_by if stopped else DIVERGED * (status == "diverged")
-            signum = loop.stopped_by or runtime.on_main(lambda: signals[0] if signals else 0)
+            signum = loop.stopped_by or hardware.processes.on_main(lambda: signals[0] if signals else 0)
     finally:
         tracker.finish(result, loop.monitor.events, exit_code)
     if signum:
@@ -124,7 +130,7 @@ def _train(config: Config, runtime: Runtime, corpus: Corpus, folder: RunFolder, 
 
 def _conclude(loop: Loop, corpus: Corpus, sizes: Sizes, status: str, test_loss: float | None, plots: bool) -> Row:
     """Writes what a run leaves behind, result.json last: that is the mark of a folder that is whole."""
-    config, runtime, folder, watcher = loop.config, loop.runtime, loop.folder, loop.watcher
+    config, hardware, folder, watcher = loop.config, loop.hardware, loop.folder, loop.watcher
     metrics, events = folder.metrics, loop.monitor.events
     val_losses = [row["val_loss"] for row in metrics if row.get("val_loss") is not None]
     val_loss = val_losses[-1] if status == "finished" else None
@@ -151,14 +157,14 @@ def _conclude(loop: Loop, corpus: Corpus, sizes: Sizes, status: str, test_loss: 
         "tokens_per_second": speed,
         "train_seconds": seconds,
         "diagnostics_seconds": loop.watch_seconds,
-        "mfu": runtime.mfu(3 * sizes.flops["total"] * speed),
-        "peak_memory_bytes": runtime.peak_memory(),
+        "mfu": hardware.mfu(3 * sizes.flops["total"] * speed),
+        "peak_memory_bytes": hardware.peak_memory(),
         "events": {kind: counts[kind] for kind in EVENT_KINDS},
         "spike_score": {key: spike_score([row[key] for row in metrics]) for key in ("loss", "grad_norm")},
         "remedies": {key: getattr(config.optim, key) for key in ("skip_spikes", "adaptive_clip", "z_loss")},
-        "hardware": runtime.describe(),
-        "precision": runtime.precision,
-        "compiled": runtime.compiled,
+        "hardware": hardware.describe(),
+        "precision": hardware.precision,
+        "compiled": hardware.compiled,
         "versions": _versions(),
     }
     loop.log_events()

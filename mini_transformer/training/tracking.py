@@ -5,10 +5,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from mini_transformer.config import Config, flatten
+from mini_transformer.config.schema import Config, flatten
 from mini_transformer.console import warn
 from mini_transformer.errors import first_line
-from mini_transformer.runs import Row, RunFolder, to_json
+from mini_transformer.storage.files import to_json
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.records import Row
 
 
 class Tracker:

@@ -12,8 +12,8 @@ from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import count_bytes
 from mini_transformer.diagnostics import probes
 from mini_transformer.model.init import output_layers
-from mini_transformer.runs import Row
-from mini_transformer.training.trainer import Trainer
+from mini_transformer.storage.records import Row
+from mini_transformer.training.step import Trainer
 
 PROBE_TOKENS = 1024
 EXCERPT = 160  # characters
@@ -52,13 +52,13 @@ class Watcher:
 
     def probe(self, step: int, before: list[probes.Weights]) -> list[Row]:
         """`before` holds the FFNs as they were ahead of this step's update."""
-        model, runtime = self.trainer.model, self.trainer.runtime
+        model, hardware = self.trainer.model, self.trainer.hardware
         if self.config.ffn.name == "none":
             return []
         inputs, targets = self.rows["val"]
         count = min(max(PROBE_TOKENS // self.config.model.context, 1), len(inputs))
         rows = np.arange(count) * (len(inputs) // count)
         outputs = [output_layers(block.ffn, self.config.model.d_model) for block in model.blocks]
-        with runtime.autocast():
-            layers = probes.probe(model, runtime.put(inputs[rows]), runtime.put(targets[rows]), outputs, before)
+        with hardware.autocast():
+            layers = probes.probe(model, hardware.put(inputs[rows]), hardware.put(targets[rows]), outputs, before)
         return [{"step": step, "layer": i, **layer} for i, layer in enumerate(layers)]

@@ -15,7 +15,7 @@ import pytest
 
 from helpers import shared
 from mini_transformer import InputError, load_config
-from mini_transformer.config import DataConfig
+from mini_transformer.config.schema import DataConfig
 from mini_transformer.data import formats
 from mini_transformer.data.cache import prepare
 

@@ -9,9 +9,9 @@ import pytest
 
 from helpers import ROOT, rows, run
 from mini_transformer import load_study
+from mini_transformer.analysis.comparison import load_runs
 from mini_transformer.cli import main
 from mini_transformer.report import figures, prose
-from mini_transformer.report.comparison import load_runs
 
 NAMES = ["<b>a_b&=1", "=1+1", r"[x] $\y^{ 5% | #~"]
 

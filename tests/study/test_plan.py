@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from mini_transformer.compose import parse, presets
+from mini_transformer.config.compose import parse, presets
 from mini_transformer.model.accounting import measure
 from mini_transformer.study.conduct import next_lr
 from mini_transformer.study.plan import Plan, resize

@@ -6,8 +6,8 @@ import torch
 from helpers import run, shared
 from mini_transformer import InputError, load_config, load_run
 from mini_transformer.model.registry import VARIANTS
-from mini_transformer.training.runtime import Runtime
-from mini_transformer.training.trainer import Trainer
+from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.step import Trainer
 
 pytestmark = pytest.mark.gpu
 
@@ -34,18 +34,18 @@ def test_compiled_tracks_eager(make, micro_batch):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_step_does_not_synchronise(make, precision):
     config = make("device=cuda", f"precision={precision}", "optim.skip_spikes=true", "optim.adaptive_clip=true")
-    trainer = Trainer(config, Runtime(config), torch.arange(257).numpy(), 257)
+    trainer = Trainer(config, Hardware(config), torch.arange(257).numpy(), 257)
     trainer.train_step(1)
     torch.cuda.set_sync_debug_mode("error")
     try:
         figures = trainer.train_step(2)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert figures.isfinite().all()
+    assert all(figure.isfinite().all() for figure in figures)
 
 
 def test_running_out_of_memory_names_the_micro_batch(make):
-    with pytest.raises(InputError, match="train.micro_batch_size"), Runtime(make("device=cuda")).activate():
+    with pytest.raises(InputError, match="train.micro_batch_size"), Hardware(make("device=cuda")).activate():
         torch.empty(2**40, device="cuda")
 
 

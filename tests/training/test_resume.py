@@ -13,8 +13,9 @@ import pytest
 from helpers import ROOT, finish, record, run, start, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run, train
 from mini_transformer.errors import Interrupted
-from mini_transformer.runs import RunFolder, locked
-from mini_transformer.training.trainer import Trainer
+from mini_transformer.storage.files import locked
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.training.step import Trainer
 
 AWKWARD = "train.steps=40", "model.dropout=0.1", "train.eval_every=7", "train.checkpoint_every=5"
 

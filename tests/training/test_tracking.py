@@ -7,7 +7,7 @@ from pathlib import Path
 from wandb.proto.wandb_internal_pb2 import Record
 
 from helpers import finish, run, start
-from mini_transformer.runs import RunFolder
+from mini_transformer.storage.folder import RunFolder
 
 
 def logged(folder):

@@ -10,10 +10,10 @@ import torch
 
 from helpers import ROOT, finish, record, run, shared, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run
-from mini_transformer.runs import RunFolder
+from mini_transformer.storage.folder import RunFolder
 from mini_transformer.training import optim
-from mini_transformer.training.runtime import Runtime
-from mini_transformer.training.trainer import Trainer
+from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.step import Trainer
 
 
 def losses(folder):
@@ -69,20 +69,20 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(make):
 def test_no_step_waits_for_the_device(make, monkeypatch):
     """Tensors on the meta device have no values, so any attempt to read one fails."""
     config = make("optim.skip_spikes=true", "optim.adaptive_clip=true", "optim.z_loss=1e-4", "train.micro_batch_size=2")
-    meta = Runtime(config)
+    meta = Hardware(config)
     meta.device, meta.autocast = torch.device("meta"), torch.enable_grad
     monkeypatch.setattr(optim, "adamw", lambda *args, **options: None)  # its fused kernel has no meta version
     monkeypatch.setattr(
         torch.amp, "GradScaler", lambda _, enabled, real=torch.amp.GradScaler: real("cpu", enabled=False)
     )
-    assert Trainer(config, meta, torch.arange(257).numpy(), 257).train_step(1).is_meta
+    assert Trainer(config, meta, torch.arange(257).numpy(), 257).train_step(1).losses.is_meta
 
 
 def test_figures_read_in_batches_as_on_a_gpu_give_the_same_record(make, monkeypatch):
     run(make("run_dir=a", "train.steps=37", "train.eval_every=15"))
-    build = Runtime.__init__
+    build = Hardware.__init__
     monkeypatch.setattr(
-        Runtime, "__init__", lambda self, config: build(self, config) or setattr(self, "read_every", 10)
+        Hardware, "__init__", lambda self, config: build(self, config) or setattr(self, "read_every", 10)
     )
     run(make("run_dir=b", "train.steps=37", "train.eval_every=15"))
     assert record("a") == record("b")
@@ -90,18 +90,18 @@ def test_figures_read_in_batches_as_on_a_gpu_give_the_same_record(make, monkeypa
 
 def test_auto_is_fp32_and_eager_without_native_bf16(make, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    chosen = Runtime(make("precision=auto", "train.steps=1e5"))
+    chosen = Hardware(make("precision=auto", "train.steps=1e5"))
     assert (chosen.precision, chosen.compiled) == ("fp32", False)
 
 
 def test_compiling_without_a_compiler_is_refused(make, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(InputError, match=r"C\+\+ compiler"):
-        Runtime(make("compile=true"))
+        Hardware(make("compile=true"))
 
 
 def test_running_out_of_memory_names_the_micro_batch(make):
-    with pytest.raises(InputError, match="train.micro_batch_size"), Runtime(make()).activate():
+    with pytest.raises(InputError, match="train.micro_batch_size"), Hardware(make()).activate():
         torch.empty(2**50)
 
 

@@ -1,4 +1,4 @@
-"""Device, precision, compilation and data parallelism: what `auto` means on this hardware."""
+"""Device, precision and compilation: what `auto` means on this hardware."""
 
 import ctypes
 import os
@@ -6,23 +6,22 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from mini_transformer.config import Config
+from mini_transformer.config.schema import Config
 from mini_transformer.console import say
 from mini_transformer.errors import InputError
 from mini_transformer.model.accounting import Sizes
+from mini_transformer.training.parallel import Processes
 
-T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Dense 16-bit TFLOP/s, by the first entry that occurs in the device's name. Other devices get no MFU.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
@@ -61,20 +60,13 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 2**25)
 
 
-class Runtime:
+class Hardware:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.device = pick_device(config.device)
         self.cuda = self.device.type == "cuda"
         self.precision = native_precision(self.device) if config.precision == "auto" else config.precision
-        launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ  # by torchrun
-        self.rank, self.world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
-        if config.train.batch_size % self.world:
-            raise InputError(
-                f"train.batch_size={config.train.batch_size} must be a multiple of the {self.world} processes."
-            )
-        self.share = config.train.batch_size // self.world
-        self.micro_batch = min(config.train.micro_batch_size or self.share, self.share)
+        self.processes = Processes(config.train)
         self.read_every = 1 if self.device.type == "cpu" else 10  # steps between waits for the device's figures
         self.compiled = self._should_compile()
 
@@ -101,7 +93,7 @@ class Runtime:
         state = sizes.params["total"] * (12 if self.config.optim.name == "muon" else 16)
         layers = 1 if self.config.train.activation_checkpointing else model.n_layers
         per_token = layers * (8 * model.d_model + int(np.mean(sizes.ffn_hidden))) * DTYPES[self.precision].itemsize
-        activations = self.micro_batch * model.context * per_token
+        activations = self.processes.micro_batch * model.context * per_token
         if state + activations > have:
             remedy = "Choose a smaller model" if state > have else "Lower train.micro_batch_size"
             raise InputError(
@@ -119,8 +111,7 @@ class Runtime:
             torch.set_float32_matmul_precision("highest" if self.config.precision == "fp32" else "high")  # TF32
         else:
             keep_freed_memory()
-        if self.world > 1 and not dist.is_initialized():
-            dist.init_process_group("nccl" if self.cuda else "gloo")
+        self.processes.connect(self.device)
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -129,8 +120,8 @@ class Runtime:
             ):
                 raise
             raise InputError(
-                f"Out of memory with {self.micro_batch} sequences at a time. Lower train.micro_batch_size, which "
-                "leaves the result as it is, or set train.activation_checkpointing=true."
+                f"Out of memory with {self.processes.micro_batch} sequences at a time. Lower train.micro_batch_size, "
+                "which leaves the result as it is, or set train.activation_checkpointing=true."
             ) from None
         finally:
             torch.set_float32_matmul_precision(matmul_precision)
@@ -140,12 +131,11 @@ class Runtime:
     def wrap(self, model: nn.Module) -> Any:
         """The model to train through. Evaluation, probes and checkpoints use the bare one."""
         small = sum(p.numel() for p in model.parameters()) < SMALL_MODEL
-        if self.world > 1:
-            model = nn.parallel.DistributedDataParallel(model, device_ids=[self.device] if self.cuda else None)
+        model = self.processes.wrap(model, self.device)
         if not self.compiled:
             return model
         # A replayed graph overwrites its outputs, so it cannot serve gradient accumulation.
-        graphs = self.cuda and small and self.micro_batch == self.config.train.batch_size
+        graphs = self.cuda and small and self.processes.micro_batch == self.config.train.batch_size
         return torch.compile(model, mode=CUDA_GRAPHS if graphs else None, dynamic=False)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -164,31 +154,10 @@ class Runtime:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.cuda else tensor.to(self.device)
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """Over all processes."""
-        if self.world > 1:
-            dist.all_reduce(tensor)
-        return tensor
-
-    def on_main(self, action: Callable[[], T]) -> T:
-        """Runs on the first process. All get what it returns, or its refusal."""
-        if self.world == 1:
-            return action()
-        outcome: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                outcome = [action()]
-            except InputError as error:
-                outcome = [error]
-        dist.broadcast_object_list(outcome)
-        if isinstance(outcome[0], InputError):
-            raise outcome[0]
-        return outcome[0]
-
     def mfu(self, flops_per_second: float) -> float | None:
         name = torch.cuda.get_device_name(self.device) if self.cuda and self.precision != "fp32" else ""
         peak = next((tflops for model, tflops in PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
-        return flops_per_second / (peak * 1e12 * self.world) if peak else None
+        return flops_per_second / (peak * 1e12 * self.processes.world) if peak else None
 
     def peak_memory(self) -> int:
         """In bytes: the allocator's peak on a GPU, else the resident size now, which a freed block does not lower."""
@@ -202,5 +171,5 @@ class Runtime:
             "name": name,
             "platform": sys.platform,
             "threads": torch.get_num_threads(),
-            "processes": self.world,
+            "processes": self.processes.world,
         }

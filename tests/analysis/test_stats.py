@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mini_transformer.study.stats import compare, detectable_effect, holm, lr_sensitivity
+from mini_transformer.analysis.stats import compare, detectable_effect, holm, lr_sensitivity
 
 
 def by_seed(values):

@@ -2,12 +2,9 @@
 
 import itertools
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import asdict, fields, is_dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -15,23 +12,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
-from mini_transformer.config import Config, flatten, validate
+from mini_transformer.config.schema import Config, flatten
+from mini_transformer.config.typed import GROUPS, TEXT_KEYS, Settings, finish_config, read_yaml, structure
 from mini_transformer.errors import InputError, first_line, unknown
 
-T = TypeVar("T")
-Settings = dict[str, Any]  # a dotted key with its value, or a group with the name of a preset
-
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel or clone
-GROUPS = ("model", "arch", "data", "tokenizer", "optim", "experiment")
-# Hydra's grammar would trip over the spaces, accents, commas and brackets in these, so they are taken as typed.
-TEXT_KEYS = (
-    *("data.path", "data.val_path", "data.test_path", "data.hub", "data.subset", "data.column", "data.cache_dir"),
-    *("tokenizer.name", "ffn.module", "run_dir", "wandb.project", "wandb.group"),
-    *("experiment", "study", "study.dir", "study.name", "study.baseline"),
-)
 
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
@@ -71,16 +59,6 @@ def _values(key: str, text: str, multirun: bool) -> list[Any]:
     return [value.text if isinstance(value, QuotedString) else value for value in override.sweep_iterator()]
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        tree = OmegaConf.to_container(OmegaConf.load(path))
-    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, dict):
-        raise InputError(f"{path} must hold `key: value` lines.")
-    return cast(dict[str, Any], tree)
-
-
 def presets(group: str, config_dir: str | None) -> dict[str, Path]:
     folders = [Path(config_dir), CONFIGS] if config_dir else [CONFIGS]
     return {path.stem: path for folder in folders for path in sorted((folder / group).glob("*.yaml"))}
@@ -103,53 +81,7 @@ def build(settings: Settings, config_dir: str | None = None) -> Config:
     for key, value in settings.items():
         if key not in GROUPS:
             values["ffn.name" if key == "ffn" else key] = value
-    return _finish(structure(Config, values))
-
-
-def restore(path: Path) -> Config:
-    """A stored config. Keys that came after it was written take their defaults."""
-    return _finish(structure(Config, flatten(read_yaml(path))))
-
-
-def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
-
-
-@cache
-def schema_defaults(schema: type) -> Settings:
-    """Every key of a schema, with "???" where it has no default."""
-    defaults = cast(Settings, OmegaConf.to_container(OmegaConf.structured(schema)))
-    for section in fields(schema):
-        if isinstance(section.type, type) and is_dataclass(section.type):
-            defaults |= flatten({section.name: schema_defaults(section.type)})
-            del defaults[section.name]
-    return defaults
-
-
-def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
-    """Check values against a fresh schema, which catches the keys that Hydra's `+` would let through."""
-    keys = schema_defaults(cast(Any, schema))
-    node = OmegaConf.structured(schema)
-    for section in fields(cast(Any, schema)):
-        if is_dataclass(section.type):
-            node[section.name] = OmegaConf.structured(section.type)
-    for key, value in values.items():
-        if key not in keys:
-            raise unknown("key", prefix + key, [prefix + k for k in (*keys, *(() if prefix else (*GROUPS, "ffn")))])
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)  # train.steps=1e3
-        if prefix + key in TEXT_KEYS and isinstance(value, str):
-            value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # text, not an interpolation
-        try:
-            OmegaConf.update(node, key, value, merge=False)
-        except OmegaConfBaseException as error:
-            raise InputError(f"{prefix}{key}={value} is not valid: {first_line(error)}.") from None
-    try:
-        return cast(T, OmegaConf.to_object(node))
-    except MissingMandatoryValue as error:
-        raise InputError(f"This config needs a value for {error.full_key}. Add {error.full_key}=...") from None
-    except OmegaConfBaseException as error:
-        raise InputError(f"{prefix}{error.full_key} is not valid: {first_line(error)}.") from None
+    return finish_config(structure(Config, values))
 
 
 def _compose(chosen: tuple[tuple[str, str], ...], config_dir: str | None) -> Settings:
@@ -165,11 +97,3 @@ def _compose(chosen: tuple[tuple[str, str], ...], config_dir: str | None) -> Set
             return flatten(cast(Settings, OmegaConf.to_container(compose("config", overrides))))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(f"Cannot compose the config: {first_line(error)}.") from None
-
-
-def _finish(config: Config) -> Config:
-    config.compile = config.compile.lower()
-    if config.tokenizer.name and config.tokenizer.kind == "bpe":
-        config.tokenizer.kind, config.tokenizer.vocab_size = "pretrained", None
-    validate(config)
-    return config

@@ -8,10 +8,13 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from mini_transformer.config import Config, decisive, digest
+from mini_transformer.analysis.stats import Difference, compare, lr_sensitivity
+from mini_transformer.config.schema import Config, digest
 from mini_transformer.errors import InputError, unknown
-from mini_transformer.runs import Row, RunFolder, read_json
-from mini_transformer.study.stats import Difference, compare, lr_sensitivity
+from mini_transformer.storage.files import read_json
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.identity import decisive
+from mini_transformer.storage.records import Row
 
 SIZE_TOLERANCE = 0.01
 

@@ -1,0 +1,75 @@
+"""The checks of a config that need neither data nor torch."""
+
+import math
+from dataclasses import asdict
+
+from mini_transformer.config.schema import MAX_VOCAB, Config, flatten
+from mini_transformer.errors import InputError, unknown
+
+CHOICES = {
+    "ffn.match": ("params", "flops", "none"),
+    "arch.norm": ("rmsnorm", "layernorm"),
+    "arch.position": ("rotary", "learned"),
+    "arch.init": ("fan_in", "gpt2"),
+    "tokenizer.kind": ("bpe", "char", "bytes", "pretrained"),
+    "optim.name": ("muon", "adamw"),
+    "optim.schedule": ("wsd", "cosine", "constant"),
+    "precision": ("auto", "fp32", "bf16", "fp16"),
+    "compile": ("auto", "true", "false"),
+    "wandb.mode": ("disabled", "offline", "online"),
+}
+# No number may be negative. Beyond that:
+POSITIVE = (
+    "ffn.hidden ffn.multiple_of ffn.experts ffn.top_k model.d_model model.n_layers model.n_heads model.context "
+    "data.max_tokens data.val_fraction tokenizer.vocab_size train.steps train.batch_size train.micro_batch_size"
+)
+BELOW_ONE = "ffn.dropout model.dropout optim.beta1 optim.beta2 optim.momentum"
+AT_MOST = {
+    "tokenizer.vocab_size": MAX_VOCAB,
+    "model.n_layers": 1024,
+    "model.d_model": 2**20,
+    "ffn.hidden": 2**30,
+    "ffn.experts": 1024,
+    "optim.decay": 1,
+    "optim.final_lr": 1,
+    "seed": 2**32 - 1,
+}
+
+
+def validate(config: Config) -> None:
+    for key, value in flatten(asdict(config)).items():
+        if key in CHOICES and value not in CHOICES[key]:
+            raise unknown(key, value, CHOICES[key])
+        if value == "":
+            raise InputError(f"{key} is empty. Give it a value, or leave it out.")
+        if not isinstance(value, int | float):
+            continue
+        if value <= 0 and key in POSITIVE.split():
+            raise InputError(f"{key}={value} must be above 0.")
+        if not 0 <= value < math.inf:
+            raise InputError(f"{key}={value} must be a finite number, 0 or more.")
+        if value >= 1 and key in BELOW_ONE.split():
+            raise InputError(f"{key}={value} must be below 1.")
+        if value > AT_MOST.get(key, math.inf):
+            raise InputError(f"{key}={value} is past the limit of {AT_MOST[key]:,}.")
+
+    model, ffn, data, tokenizer = config.model, config.ffn, config.data, config.tokenizer
+    if model.d_model % model.n_heads:
+        raise InputError(f"model.d_model={model.d_model} must be a multiple of model.n_heads={model.n_heads}.")
+    if config.arch.position == "rotary" and model.d_model // model.n_heads % 2:
+        raise InputError(
+            f"Rotary positions need an even head width, but model.d_model={model.d_model} over "
+            f"model.n_heads={model.n_heads} is odd. Change either, or set arch.position=learned."
+        )
+    if len(set(config.ratios)) > 1 and ffn.shared:
+        raise InputError("ffn.shared=true has one FFN, so ffn.ratio cannot differ between layers.")
+    if ffn.top_k > ffn.experts:
+        raise InputError(f"ffn.top_k={ffn.top_k} cannot be more than ffn.experts={ffn.experts}.")
+    if data.path and data.hub:
+        raise InputError(f"Both data.path and data.hub ({data.hub}) are set. Choose one source of text.")
+    if data.val_fraction + data.test_fraction >= 1:
+        raise InputError("data.val_fraction and data.test_fraction leave nothing to train on. Lower them.")
+    if tokenizer.kind == "bpe" and (tokenizer.vocab_size or 0) < 257:
+        raise InputError("tokenizer.vocab_size must be at least 257 for BPE: every byte, and end-of-text.")
+    if (tokenizer.kind == "pretrained") != bool(tokenizer.name):
+        raise InputError("tokenizer=pretrained and tokenizer.name (a Hub id or a tokenizer.json) go together.")

@@ -1,0 +1,98 @@
+"""Atomic writes, locks and strict JSON."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mini_transformer.errors import InputError
+from mini_transformer.storage.records import Row
+
+FORMAT = 1
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+
+    def strict(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: strict(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [strict(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(strict(value), indent=indent, allow_nan=False)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a full disk or a read-only folder into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact. "
+            "Free some space or choose another folder, then repeat the command."
+        ) from None
+
+
+def write_atomic(path: Path, content: str | bytes) -> None:
+    """After a crash at any moment, `path` holds either what it held or all of `content`."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> Row:
+    """A stored file that carries a format version."""
+    try:
+        stored = json.loads(path.read_bytes())
+        newer = stored["format"] > FORMAT
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or not one of mini-transformer's. Restore or move it.") from None
+    if newer:
+        raise InputError(f"{path} has format {stored['format']}; this release reads up to {FORMAT}. Upgrade it.")
+    return stored
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The complete rows of a log. A last line without its newline was cut short by a crash."""
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            raise InputError(f"{path} is damaged at line {number}. Restore it, or redo the run.") from None
+    return rows
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    lock = FileLock(folder / ".lock", timeout=-1 if wait else 0)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"{folder} is in use by another process. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^\w.=,-]+", "_", text).strip("._")[:80] or "_"

@@ -1,0 +1,60 @@
+"""Data parallelism: how the processes that torchrun starts share a batch, and agree."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mini_transformer.config.schema import TrainConfig
+from mini_transformer.errors import InputError
+
+T = TypeVar("T")
+
+
+class Processes:
+    def __init__(self, config: TrainConfig) -> None:
+        launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ  # by torchrun
+        self.rank, self.world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
+        if config.batch_size % self.world:
+            raise InputError(f"train.batch_size={config.batch_size} must be a multiple of the {self.world} processes.")
+        self.share = config.batch_size // self.world
+        self.micro_batch = min(config.micro_batch_size or self.share, self.share)
+
+    def connect(self, device: torch.device) -> None:
+        if self.world > 1 and not dist.is_initialized():
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+    def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
+        if self.world == 1:
+            return model
+        return nn.parallel.DistributedDataParallel(model, device_ids=[device] if device.type == "cuda" else None)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every process's tensor, along a new first axis."""
+        table = tensor.new_zeros(self.world, *tensor.shape)
+        table[self.rank] = tensor
+        return self.sum(table)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all processes."""
+        if self.world > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Runs on the first process. All get what it returns, or its refusal."""
+        if self.world == 1:
+            return action()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [action()]
+            except InputError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], InputError):
+            raise outcome[0]
+        return outcome[0]
