@@ -10,10 +10,12 @@ _HOMES = {
     "GatedFFN": "model.ffn",
     "InputError": "errors",
     "PlainFFN": "model.ffn",
+    "compare": "analysis.verdicts",
     "load_config": "config.compose",
     "load_run": "training.load",
     "load_study": "analysis.comparison",
     "register_ffn": "model.registry",
+    "run_study": "api",
     "train": "training.run",
 }
 __all__ = list(_HOMES)

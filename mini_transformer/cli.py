@@ -5,10 +5,11 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from mini_transformer import __version__
-from mini_transformer.config.compose import build, load_config, parse, sweep
-from mini_transformer.console import console, say
+from mini_transformer.config.compose import build, load_config, sweep
+from mini_transformer.console import console, say, warn
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted
 from mini_transformer.storage.files import to_json
 
@@ -19,20 +20,20 @@ def train(args: Args) -> int:
     """Train one run; with -m, every combination of the swept values."""
     jobs = sweep(args.overrides, args.multirun)
     configs = [build(job, args.config_dir) for job in jobs]
-    from mini_transformer.model.registry import variant
+    from mini_transformer.model.variants import find_variants
     from mini_transformer.training import run
 
     if len(jobs) == 1:
         return DIVERGED * (run.train(configs[0]).status == "diverged")
-    for config in configs:
-        variant(config.ffn)
+    modules: dict[str, Any] = {}
+    fixed = [find_variants(config, modules) for config in configs]  # so that saving a file midway changes no job
     outcomes = []
-    for number, (job, config) in enumerate(zip(jobs, configs), 1):
+    for number, (job, config, variants) in enumerate(zip(jobs, configs, fixed), 1):
         label = " ".join(f"{key}={value}" for key, value in job.items() if any(o[key] != value for o in jobs))
         say(f"\nJob {number} of {len(jobs)}: {label}", "bold")
         parent, config.run_dir = config.run_dir or run.RUNS, None  # the jobs get a folder each inside run_dir
         try:
-            result = run.train(config, parent=parent)
+            result = run.train(config, parent=parent, variants=variants)
             finished = result.status == "finished"
             outcomes.append((DIVERGED * (not finished), label, f"{result.val_loss:.4f}" if finished else "diverged"))
         except InputError as error:
@@ -45,10 +46,14 @@ def params(args: Args) -> int:
     """Show the parameters and FLOPs of a config, without data or training."""
     config = load_config(args.overrides, args.config_dir)
     from mini_transformer.data.tokenizer import planned_vocab_size
-    from mini_transformer.model.accounting import measure, show_sizes
+    from mini_transformer.model.accounting import role_notes, show_roles, show_sizes, sizes_of, sketch
 
     vocab_size = planned_vocab_size(config.tokenizer)
-    show_sizes(config, measure(config, vocab_size))
+    model = sketch(config, vocab_size)
+    show_roles(model)
+    show_sizes(config, sizes_of(model))
+    for note in role_notes(model):
+        warn(note)
     say(f"Counted with a vocabulary of {vocab_size:,}.")
     return 0
 
@@ -66,19 +71,9 @@ def prepare(args: Args) -> int:
 
 def study(args: Args) -> int:
     """Run an ablation: tune each arm, confirm on fresh seeds, and write the report."""
-    from mini_transformer.study.spec import load_spec
+    from mini_transformer.api import run_study
 
-    spec = load_spec(parse(args.overrides), args.config_dir)
-    from mini_transformer.report.write import write_report
-    from mini_transformer.study.conduct import conduct
-
-    if args.dry_run or spec.config.dry_run:
-        conduct(spec, dry_run=True)
-        return 0
-    folder, failures = conduct(spec)
-    write_report([folder], folder)
-    if failures:
-        raise InputError(f"Runs that failed: {failures}. Mend the cause shown above, and repeat the command.")
+    run_study([*args.overrides, "study.dry_run=true"] if args.dry_run else args.overrides, args.config_dir)
     return 0
 
 
@@ -114,7 +109,11 @@ def sample(args: Args) -> int:
     from mini_transformer.sample import generate
     from mini_transformer.training.load import load_run
 
-    print(generate(load_run(args.run_dir), args.prompt, args.tokens, args.temperature, args.top_k, args.seed))
+    print(
+        generate(
+            load_run(args.run_dir, args.trust_code), args.prompt, args.tokens, args.temperature, args.top_k, args.seed
+        )
+    )
     return 0
 
 
@@ -123,7 +122,7 @@ def export(args: Args) -> int:
     from mini_transformer.export import export_run
     from mini_transformer.training.load import load_run
 
-    say(f"Wrote a {export_run(load_run(args.run_dir), args.out_dir)} to {args.out_dir}")
+    say(f"Wrote a {export_run(load_run(args.run_dir, args.trust_code), args.out_dir)} to {args.out_dir}")
     return 0
 
 
@@ -144,6 +143,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             parser.add_argument(
                 "--config-dir", "-cd", type=lambda t: str(_path(t)), help="a folder of your own presets"
             )
+        if overrides or command in (sample, export):
+            parser.add_argument("--trust-code", action="store_true", help="let a run folder's own code run")
         return parser
 
     add(train, overrides=True).add_argument("-m", "--multirun", action="store_true", help="such as -m ffn=relu,swiglu")
@@ -187,6 +188,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = (
         commands[argv[0]].parse_intermixed_args(argv[1:]) if argv and argv[0] in commands else parser.parse_args(argv)
     )
+    if "overrides" in args and args.trust_code:
+        args.overrides.append("trust_code=true")
     try:
         return args.command(args)
     except InputError as error:

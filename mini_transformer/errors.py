@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Something the user can put right. The message names the cause and the remedy."""
 
 
+class VariantError(InputError):
+    """The fault is in a variant's own code."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the work, and what could be saved has been."""
 
@@ -30,3 +34,7 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
 def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory"))

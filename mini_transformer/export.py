@@ -55,8 +55,12 @@ def _refusal(what: str) -> InputError:
 
 def convert(model: GPT) -> Exported:
     ffn, arch = model.config.ffn, model.config.arch
-    if ffn.name not in {*PLAIN, *GATED, "xielu"}:
-        raise _refusal(f"ffn={ffn.name}")
+    if len(names := {spec.ffn for spec in model.specs}) > 1:
+        raise _refusal("ffn.layers that differ")
+    if not names <= {*PLAIN, *GATED, "xielu"}:
+        raise _refusal(f"ffn={ffn.label}")
+    if arch.norm_position != "pre":
+        raise _refusal(f"arch.norm_position={arch.norm_position}")
     if arch.parallel:
         raise _refusal("arch.parallel=true")
     if len(set(model.widths)) > 1:
@@ -65,6 +69,8 @@ def convert(model: GPT) -> Exported:
     if convert_as is None:
         raise _refusal(f"arch.norm={arch.norm} with arch.position={arch.position}")
     settings, tensors = convert_as(model)
+    for name in tensors.keys() & {"model.norm.weight", "transformer.ln_f.weight", "transformer.ln_f.bias"}:
+        tensors[name] = tensors[name] * model.logit_scale  # muP's, folded into the last norm
     if model.head is not None:
         tensors["lm_head.weight"] = model.head.weight
     common = {"vocab_size": model.tokens.num_embeddings, "tie_word_embeddings": arch.tie_embeddings, "dtype": "float32"}
@@ -72,11 +78,9 @@ def convert(model: GPT) -> Exported:
 
 
 def _gpt2(model: Any) -> Exported:
-    config = model.config
-    if config.ffn.name not in PLAIN or config.arch.qk_norm:
-        raise _refusal(
-            f"LayerNorm and learned positions with {'QK-norm' if config.arch.qk_norm else f'ffn={config.ffn.name}'}"
-        )
+    config, ffn = model.config, model.specs[0].ffn
+    if ffn not in PLAIN or config.arch.qk_norm:
+        raise _refusal(f"LayerNorm and learned positions with {'QK-norm' if config.arch.qk_norm else f'ffn={ffn}'}")
     layers = {"ln_f": [model.norm]}
     for i, block in enumerate(model.blocks):
         attention = block.attention
@@ -97,18 +101,18 @@ def _gpt2(model: Any) -> Exported:
         "n_head": config.model.n_heads,
         "n_positions": config.model.context,
         "n_inner": model.widths[0],
-        "activation_function": PLAIN[config.ffn.name],
+        "activation_function": PLAIN[ffn],
         "layer_norm_epsilon": EPS,
         **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), config.model.dropout),
     }, tensors
 
 
 def _llama_like(model: GPT) -> Exported:
-    config, shape = model.config, model.config.model
-    family, norms = FAMILIES[config.ffn.name in GATED, config.arch.qk_norm]
+    config, shape, ffn = model.config, model.config.model, model.specs[0].ffn
+    family, norms = FAMILIES[ffn in GATED, config.arch.qk_norm]
     if config.ffn_bias and config.arch.qk_norm:
         raise _refusal("QK-norm with ffn.bias=true")
-    if config.ffn.name == "xielu" and not config.arch.qk_norm:
+    if ffn == "xielu" and not config.arch.qk_norm:
         raise _refusal("ffn=xielu in fp32 without QK-norm")
     renames = {
         **{"attention_norm": norms[0], "ffn_norm": norms[1], "attention": "self_attn", "ffn": "mlp"},
@@ -121,7 +125,7 @@ def _llama_like(model: GPT) -> Exported:
         for name, tensor in model.state_dict().items()
         if name != "head.weight"
     }
-    for i in range(shape.n_layers) if config.ffn.name == "xielu" else ():
+    for i in range(shape.n_layers) if ffn == "xielu" else ():
         constants = {"beta": 0.5, "eps": -1e-6}
         tensors |= {f"model.layers.{i}.mlp.act_fn.{name}": torch.tensor(value) for name, value in constants.items()}
     return {
@@ -134,7 +138,7 @@ def _llama_like(model: GPT) -> Exported:
         "num_key_value_heads": shape.n_heads,
         "head_dim": shape.d_model // shape.n_heads,
         "max_position_embeddings": shape.context,
-        "hidden_act": (PLAIN | GATED).get(config.ffn.name, config.ffn.name),
+        "hidden_act": (PLAIN | GATED).get(ffn, ffn),
         "rms_norm_eps": EPS,
         "rope_parameters": {"rope_type": "default", "rope_theta": ROTARY_BASE},
         "attention_bias": config.arch.bias,

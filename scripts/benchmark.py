@@ -22,6 +22,7 @@ from mini_transformer.console import say, show_table
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import BAD_INPUT, InputError
 from mini_transformer.model.accounting import measure
+from mini_transformer.model.gpt import GPT
 from mini_transformer.model.registry import VARIANTS
 from mini_transformer.training.hardware import DTYPES, Hardware
 from mini_transformer.training.step import Trainer
@@ -35,7 +36,7 @@ def random_tokens(config: Config) -> np.ndarray:
 
 
 def our_trainer(config: Config) -> Trainer:
-    return Trainer(config, Hardware(config), random_tokens(config), planned_vocab_size(config.tokenizer))
+    return Trainer(config, Hardware(config), random_tokens(config), GPT(config, planned_vocab_size(config.tokenizer)))
 
 
 def our_step(trainer: Trainer) -> Step:

@@ -1,5 +1,6 @@
 import os
 import random
+import sys
 
 import pytest
 
@@ -10,7 +11,8 @@ import torch  # noqa: E402
 from helpers import TINY  # noqa: E402
 from mini_transformer import load_config  # noqa: E402
 from mini_transformer.cli import main  # noqa: E402
-from mini_transformer.model.registry import VARIANTS, _run_file  # noqa: E402
+from mini_transformer.model.imports import IMPORTER  # noqa: E402
+from mini_transformer.model.registry import VARIANTS  # noqa: E402
 
 
 def pytest_collection_modifyitems(config, items):
@@ -25,16 +27,18 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(autouse=True)
 def own_folder_and_registry(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     before = dict(VARIANTS)
     yield
     VARIANTS.clear()
     VARIANTS.update(before)
-    _run_file.cache_clear()
+    IMPORTER.serve({}, {})
 
 
 @pytest.fixture(scope="session")

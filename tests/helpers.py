@@ -12,6 +12,8 @@ from mini_transformer import train
 from mini_transformer.storage.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
+STORED = ROOT / "tests" / "stored"
+WRITTEN = f"ffn.module={ROOT / 'tests' / 'written_ffns.py'}"
 TINY = [
     *("model.d_model=32", "model.n_layers=2", "model.n_heads=2", "model.context=16", "tokenizer=bytes"),
     *("train.steps=20", "train.batch_size=4", "train.eval_every=10", "train.eval_tokens=256"),

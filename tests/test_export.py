@@ -26,6 +26,8 @@ NO_NORM = "arch.qk_norm=false"
         *((f"ffn={name} {NO_NORM}", "Arcee") for name in ("relu2", "silu", "linear")),
         (f"ffn=relu {NO_NORM} arch.bias=true", "Arcee"),
         ("ffn=gelu", "Apertus"),
+        ("ffn.layers=[swiglu,swiglu] arch.base_width=8 ffn.hidden_dropout=0.1", "Qwen3"),
+        ("arch=gpt2 arch.base_width=8", "GPT2"),
         ("ffn=xielu", "Apertus"),
     ],
 )
@@ -59,6 +61,8 @@ def test_the_exported_tokenizer_and_greedy_text_match(make, cli, tokenizer, arch
     ("overrides", "named"),
     [
         *((f"ffn={name}", name) for name in ("moe", "polynorm", "swiglu_clamped", "none")),
+        ("ffn.layers=[gelu,relu]", "ffn.layers"),
+        *((f"arch.norm_position={place}", place) for place in ("post", "sandwich")),
         ("arch.parallel=true", "arch.parallel"),
         ("ffn.ratio=[2,4]", "ffn.ratio"),
         ("arch=gpt2 ffn=swiglu", "swiglu"),

@@ -16,7 +16,7 @@ from mini_transformer.study.spec import StudyConfig
 PACKAGE = ROOT / "mini_transformer"
 LAYERS = [
     *(["__init__", "errors", "console"], ["config"], ["storage"], ["model", "data", "diagnostics", "analysis"]),
-    *(["training"], ["study", "sample", "export"], ["report"], ["cli"], ["__main__"]),
+    *(["training"], ["study", "sample", "export"], ["report"], ["api"], ["cli"], ["__main__"]),
 ]
 
 

@@ -1,8 +1,8 @@
-# Does the best FFN change with the optimiser? For Muon's side: report DIR --baseline "gelu optim=muon" --out DIR2
+# Does the best FFN change with the optimiser?
 variants: [relu, gelu, relu2, swiglu, xielu]
-grid:
+across:
   optim: [adamw, muon]
-baseline: gelu optim=adamw
+baseline: gelu
 lrs: [0.01, 0.02, 0.04]
 extend: 4
 seeds: 5

@@ -10,6 +10,7 @@ CHOICES = {
     "ffn.match": ("params", "flops", "none"),
     "arch.norm": ("rmsnorm", "layernorm"),
     "arch.position": ("rotary", "learned"),
+    "arch.norm_position": ("pre", "post", "sandwich"),
     "arch.init": ("fan_in", "gpt2"),
     "tokenizer.kind": ("bpe", "char", "bytes", "pretrained"),
     "optim.name": ("muon", "adamw"),
@@ -20,14 +21,16 @@ CHOICES = {
 }
 # No number may be negative. Beyond that:
 POSITIVE = (
-    "ffn.hidden ffn.multiple_of ffn.experts ffn.top_k model.d_model model.n_layers model.n_heads model.context "
-    "data.max_tokens data.val_fraction tokenizer.vocab_size train.steps train.batch_size train.micro_batch_size"
+    *("ffn.hidden", "ffn.multiple_of", "ffn.experts", "ffn.top_k", "arch.base_width", "tokenizer.vocab_size"),
+    *("model.d_model", "model.n_layers", "model.n_heads", "model.context", "data.max_tokens", "data.val_fraction"),
+    *("train.steps", "train.batch_size", "train.micro_batch_size"),
 )
-BELOW_ONE = "ffn.dropout model.dropout optim.beta1 optim.beta2 optim.momentum"
+BELOW_ONE = "ffn.dropout", "ffn.hidden_dropout", "model.dropout", "optim.beta1", "optim.beta2", "optim.momentum"
 AT_MOST = {
     "tokenizer.vocab_size": MAX_VOCAB,
     "model.n_layers": 1024,
     "model.d_model": 2**20,
+    "arch.base_width": 2**20,
     "ffn.hidden": 2**30,
     "ffn.experts": 1024,
     "optim.decay": 1,
@@ -38,17 +41,19 @@ AT_MOST = {
 
 def validate(config: Config) -> None:
     for key, value in flatten(asdict(config)).items():
+        if key.startswith("ffn.options."):
+            continue  # the variant's to judge
         if key in CHOICES and value not in CHOICES[key]:
             raise unknown(key, value, CHOICES[key])
         if value == "":
             raise InputError(f"{key} is empty. Give it a value, or leave it out.")
         if not isinstance(value, int | float):
             continue
-        if value <= 0 and key in POSITIVE.split():
+        if value <= 0 and key in POSITIVE:
             raise InputError(f"{key}={value} must be above 0.")
         if not 0 <= value < math.inf:
             raise InputError(f"{key}={value} must be a finite number, 0 or more.")
-        if value >= 1 and key in BELOW_ONE.split():
+        if value >= 1 and key in BELOW_ONE:
             raise InputError(f"{key}={value} must be below 1.")
         if value > AT_MOST.get(key, math.inf):
             raise InputError(f"{key}={value} is past the limit of {AT_MOST[key]:,}.")
@@ -63,8 +68,14 @@ def validate(config: Config) -> None:
         )
     if len(set(config.ratios)) > 1 and ffn.shared:
         raise InputError("ffn.shared=true has one FFN, so ffn.ratio cannot differ between layers.")
-    if ffn.top_k > ffn.experts:
-        raise InputError(f"ffn.top_k={ffn.top_k} cannot be more than ffn.experts={ffn.experts}.")
+    if ffn.layers is not None and len(ffn.layers) != model.n_layers:
+        raise InputError(
+            f"ffn.layers names {len(ffn.layers)} variants, but model.n_layers={model.n_layers}. Give one for each."
+        )
+    if len(set(ffn.layers or ())) > 1 and ffn.shared:
+        raise InputError("ffn.shared=true has one FFN, so ffn.layers cannot differ between layers.")
+    if config.arch.parallel and config.arch.norm_position == "post":
+        raise InputError("arch.parallel=true has no place for the norms of arch.norm_position=post. Choose one.")
     if data.path and data.hub:
         raise InputError(f"Both data.path and data.hub ({data.hub}) are set. Choose one source of text.")
     if data.val_fraction + data.test_fraction >= 1:

@@ -3,6 +3,8 @@
 import itertools
 import os
 from collections.abc import Sequence
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,8 +16,9 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mini_transformer.config.schema import Config, flatten
-from mini_transformer.config.typed import GROUPS, TEXT_KEYS, Settings, finish_config, read_yaml, structure
+from mini_transformer.config.formats import read_json, stored_settings
+from mini_transformer.config.schema import Config, Settings, flatten
+from mini_transformer.config.typed import GROUPS, TEXT_KEYS, finish_config, read_yaml, structure
 from mini_transformer.errors import InputError, first_line, unknown
 
 _PACKAGE = Path(__file__).parents[1]
@@ -74,14 +77,28 @@ def layer(file: Settings, typed: Settings) -> Settings:
 def build(settings: Settings, config_dir: str | None = None) -> Config:
     settings = dict(settings)
     if str(settings.get("experiment")).lower().endswith((".yaml", ".yml")):
-        file = flatten(read_yaml(Path(settings.pop("experiment")).expanduser()))
-        settings = layer(file, settings)
+        settings = layer(_experiment(Path(settings.pop("experiment")).expanduser()), settings)
     chosen = tuple((group, str(settings[group])) for group in GROUPS if settings.get(group) is not None)
-    values = dict(_compose(chosen, config_dir))
+    values = deepcopy(_compose(chosen, config_dir) if config_dir else _compose_shipped(chosen))
     for key, value in settings.items():
         if key not in GROUPS:
             values["ffn.name" if key == "ffn" else key] = value
     return finish_config(structure(Config, values))
+
+
+def _experiment(path: Path) -> Settings:
+    """A run's own config.yaml repeats that run: with what its format meant, and with its copy of the variant's code."""
+    if path.name != "config.yaml" or not path.with_name("run.json").is_file():
+        return flatten(read_yaml(path))
+    settings = stored_settings(path.parent)
+    if settings["ffn.module"] or read_json(path.with_name("run.json")).get("code"):
+        settings["ffn.module"] = str(path.parent.absolute())
+    return settings
+
+
+@cache
+def _compose_shipped(chosen: tuple[tuple[str, str], ...]) -> Settings:
+    return _compose(chosen, None)
 
 
 def _compose(chosen: tuple[tuple[str, str], ...], config_dir: str | None) -> Settings:

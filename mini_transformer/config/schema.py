@@ -12,6 +12,7 @@ from typing import Any
 from mini_transformer.errors import InputError
 
 MAX_VOCAB = 2**20
+Settings = dict[str, Any]  # a dotted key with its value, or a group with the name of a preset
 
 
 @dataclass(kw_only=True)
@@ -24,11 +25,18 @@ class FFNConfig:
     multiple_of: int | None = None  # None: the coarsest of 64, 8 and 1 that matches within 1%
     bias: bool | None = None  # None: arch.bias
     dropout: float | None = None  # on the FFN's output; None: model.dropout
+    hidden_dropout: float = 0.0
     shared: bool = False  # one FFN serves every layer
+    layers: list[str] | None = None  # a variant for each layer, in place of `name`
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the variant's __init__
     expert: str = "swiglu"  # this and the next three are for ffn=moe
     experts: int = 4
     top_k: int = 2
     balance: float = 0.001
+
+    @property
+    def label(self) -> str:
+        return "+".join(self.layers or [self.name])
 
 
 @dataclass(kw_only=True)
@@ -49,6 +57,8 @@ class ArchConfig:
     bias: bool
     init: str
     parallel: bool = False  # attention and FFN both read the block's input
+    norm_position: str = "pre"
+    base_width: int | None = None  # turns muP on, relative to this d_model
 
 
 @dataclass(kw_only=True)
@@ -98,7 +108,8 @@ class TrainConfig:
     batch_size: int = 8
     micro_batch_size: int | None = None  # None: a process's whole share of the batch
     eval_every: int = 100  # 0: at the end only
-    eval_tokens: int | None = None  # None: 256 contexts; 0: the whole split
+    eval_tokens: int | None = None  # None: 32,768; 0: the whole split
+    eval_by_context: bool | None = None  # evaluate as format 1 did; None: only where a stored run or study did
     checkpoint_every: int = 250  # 0: when stopped and at the end only
     activation_checkpointing: bool = False
     diagnostics: bool = True
@@ -127,6 +138,8 @@ class Config:
     compile: str = "auto"
     run_dir: str | None = None
     overwrite: bool = False
+    init_from: str | None = None  # a run folder whose final weights this run starts from
+    trust_code: bool = False  # a run folder given as the experiment may run its own code
 
     @property
     def ratios(self) -> list[float]:

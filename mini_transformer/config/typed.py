@@ -11,34 +11,49 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mini_transformer.config.checks import validate
-from mini_transformer.config.schema import Config, flatten
+from mini_transformer.config.schema import Config, Settings
 from mini_transformer.errors import InputError, first_line, unknown
 
 T = TypeVar("T")
-Settings = dict[str, Any]  # a dotted key with its value, or a group with the name of a preset
-
 GROUPS = ("model", "arch", "data", "tokenizer", "optim", "experiment")
 # Hydra's grammar would trip over the spaces, accents, commas and brackets in these, so they are taken as typed.
 TEXT_KEYS = (
     *("data.path", "data.val_path", "data.test_path", "data.hub", "data.subset", "data.column", "data.cache_dir"),
-    *("tokenizer.name", "ffn.module", "run_dir", "wandb.project", "wandb.group"),
+    *("tokenizer.name", "ffn.module", "run_dir", "init_from", "wandb.project", "wandb.group"),
     *("experiment", "study", "study.dir", "study.name", "study.baseline"),
 )
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        tree = OmegaConf.to_container(OmegaConf.load(path))
-    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        node = yaml.compose(path.read_bytes())
+        _keep_names_as_typed(node)
+        tree = OmegaConf.to_container(OmegaConf.create(yaml.serialize(node) if node else ""))
+    except (OSError, AssertionError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold `key: value` lines.")
     return cast(dict[str, Any], tree)
 
 
-def restore(path: Path) -> Config:
-    """A stored config. Keys that came after it was written take their defaults."""
-    return finish_config(structure(Config, flatten(read_yaml(path))))
+def _keep_names_as_typed(node: yaml.Node | None) -> None:
+    """YAML would read an arm called `on` as True, and one called `1.10` as 1.1."""
+    for item in node.value if isinstance(node, yaml.CollectionNode) else ():
+        key, value = item if isinstance(item, tuple) else (None, item)
+        names = [key, value] if key and key.value in ("name", "baseline") else [key]
+        for name in names:
+            if isinstance(name, yaml.ScalarNode) and name.tag.endswith(("bool", "int", "float", "timestamp")):
+                name.tag, name.style = "tag:yaml.org,2002:str", '"'
+        _keep_names_as_typed(value)
+
+
+def literal(value: Any) -> Any:
+    """A value in which OmegaConf will find no `${...}` to expand."""
+    if isinstance(value, dict):
+        return {key: literal(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [literal(inner) for inner in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def to_yaml(config: Config) -> str:
@@ -51,7 +66,7 @@ def schema_defaults(schema: type) -> Settings:
     defaults = cast(Settings, OmegaConf.to_container(OmegaConf.structured(schema)))
     for section in fields(schema):
         if isinstance(section.type, type) and is_dataclass(section.type):
-            defaults |= flatten({section.name: schema_defaults(section.type)})
+            defaults |= {f"{section.name}.{key}": value for key, value in schema_defaults(section.type).items()}
             del defaults[section.name]
     return defaults
 
@@ -64,12 +79,15 @@ def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
         if is_dataclass(section.type):
             node[section.name] = OmegaConf.structured(section.type)
     for key, value in values.items():
-        if key not in keys:
+        option = key.startswith("ffn.options.")
+        if key not in keys and not option:
             raise unknown("key", prefix + key, [prefix + k for k in (*keys, *(() if prefix else (*GROUPS, "ffn")))])
-        if isinstance(value, float) and value.is_integer():
+        if isinstance(value, float) and value.is_integer() and not option:
             value = int(value)  # train.steps=1e3
-        if prefix + key in TEXT_KEYS and isinstance(value, str):
-            value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # text, not an interpolation
+        if prefix + key in TEXT_KEYS:
+            value = literal(value)
+        if not option and (type(value), value) == (type(keys[key]), keys[key]):
+            continue  # the default, and updating is slow
         try:
             OmegaConf.update(node, key, value, merge=False)
         except OmegaConfBaseException as error:

@@ -9,7 +9,7 @@ from mini_transformer.config.schema import Config, derive_seed
 from mini_transformer.data.cache import Corpus
 
 Rows = tuple[np.ndarray, np.ndarray]
-EVAL_BLOCK = 256
+EVAL_BLOCK, EVAL_TOKENS = 256, 32_768
 
 
 @lru_cache(maxsize=4)
@@ -29,17 +29,22 @@ def training_batch(tokens: np.ndarray, config: Config, step: int) -> np.ndarray:
 
 
 def evaluation_rows(tokens: np.ndarray, config: Config) -> Rows:
-    """Inputs and targets, each (rows, context), from blocks spread evenly over a split. A target of -1 is padding."""
-    context, available = config.model.context, len(tokens) - 1
-    wanted = EVAL_BLOCK * context if config.train.eval_tokens is None else config.train.eval_tokens
+    """Inputs and targets, each (rows, context), from blocks spread evenly over a split. A target of -1 is unscored."""
+    context, available, wanted, block = config.model.context, len(tokens) - 1, EVAL_TOKENS, EVAL_BLOCK
+    if config.train.eval_by_context:
+        wanted, block = EVAL_BLOCK * context, max(EVAL_BLOCK, context)
+    wanted = wanted if config.train.eval_tokens is None else config.train.eval_tokens
     if not 0 < wanted < available:
         block, starts = available, np.array([0])
     else:
-        block = min(max(EVAL_BLOCK, context), wanted)
+        block = min(block, wanted)
         starts = np.arange(wanted // block) * (available // (wanted // block))
-    offsets = np.arange(-(-block // context) * context)
+    # In a longer context the blocks take turns at each place in the row, after the text that leads up to them.
+    places = 1 if config.train.eval_by_context else max(context // block, 1)
+    lead = np.minimum(np.arange(len(starts)) % places * block, starts)[:, None]
+    offsets = np.arange(-(-block // context) * context) - lead
     positions = starts[:, None] + np.minimum(offsets, block - 1)
-    targets = np.where(offsets < block, tokens[positions + 1].astype(np.int64), -1)
+    targets = np.where((offsets >= 0) & (offsets < block), tokens[positions + 1].astype(np.int64), -1)
     return tokens[positions].astype(np.int64).reshape(-1, context), targets.reshape(-1, context)
 
 

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,17 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer
 
+from mini_transformer.config.formats import read_json
 from mini_transformer.config.schema import Config, digest
 from mini_transformer.console import progress, say, warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.sources import Source, local_source, training_source
 from mini_transformer.data.splits import Spool
 from mini_transformer.errors import InputError
-from mini_transformer.storage.files import FORMAT, read_json, to_json, write_atomic, writing
+from mini_transformer.storage.files import to_json, write_atomic, writing
+from mini_transformer.storage.folder import RunFolder
 
+CACHE_FORMAT = 1
 SPLITS = ("train", "val", "test")
 CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5
 BATCH_CHARACTERS = 2**20
@@ -69,11 +72,14 @@ def prepare(config: Config) -> Corpus:
     for split, path in ("val", data.val_path), ("test", data.test_path):
         if path:
             sources[split] = local_source(f"data.{split}_path", path, data)
-    pretrained = tokenizing.load(tokenizing.pretrained_file(config.tokenizer.name)) if config.tokenizer.name else None
+    name = config.init_from or config.tokenizer.name
+    if config.init_from:
+        config = replace(config, tokenizer=RunFolder(config.init_from).config.tokenizer)
+    pretrained = tokenizing.load(tokenizing.pretrained_file(name)) if name else None
 
     settings = {key: value for key, value in asdict(data).items() if not key.endswith(("path", "hub", "cache_dir"))}
     kind = pretrained.to_str() if pretrained else [config.tokenizer.kind, config.tokenizer.vocab_size]
-    folder = root / digest(FORMAT, {split: source.content for split, source in sources.items()}, settings, kind)
+    folder = root / digest(CACHE_FORMAT, {split: source.content for split, source in sources.items()}, settings, kind)
     if not _intact(folder):
         with writing(folder), FileLock(folder.with_suffix(".lock")):
             if not _intact(folder):  # another process may have built it meanwhile
@@ -116,6 +122,15 @@ def _build(folder: Path, config: Config, sources: dict[str, Source], pretrained:
             with progress("Reading", None) as update:
                 spool = Spool(file, config.data, lambda count: update(count, f"{count / 1e6:.1f}M characters"))
                 _read(spool, config, sources)
+            if (
+                pretrained
+                and config.tokenizer.kind == "char"
+                and (unseen := spool.alphabet - set(pretrained.get_vocab()))
+            ):
+                raise InputError(
+                    f"The text has characters that the tokenizer of init_from={config.init_from} lacks: "
+                    f"{sorted(unseen)[:20]}. Remove them, or start from a run with tokenizer=bpe or bytes."
+                )
             write_atomic(partial / "tokenizer.json", (pretrained or _fit_tokenizer(spool, config)).to_str())
             meta = _encode(spool, partial, config.data.max_tokens)
         meta["file_sizes"] = {path.name: path.stat().st_size for path in sorted(partial.iterdir())}
@@ -188,7 +203,7 @@ def _encode(spool: Spool, folder: Path, max_tokens: int | None) -> dict[str, Any
             file.flush()
             os.fsync(file.fileno())
     return {
-        "format": FORMAT,
+        "format": CACHE_FORMAT,
         "fingerprint": digest([hasher.hexdigest() for hasher in hashers.values()]),
         "tokenizer": digest(tokenizer.get_vocab()),
         "vocab_size": vocab_size,

@@ -4,11 +4,12 @@ import csv
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 from mini_transformer.diagnostics.monitor import replay
 from mini_transformer.errors import InputError, first_line
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Row
+from mini_transformer.storage.records import Event, StepRow
 
 MAX_BYTES = 2**28
 # For each column, patterns that its name may match; the first that matches any name decides.
@@ -25,7 +26,7 @@ NAMES = {
 BLANK = ("", "na", "n/a", "null", "none")
 
 
-def read_curve(path: Path, step: str | None, loss: str | None, lr: str | None) -> tuple[list[Row], list[Row]]:
+def read_curve(path: Path, step: str | None, loss: str | None, lr: str | None) -> tuple[list[StepRow], list[Event]]:
     """A run gives the events that it recorded, with their measured causes. A file's come from the losses alone."""
     if path.is_dir():
         folder = RunFolder(path)
@@ -60,7 +61,7 @@ def _find(header: list[str], kind: str, given: str | None, path: Path) -> int | 
     return None
 
 
-def _read_csv(path: Path, given: dict[str, str | None]) -> list[Row]:
+def _read_csv(path: Path, given: dict[str, str | None]) -> list[StepRow]:
     try:
         lines = path.read_text("utf-8-sig").splitlines(keepends=True)
         first = next((line for line in lines if line.strip(",;\t \n")), "")
@@ -74,11 +75,11 @@ def _read_csv(path: Path, given: dict[str, str | None]) -> list[Row]:
         return []
     header = table[0][1]
     columns = {kind: i for kind in NAMES if (i := _find(header, kind, given[kind], path)) is not None}
-    rows: dict[int, Row] = {}  # a step that was logged again, after a restart, keeps its later value
+    rows: dict[int, StepRow] = {}  # a step that was logged again, after a restart, keeps its later value
     for count, (line, cells) in enumerate(table[1:], 1):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(f"{path}, line {line} has more cells than the header. Mend or remove it.")
-        row: Row = {} if "step" in columns else {"step": count}
+        row: Any = {} if "step" in columns else {"step": count}
         for kind, i in columns.items():
             if i < len(cells) and cells[i].strip().casefold() not in BLANK:
                 row[kind] = _number(cells[i], kind, f"{path}, line {line}")

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from mini_transformer.diagnostics.plateaus import PlateauDetector
-from mini_transformer.diagnostics.spikes import FIRST_ROWS, Baseline, Remeasure, SpikeDetector
-from mini_transformer.storage.records import Row
+from mini_transformer.diagnostics.spikes import FIRST_ROWS, Baseline, Episode, Remeasure, SpikeDetector
+from mini_transformer.storage.records import Event, StepRow
 
 EVENT_KINDS = ("spike", "outlier", "plateau", "overfit", "diverged", "skipped", "clipped")
 OVERFIT_RISE = 0.02  # nats
@@ -20,11 +20,11 @@ SCORE_WINDOW, SCORE_SD = 1000, 7
 class OverfitDetector:
     """Validation loss above its best at two evaluations in a row, while the training loss has gone on falling."""
 
-    events: list[Row] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     best: list[Any] | None = None  # [step, validation loss, training loss]
     strikes: int = 0
 
-    def update(self, step: int, val_loss: float, train_loss: float) -> list[Row]:
+    def update(self, step: int, val_loss: float, train_loss: float) -> list[Event]:
         if self.best is None or val_loss < self.best[1]:
             if self.events and self.events[-1]["end_step"] is None:
                 self.events[-1]["end_step"] = step
@@ -33,66 +33,71 @@ class OverfitDetector:
         self.strikes = self.strikes + 1 if min(rise, fall) > OVERFIT_RISE else 0
         if self.strikes < 2 or (self.events and self.events[-1]["end_step"] is None):
             return []
-        event = {"kind": "overfit", "step": self.best[0], "end_step": None, "called_at": step}
+        event = Event(kind="overfit", step=self.best[0], end_step=None, called_at=step)
         self.events.append(event | {"best_val_loss": self.best[1], "val_rise": rise, "train_fall": fall})
         return self.events[-1:]
 
 
 class Monitor:
-    """`remeasure` settles the cause of a jump. After `patience` steps far above its best, a run has diverged."""
+    """`remeasure` settles the cause of a jump. After `patience` steps far above its best, a run has diverged.
+
+    The detectors always run, so that whether a run has diverged cannot depend on `enabled`, which only reports them.
+    """
 
     def __init__(self, remeasure: Remeasure | None = None, patience: float = math.inf, enabled: bool = True) -> None:
         self.remeasure, self.patience, self.enabled = remeasure, patience, enabled
         self.spikes, self.plateaus, self.overfit = SpikeDetector(), PlateauDetector(), OverfitDetector()
-        self.notes: list[Row] = []
+        self.notes: list[Event] = []
         self.diverged = False
 
     @property
-    def events(self) -> list[Row]:
+    def events(self) -> list[Event]:
         events = [*self.spikes.events, *self.plateaus.events, *self.overfit.events, *self.notes]
-        return sorted(events, key=lambda event: event["step"])
+        return sorted(filter(self.reports, events), key=lambda event: event["step"])
+
+    def reports(self, event: Event) -> bool:
+        return self.enabled or event["kind"] in ("diverged", "skipped", "clipped")
 
     @property
     def trouble_from(self) -> int | None:
         """The first step of a spike that has not recovered, or of a divergence."""
-        spiking = self.spikes.episode and self.spikes.events[-1]["kind"] == "spike"
-        starts = [*self.spikes.events[-1:] * bool(spiking), *self.notes[-1:] * self.diverged]
-        return min((event["step"] for event in starts), default=None)
+        starts = [self.notes[-1]["step"]] if self.diverged else []
+        if self.spikes.episode and self.spikes.events[-1]["kind"] == "spike":
+            starts.append(self.spikes.events[-1]["step"])
+        return min(starts, default=None)
 
-    def update(self, step: int, loss: float, lr: float | None = None, worst: float | None = None) -> list[Row]:
+    def update(self, step: int, loss: float, lr: float | None = None, worst: float | None = None) -> list[Event]:
         """Takes one step's loss, and returns the events that it settles."""
         if not math.isfinite(loss):
             return self.diverge(step, "the loss is not finite")
-        if not self.enabled:
-            return []
         events = self.spikes.update(step, loss, worst, self.remeasure)
         episode = self.spikes.episode
         if episode is None:
             return events + self.plateaus.update(step, loss, lr)
         if self.spikes.events[-1]["kind"] == "spike":
             self.plateaus.interrupt(self.spikes.events[-1]["step"])
-            if episode["far_from"] is not None and step - episode["far_from"] >= self.patience:
+            if episode.far_from is not None and step - episode.far_from >= self.patience:
                 return events + self.finish()
         return events
 
-    def validate(self, step: int, val_loss: float) -> list[Row]:
+    def validate(self, step: int, val_loss: float) -> list[Event]:
         if not math.isfinite(val_loss):
             return self.diverge(step, "the validation loss is not finite")
-        watching = self.enabled and self.spikes.episode is None
+        watching = self.spikes.episode is None
         return self.overfit.update(step, val_loss, self.spikes.loss.level) if watching else []
 
-    def note(self, kind: str, step: int, **figures: Any) -> list[Row]:
-        self.notes.append({"kind": kind, "step": step, "end_step": step, **figures})
+    def note(self, kind: str, step: int, **figures: Any) -> list[Event]:
+        self.notes.append(Event(kind=kind, step=step, end_step=step) | cast(Event, figures))
         return self.notes[-1:]
 
-    def diverge(self, step: int, reason: str, **figures: Any) -> list[Row]:
+    def diverge(self, step: int, reason: str, **figures: Any) -> list[Event]:
         self.diverged = True
         return self.note("diverged", step, reason=reason, **figures)
 
-    def finish(self) -> list[Row]:
+    def finish(self) -> list[Event]:
         """At the end of a curve: it has diverged if three quarters of its last rows are far above its best."""
         spikes = self.spikes
-        rows = (spikes.calm + (spikes.episode["rows"] if spikes.episode else []))[-50:]
+        rows = (spikes.calm + (spikes.episode.rows if spikes.episode else []))[-50:]
         blamed_on_data = spikes.episode and spikes.events[-1]["cause"] == "data"
         if self.diverged or blamed_on_data or len(rows) < FIRST_ROWS:
             return []
@@ -102,18 +107,20 @@ class Monitor:
         start = spikes.events[-1]["step"] if spikes.episode else rows[0][0]
         return self.diverge(start, "the loss stays far above its best", end_step=rows[-1][0], level=level)
 
-    def state_dict(self) -> Row:
+    def state_dict(self) -> dict[str, Any]:
         return {"notes": self.notes} | {name: asdict(getattr(self, name)) for name in ("spikes", "plateaus", "overfit")}
 
-    def load_state_dict(self, state: Row) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.spikes = SpikeDetector(
             **state["spikes"] | {key: Baseline(**state["spikes"][key]) for key in ("loss", "worst")}
         )
+        if episode := state["spikes"]["episode"]:
+            self.spikes.episode = Episode(**episode)
         self.plateaus, self.overfit = PlateauDetector(**state["plateaus"]), OverfitDetector(**state["overfit"])
         self.notes = state["notes"]
 
 
-def replay(rows: Sequence[Row]) -> list[Row]:
+def replay(rows: Sequence[StepRow]) -> list[Event]:
     """The events of a whole curve, from rows with `step` and `loss`, and `lr` and `val_loss` if they are known."""
     monitor = Monitor()
     for row in rows:
@@ -140,7 +147,7 @@ def spike_score(values: Sequence[float | None]) -> float | None:
     return 100 * spikes / len(later)
 
 
-def describe(event: Row) -> str:
+def describe(event: Event) -> str:
     kind, start, end = event["kind"], event["step"], event["end_step"]
     span = (
         f"from step {start:,}"
@@ -161,5 +168,5 @@ def describe(event: Row) -> str:
     else:
         detail = event.get("reason") or f"gradient norm {event['grad_norm']:.3g}"
     cause = f"; cause: {event['cause']}" if event.get("cause") else ""
-    excerpt = f" {event['excerpt'][:60]!r}" if event.get("excerpt") else ""
+    excerpt = f" {text[:60]!r}" if (text := event.get("excerpt")) else ""
     return f"{kind.capitalize()} {span}: {detail}{cause}{excerpt}"

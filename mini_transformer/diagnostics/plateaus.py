@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mini_transformer.storage.records import Row
+from mini_transformer.storage.records import Event
 
 RATE = 0.03  # nats for each doubling of the step count
 SLOWEST_RATE = 0.005
@@ -17,14 +17,14 @@ SCHEDULE_END = 0.2  # of the peak learning rate
 
 @dataclass
 class PlateauDetector:
-    events: list[Row] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     bins: list[list[float]] = field(default_factory=list)  # [first step, rows, mean log2(step), mean loss, mean lr]
     filling: list[float] = field(default_factory=list)  # the same, with sums
     since: int = 0  # the first bin that a plateau may include
     open_at: int | None = None  # the first bin of the plateau in progress
     peak_lr: float = 0.0
 
-    def update(self, step: int, loss: float, lr: float | None) -> list[Row]:
+    def update(self, step: int, loss: float, lr: float | None) -> list[Event]:
         self.peak_lr = max(self.peak_lr, lr or 0.0)
         first, rows, x, y, rate = self.filling or (step, 0, 0.0, 0.0, 0.0)
         self.filling = [first, rows + 1, x + math.log2(max(step, 0) + 1), y + loss, rate + (lr or 0.0)]
@@ -46,7 +46,7 @@ class PlateauDetector:
                 self.events[-1]["end_step"] = step
         self.since, self.open_at, self.filling = len(self.bins), None, []
 
-    def _search(self, step: int, known_lr: bool) -> list[Row]:
+    def _search(self, step: int, known_lr: bool) -> list[Event]:
         if len(self.bins) - self.since < MIN_BINS:
             return []
         first, rows, x, y, lr = np.array(self.bins).T
@@ -65,7 +65,7 @@ class PlateauDetector:
         i = int(np.argmin(np.where(flat, ceiling, np.inf)))
         self.open_at = at = self.since + i
         cause = "schedule" if np.average(lr[at:], weights=rows[at:]) < SCHEDULE_END * self.peak_lr else "stall"
-        event = {"kind": "plateau", "step": int(first[at]), "end_step": None, "called_at": step}
+        event: Event = {"kind": "plateau", "step": int(first[at]), "end_step": None, "called_at": step}
         event |= {"level": float(np.average(y[at:], weights=rows[at:])), "rate": float(rate[i])}
         event |= {
             "rate_at_most": float(ceiling[i]),

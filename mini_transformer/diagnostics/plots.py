@@ -1,8 +1,9 @@
 """The pictures of one run or one curve."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -12,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from mini_transformer.storage.files import write_atomic
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Row
+from mini_transformer.storage.records import Event, Probe, Result, StepRow
 
 BLUE, GREY = "#0072B2", "#999999"
 MARKS = {
@@ -35,7 +36,7 @@ PROBES = {
 }
 
 
-def column(rows: Sequence[Row], key: str) -> np.ndarray:
+def column(rows: Sequence[Mapping[str, Any]], key: str) -> np.ndarray:
     """As floats: NaN where the row lacks the key, and the largest value where it holds a list."""
     return np.array([max(value) if isinstance(value := row.get(key), list) else value for row in rows], float)
 
@@ -46,7 +47,7 @@ def save_png(figure: Figure, path: Path) -> None:
     write_atomic(path, buffer.getvalue())
 
 
-def _draw_loss(axes: Axes, rows: Sequence[Row], events: Sequence[Row]) -> None:
+def _draw_loss(axes: Axes, rows: Sequence[StepRow], events: Sequence[Event]) -> None:
     steps, loss, val_loss = (column(rows, key) for key in ("step", "loss", "val_loss"))
     axes.plot(steps, loss, color=BLUE, linewidth=0.6, label="training")
     if (known := np.isfinite(val_loss)).any():
@@ -65,13 +66,13 @@ def _draw_loss(axes: Axes, rows: Sequence[Row], events: Sequence[Row]) -> None:
     axes.legend(frameon=False, loc="upper right")
 
 
-def draw_curve(rows: Sequence[Row], events: Sequence[Row], path: Path) -> None:
+def draw_curve(rows: Sequence[StepRow], events: Sequence[Event], path: Path) -> None:
     figure = Figure((11, 4.5), layout="constrained")
     _draw_loss(figure.subplots(), rows, events)
     save_png(figure, path)
 
 
-def draw_run(folder: RunFolder, result: Row) -> None:
+def draw_run(folder: RunFolder, result: Result) -> None:
     rows, figure = folder.metrics, Figure((13, 4))
     spacing = {"left": 0.04, "right": 0.98, "bottom": 0.13, "top": 0.92, "wspace": 0.33}
     loss, norm, shares = figure.subplots(1, 3, width_ratios=[5, 3, 2], gridspec_kw=spacing)
@@ -89,7 +90,7 @@ def draw_run(folder: RunFolder, result: Row) -> None:
         draw_probes(probes, folder.path / "probes.png")
 
 
-def draw_probes(probes: Sequence[Row], path: Path) -> None:
+def draw_probes(probes: Sequence[Probe], path: Path) -> None:
     keys = [key for key in PROBES if np.isfinite(column(probes, key)).any()]
     layers = max(row["layer"] for row in probes) + 1
     figure = Figure((13, 5.5))

@@ -1,12 +1,15 @@
 """The health of each layer's FFN on fixed tokens, from a separate pass over the uncompiled model."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mini_transformer.storage.records import Row
+from mini_transformer.storage.records import Probe
 
 Weights = list[Tensor]
 QUIET = 0.01  # a hidden value under this share of the layer's RMS is off
@@ -25,54 +28,77 @@ def _rms(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x.detach().float()) / x.numel() ** 0.5
 
 
+@dataclass
+class _Seen:
+    """What passed through one block."""
+
+    stream: Tensor | None = None  # what the FFN's output is added to
+    input: Tensor | None = None
+    output: Tensor | None = None
+    gate: Tensor | None = None
+    hidden: dict[nn.Module, Tensor] = field(default_factory=dict)
+
+
 def probe(
-    model: Any, inputs: Tensor, targets: Tensor, outputs: list[list[nn.Linear]], before: list[Weights]
-) -> list[Row]:
-    """A row for each block. What enters a block's `outputs`, the FFN's last projection, is its hidden layer."""
-    layers: list[Row] = []
-    seen: list[dict[str, Any]] = []  # hooks write to the last entry, so a shared FFN is seen once for each layer
-    with ExitStack() as hooks:
-
-        def watch(module: nn.Module, key: str, output: bool = False) -> None:
-            def hook(_: nn.Module, given: tuple[Tensor, ...], made: Tensor) -> None:
-                seen[-1].setdefault(key, {})[module] = (made if output else given[0]).detach()
-
-            hooks.enter_context(module.register_forward_hook(hook))
-
-        for block, projections in zip(model.blocks, outputs):
-            hooks.enter_context(block.register_forward_pre_hook(lambda *_: seen.append({})))
-            watch(block.ffn_norm, "stream")
-            watch(block.ffn, "input")
-            watch(block.ffn, "output", output=True)
-            for projection in projections:
-                watch(projection, "hidden")
-            if hasattr(block.ffn, "gate") and hasattr(block.ffn, "activation"):
-                watch(block.ffn.gate, "gate", output=True)
-        model.eval()
-        hooks.callback(model.train)
-        loss = model(inputs, targets)[0].sum() / (targets >= 0).sum()
-
+    model: Any, inputs: Tensor, targets: Tensor, outputs: list[list[nn.Module]], before: list[Weights]
+) -> list[Probe]:
+    """A row for each block with an FFN. What enters a block's `outputs`, the last projection, is its hidden layer."""
+    loss, seen = _watch(model, inputs, targets, outputs)
     weights = list({id(w): w for block in model.blocks for w in block.ffn.parameters() if w.requires_grad}.values())
     grads = dict(zip(map(id, weights), torch.autograd.grad(loss, weights, allow_unused=True))) if weights else {}
-    for block, found, old in zip(model.blocks, seen, before):
+    rows = []
+    for layer, (block, found, old) in enumerate(zip(model.blocks, seen, before)):
+        if found.output is None or found.stream is None:
+            continue
         ffn, now = block.ffn, list(block.ffn.parameters())
-        layer: Row = dict.fromkeys(("dead_units", "sparsity", "gate_saturation", "max_activation"))
+        row = Probe(layer=layer, dead_units=None, sparsity=None, gate_saturation=None, max_activation=None)
         # An expert that no token chose shows in the load, not here.
-        if hidden := [h.float().flatten(0, -2).abs() for h in found.get("hidden", {}).values() if h.numel()]:
+        if hidden := [h.float().flatten(0, -2).abs() for h in found.hidden.values() if h.numel()]:
             line = QUIET * _rms(torch.cat([h.flatten() for h in hidden]))
             peaks = torch.cat([h.amax(0) for h in hidden])
-            layer["dead_units"] = float((peaks <= line).float().mean())
-            layer["sparsity"] = sum(int((h <= line).sum()) for h in hidden) / sum(h.numel() for h in hidden)
-            layer["max_activation"] = float(peaks.max())
-        if "gate" in found:
-            gate = found["gate"][ffn.gate].float().requires_grad_()
-            (slope,) = torch.autograd.grad(ffn.activation(gate).sum(), gate)
-            layer["gate_saturation"] = float((slope.abs() < FLAT).float().mean())
-        layer["output_ratio"] = float(_rms(found["output"][ffn]) / _rms(found["stream"][block.ffn_norm]))
-        layer["grad_norm"] = _norm(grads.get(id(weight)) for weight in now)
-        layer["update_ratio"] = _norm(new - was for new, was in zip(now, old)) / max(_norm(old), 1e-30)
-        if hasattr(ffn, "route"):
-            chosen = ffn.route(found["input"][ffn])[1].flatten(0, -2).sum(0)
-            layer["expert_load"] = (chosen / chosen.sum()).tolist()
-        layers.append(layer)
-    return layers
+            row["dead_units"] = float((peaks <= line).float().mean())
+            row["sparsity"] = sum(int((h <= line).sum()) for h in hidden) / sum(h.numel() for h in hidden)
+            row["max_activation"] = float(peaks.max())
+        if found.gate is not None:
+            row["gate_saturation"] = _saturation(ffn.activation, found.gate)
+        row["output_ratio"] = float(_rms(found.output) / _rms(found.stream))
+        row["grad_norm"] = _norm(grads.get(id(weight)) for weight in now)
+        row["update_ratio"] = _norm(new - was for new, was in zip(now, old)) / max(_norm(old), 1e-30)
+        with suppress(Exception):  # a user's `route` may be something else
+            chosen = ffn.route(found.input)[1].flatten(0, -2).sum(0)
+            row["expert_load"] = (chosen / chosen.sum()).tolist()
+        rows.append(row)
+    return rows
+
+
+def _saturation(activation: Callable[[Tensor], Tensor], gate: Tensor) -> float:
+    gate = gate.float().requires_grad_()
+    active = activation(gate.clone())  # it may work in place
+    slope = torch.autograd.grad(active.sum(), gate, materialize_grads=True)[0] if active.requires_grad else 0 * gate
+    return float((slope.abs() < FLAT).float().mean())
+
+
+def _watch(model: Any, inputs: Tensor, targets: Tensor, outputs: list[list[nn.Module]]) -> tuple[Tensor, list[_Seen]]:
+    seen: list[_Seen] = []  # hooks write to the last entry, so a shared FFN is seen once for each layer
+
+    def keep(field: str, _: nn.Module, given: tuple[Tensor, ...], made: Tensor | None = None) -> None:
+        setattr(seen[-1], field, (given[0] if made is None else made).detach().clone())
+
+    def keep_hidden(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        units = given[0].detach().clone()
+        seen[-1].hidden[layer] = units.movedim(1, -1) if isinstance(layer, nn.Conv1d | nn.Conv2d) else units
+
+    with ExitStack() as hooks:
+        for block, projections in zip(model.blocks, outputs):
+            hooks.enter_context(block.register_forward_pre_hook(lambda *_: seen.append(_Seen())))
+            if block.ffn_norm is None:
+                continue
+            reads_stream = block.ffn if block.post_norm else block.ffn_norm
+            hooks.enter_context(reads_stream.register_forward_pre_hook(partial(keep, "stream")))
+            hooks.enter_context(block.ffn.register_forward_pre_hook(partial(keep, "input")))
+            hooks.enter_context(block.ffn.register_forward_hook(partial(keep, "output")))
+            for projection in projections:
+                hooks.enter_context(projection.register_forward_pre_hook(keep_hidden))
+            if isinstance(getattr(block.ffn, "gate", None), nn.Module) and hasattr(block.ffn, "activation"):
+                hooks.enter_context(block.ffn.gate.register_forward_hook(partial(keep, "gate")))
+        return model(inputs, targets)[0].sum() / (targets >= 0).sum(), seen

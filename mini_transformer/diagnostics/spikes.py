@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from mini_transformer.storage.records import Row
+from mini_transformer.storage.records import Event
 
 Remeasure = Callable[[int], tuple[float, str]]  # a step -> the present loss on its batch, and an excerpt of it
 LEVEL_ROWS, NOISE_ROWS, NOISE_LAG, FIRST_ROWS = 25, 256, 5, 16
@@ -51,17 +51,35 @@ class Baseline:
 
 
 @dataclass
+class Episode:
+    """The working state of an event while it lasts."""
+
+    climbed: bool
+    last_raised: int  # the step of the latest raised row
+    low: float  # the level at which it last moved,
+    low_at: int = 0  # and its row count then
+    rows: list[list[Any]] = field(default_factory=list)  # the latest [step, loss]
+    count: int = 0
+    raised: int = 0
+    raised_sum: float = 0.0
+    far: int = 0
+    far_from: int | None = None  # the step since which its level has been far above the best
+    measured_at: int = 0  # `raised` when its cause was last measured
+    measured_height: float = 0.0
+
+
+@dataclass
 class SpikeDetector:
-    events: list[Row] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     loss: Baseline = field(default_factory=Baseline)
     worst: Baseline = field(default_factory=Baseline)  # each batch's worst sequence, which a large batch averages away
     calm: list[list[Any]] = field(default_factory=list)  # [step, loss] of the latest rows outside any episode
     first: float | None = None
     best: float | None = None  # the lowest level since the last spike
     lowest: float | None = None  # the lowest level of all
-    episode: Row | None = None  # the working state of the last event, while it lasts
+    episode: Episode | None = None  # the working state of the last event, while it lasts
 
-    def update(self, step: int, loss: float, worst: float | None, remeasure: Remeasure | None) -> list[Row]:
+    def update(self, step: int, loss: float, worst: float | None, remeasure: Remeasure | None) -> list[Event]:
         """Returns the event that this row settles, if any. The event goes on changing while its episode lasts."""
         if self.first is None:
             self.first = loss
@@ -104,74 +122,65 @@ class SpikeDetector:
 
     def _open(self, rows: list[list[Any]], baseline: Any, climbed: bool = False) -> None:
         step, loss = rows[0]
-        event = {"kind": "outlier", "step": step, "end_step": None, "peak_step": step, "peak": loss}
+        event: Event = {"kind": "outlier", "step": step, "end_step": None, "peak_step": step, "peak": loss}
         event |= {"baseline": baseline, "height": loss - baseline, "noise": self.loss.noise}
         self.events.append(event | {"recovered": False, "cause": None})
-        self.episode = {
-            "rows": [],
-            "count": 0,
-            "raised": 0,
-            "far": 0,
-            "raised_sum": 0.0,
-            "last_raised": step,
-            "far_from": None,
-        }
-        self.episode |= {"climbed": climbed, "low": loss, "low_at": 0, "measured_at": 0, "measured_height": 0.0}
+        self.episode = Episode(climbed=climbed, last_raised=step, low=loss)
         for step, loss in rows:
             self._extend(step, loss)
 
     def _extend(self, step: int, loss: float) -> None:
         event, episode = self.events[-1], self.episode
         assert episode is not None
-        episode["rows"] = rows = [*episode["rows"][-2 * LEVEL_ROWS :], [step, loss]]
-        episode["count"] += 1
+        episode.rows = rows = [*episode.rows[-2 * LEVEL_ROWS :], [step, loss]]
+        episode.count += 1
         rise = loss - event["baseline"]
         if loss > event["peak"]:
             event |= {"peak_step": step, "peak": loss, "height": rise}
         if rise > max(RAISED_SD * event["noise"], share(JUMP_SHARE, event["baseline"])):
-            episode["raised"] += 1
-            episode["raised_sum"] += rise
-            episode["last_raised"] = step
-        episode["far"] += rise > max(JUMP_SD * event["noise"], share(FAR_SHARE, event["baseline"]))
+            episode.raised += 1
+            episode.raised_sum += rise
+            episode.last_raised = step
+        episode.far += rise > max(JUMP_SD * event["noise"], share(FAR_SHARE, event["baseline"]))
         level = median(row[1] for row in rows[-LEVEL_ROWS:])
-        if abs(level - episode["low"]) > max(2 * event["noise"], share(JUMP_SHARE, level)):
-            episode["low"], episode["low_at"] = level, episode["count"]
-        episode["far_from"] = (episode["far_from"] or step) if self.is_far(level) else None
+        if abs(level - episode.low) > max(2 * event["noise"], share(JUMP_SHARE, level)):
+            episode.low, episode.low_at = level, episode.count
+        episode.far_from = (episode.far_from or step) if self.is_far(level) else None
 
     def is_far(self, level: float) -> bool:
         best = self.lowest if self.lowest is not None else self.first
         return best is not None and level - best > max(share(FAR_SHARE, best), RAISED_SD * self.loss.noise)
 
-    def _judge(self, remeasure: Remeasure | None) -> list[Row]:
+    def _judge(self, remeasure: Remeasure | None) -> list[Event]:
         event, episode = self.events[-1], self.episode
         assert episode is not None
         was_spike, baseline, noise = event["kind"] == "spike", event["baseline"], event["noise"]
         if remeasure and self.calm:
             # Measure at the start, and again whenever the episode has doubled in height or in raised rows.
-            grown = episode["raised"] > 2 * episode["measured_at"] or event["height"] > 2 * episode["measured_height"]
+            grown = episode.raised > 2 * episode.measured_at or event["height"] > 2 * episode.measured_height
             if grown and not was_spike:
-                episode["measured_at"], episode["measured_height"] = episode["raised"], event["height"]
+                episode.measured_at, episode.measured_height = episode.raised, event["height"]
                 event |= self._cause(event, remeasure)
             spike = event["cause"] == "model"
         else:
-            raised, span = episode["raised"], episode["last_raised"] - event["step"]
+            raised, span = episode.raised, episode.last_raised - event["step"]
             lasting = raised >= LASTING_ROWS or (raised >= 3 and span >= LASTING_STEPS)
-            high = episode["raised_sum"] > raised * share(SPIKE_SHARE, baseline)
-            tall = episode["far"] >= 3 or event["height"] > max(share(TALL_SHARE, baseline), TALL_SD * noise)
-            spike = was_spike or episode["climbed"] or tall or (lasting and high)
+            high = episode.raised_sum > raised * share(SPIKE_SHARE, baseline)
+            tall = episode.far >= 3 or event["height"] > max(share(TALL_SHARE, baseline), TALL_SD * noise)
+            spike = was_spike or episode.climbed or tall or (lasting and high)
         event["kind"] = "spike" if spike else "outlier"
 
         # A long episode needs a longer calm to end, so that noise on its way down does not cut it in two.
-        needed = min(max(CALM_ROWS, episode["count"] // 4), LEVEL_ROWS)
-        recent = [row for row in episode["rows"][-needed:] if row[0] > event["peak_step"]]
+        needed = min(max(CALM_ROWS, episode.count // 4), LEVEL_ROWS)
+        recent = [row for row in episode.rows[-needed:] if row[0] > event["peak_step"]]
         line = baseline + max(CALM_SD * noise, share(JUMP_SHARE / 2, baseline))
         if len(recent) == needed and median(row[1] for row in recent) <= line:
             back = next(i for i, row in enumerate(recent) if row[1] <= line)
-            end = max((row[0] for row in episode["rows"] if row[0] < recent[back][0]), default=event["step"])
+            end = max((row[0] for row in episode.rows if row[0] < recent[back][0]), default=event["step"])
             event |= {"end_step": end, "recovered": True, "recovery_step": recent[back][0]}
             self._close(recent[back:])
-        if self.episode and episode["count"] - episode["low_at"] >= SETTLED_ROWS and episode["far_from"] is None:
-            self._close(episode["rows"])  # the loss has settled a little higher, and that is its level from now on
+        if self.episode and episode.count - episode.low_at >= SETTLED_ROWS and episode.far_from is None:
+            self._close(episode.rows)  # the loss has settled a little higher, and that is its level from now on
         return [event] if (spike and not was_spike) or (not spike and self.episode is None) else []
 
     def _close(self, rows: list[list[Any]]) -> None:
@@ -182,11 +191,11 @@ class SpikeDetector:
         for _, loss in rows:
             self.loss.add(loss)
 
-    def _cause(self, event: Row, remeasure: Remeasure) -> Row:
+    def _cause(self, event: Event, remeasure: Remeasure) -> Event:
         """The data is to blame if a batch of known loss costs what it did, while the suspect one is still hard."""
         known_step, known_loss = self.calm[max(len(self.calm) - 10, 0)]
         change = remeasure(known_step)[0] - known_loss
-        figures = {"known_step": known_step, "known_loss_change": change}
+        figures: Event = {"known_step": known_step, "known_loss_change": change}
         if not change <= max(event["height"] / 4, share(JUMP_SHARE, known_loss)):
             return figures | {"cause": "model", "excerpt": None}
         loss, excerpt = remeasure(event["peak_step"])
@@ -194,11 +203,18 @@ class SpikeDetector:
             return figures | {"cause": "model", "excerpt": None}  # it was worse then, and has recovered since
         return figures | {"cause": "data", "excerpt": excerpt}
 
-    def _odd_sequence(self, step: int, loss: float, worst: Any, remeasure: Remeasure | None) -> list[Row]:
+    def _odd_sequence(self, step: int, loss: float, worst: Any, remeasure: Remeasure | None) -> list[Event]:
         """One sequence is far harder than usual, in a batch whose mean is not: only the data can do that."""
         self.worst.add(worst)
         level = self.loss.level
-        event = {"kind": "outlier", "step": step, "end_step": step, "peak_step": step, "peak": loss, "baseline": level}
+        event: Event = {
+            "kind": "outlier",
+            "step": step,
+            "end_step": step,
+            "peak_step": step,
+            "peak": loss,
+            "baseline": level,
+        }
         event |= {"height": loss - level, "noise": self.loss.noise, "recovered": True, "worst_loss": worst}
         event |= {"cause": "data", "excerpt": remeasure(step)[1]} if remeasure else {"cause": None}
         self.events.append(event)

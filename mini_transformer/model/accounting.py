@@ -1,5 +1,7 @@
 """Where a model's parameters and FLOPs are."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +9,10 @@ import torch
 from mini_transformer.config.schema import Config
 from mini_transformer.console import say, show_table
 from mini_transformer.model.gpt import GPT
-from mini_transformer.model.widths import count, flops, plain_params
+from mini_transformer.model.init import has_own_init, inner_names
+from mini_transformer.model.spec import plain_cost
+from mini_transformer.model.variants import Variants, find_variants
+from mini_transformer.storage.records import Treatment
 
 
 @dataclass
@@ -22,37 +27,67 @@ class Sizes:
     ffn_match_error: float  # against a plain FFN of the same ratio in each layer; in FLOPs with ffn.match=flops
 
 
-def measure(config: Config, vocab_size: int) -> Sizes:
-    """Allocates nothing, so it serves a model of any size."""
+def sketch(config: Config, vocab_size: int, variants: Variants | None = None) -> GPT:
+    """A model without memory, so of any size."""
+    variants = variants or find_variants(config)
     with torch.device("meta"):
-        model = GPT(config, vocab_size)
-    params = dict.fromkeys(("embedding", "attention", "ffn", "norm"), 0)
-    marks = {".ffn.": "ffn", "norm.": "norm", ".attention.": "attention"}
-    for name, weight in model.named_parameters():
-        params[next((part for mark, part in marks.items() if mark in name), "embedding")] += weight.numel()
-    total = sum(params.values())
-    idle = count(model) - count(model, active=True)
-    params = {"total": total, "non_embedding": total - params["embedding"], "active": total - idle, **params}
+        return GPT(config, vocab_size, variants)
 
-    d_model, context = config.model.d_model, config.model.context
+
+def measure(config: Config, vocab_size: int, variants: Variants | None = None) -> Sizes:
+    return sizes_of(sketch(config, vocab_size, variants))
+
+
+def sizes_of(model: GPT) -> Sizes:
+    config, shape = model.config, model.config.model
+    params = dict.fromkeys(("embedding", "attention", "ffn", "norm"), 0)
+    for name, weight in model.named_parameters():
+        params[model.roles[name].part] += weight.numel()
+    total = sum(params.values())
+    idle = sum(spec.traced.idle for spec in (model.specs[:1] if config.ffn.shared else model.specs))
+    params = {"total": total, "non_embedding": total - params["embedding"], "active": total - idle, **params}
     work = {
-        # Scores and mixing are counted over the whole context, as the usual MFU formula does.
-        "attention": sum(flops(block.attention) + 4 * context * d_model for block in model.blocks),
-        "ffn": sum(flops(block.ffn) for block in model.blocks),
-        "embedding": 2 * d_model * vocab_size,
+        # Four projections; then scores and mixing, over the whole context as the usual MFU formula has them.
+        "attention": shape.n_layers * (8 * shape.d_model**2 + 4 * shape.context * shape.d_model),
+        "ffn": sum(spec.traced.flops for spec in model.specs),
+        "embedding": 2 * shape.d_model * model.tokens.num_embeddings,
     }
-    if config.ffn.match == "flops":
-        error = work["ffn"] / sum(4 * d_model * max(round(ratio * d_model), 1) for ratio in config.ratios) - 1
-    else:
-        error = params["ffn"] / sum(plain_params(config, ratio) for ratio in config.ratios) - 1
+    cost = work["ffn"] if config.ffn.match == "flops" else params["ffn"]
     return Sizes(
         params=params,
         flops={"total": sum(work.values()), **work},
         ffn_hidden=model.widths[0] if len(set(model.widths)) == 1 else model.widths,
         ffn_share=params["ffn"] / total,
         ffn_share_non_embedding=params["ffn"] / params["non_embedding"],
-        ffn_match_error=error,
+        ffn_match_error=cost / sum(plain_cost(config, ratio) for ratio in config.ratios) - 1,
     )
+
+
+def role_notes(model: GPT) -> list[str]:
+    """Where a variant could not be treated as the built-ins are."""
+    unknown = inner_names(name for name, role in model.roles.items() if role.use.kind == "unknown")
+    note = f"The role of {unknown} cannot be told from the forward pass, so it keeps its own values and gets AdamW."
+    return [note, *model.init_notes] if unknown else model.init_notes
+
+
+def show_roles(model: GPT) -> None:
+    """Tensors that differ only in their layer, or in their expert, share a row."""
+    rows: Counter[tuple[str, ...]] = Counter()
+    for name, weight in model.named_parameters():
+        role, use = model.roles[name], model.roles[name].use
+        kind = ("output " if use.output else "") + use.kind + (f" of {use.parts} parts" if use.parts > 1 else "")
+        start = "its own" if role.std is None else f"{role.std:.3g}"
+        trained = (role.optimizer, f"{role.lr:.3g}") if role.optimizer else ("", "")
+        shape = " x ".join(map(str, weight.shape))
+        rows[re.sub(r"(blocks|experts)\.\d+", r"\1.*", name), shape, kind, str(use.fan_in or ""), start, *trained] += 1
+    header = "Tensor", "Shape", "Role", "Fan-in", "Initial sd", "Optimiser", "LR multiple", "Count"
+    show_table(header, [(*row, str(count)) for row, count in rows.items()])
+    if own := own_init_names(model):
+        say(f"After that draw, reset_parameters of {', '.join(own)} has the last word.")
+
+
+def own_init_names(model: GPT) -> list[str]:
+    return list(dict.fromkeys(spec.ffn for block, spec in zip(model.blocks, model.specs) if has_own_init(block.ffn)))
 
 
 def show_sizes(config: Config, sizes: Sizes) -> None:
@@ -73,7 +108,17 @@ def show_sizes(config: Config, sizes: Sizes) -> None:
         rows.append(("Active for a token", f"{params['active']:,}", "", ""))
     show_table(("Component", "Parameters", "Share", "Forward FLOPs/token"), rows)
     say(
-        f"FFN {config.ffn.name}: width {sizes.ffn_hidden}, {sizes.ffn_share:.2%} of all parameters and "
+        f"FFN {config.ffn.label}: width {sizes.ffn_hidden}, {sizes.ffn_share:.2%} of all parameters and "
         f"{sizes.ffn_share_non_embedding:.2%} of non-embedding. Matching error: {sizes.ffn_match_error:+.2%} "
         f"{'FLOPs' if config.ffn.match == 'flops' else 'parameters'} against a plain FFN of ratio {config.ffn.ratio}."
     )
+
+
+def treatment(model: GPT) -> Treatment:
+    by_optimizer = {
+        optimizer: inner_names(
+            name for name, role in model.roles.items() if (role.part, role.optimizer) == ("ffn", optimizer)
+        )
+        for optimizer in ("muon", "adamw")
+    }
+    return Treatment(**by_optimizer, own_init=own_init_names(model), notes=role_notes(model))

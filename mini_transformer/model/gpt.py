@@ -1,6 +1,6 @@
-"""A decoder-only transformer of pre-norm residual blocks."""
+"""A decoder-only transformer."""
 
-from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,101 +10,85 @@ from torch.utils.checkpoint import checkpoint
 
 from mini_transformer.config.schema import Config
 from mini_transformer.errors import InputError
-from mini_transformer.model.attention import Attention, rotary_table
-from mini_transformer.model.ffn import NoFFN
-from mini_transformer.model.init import initialise, seeded
+from mini_transformer.model.attention import rotary_table
+from mini_transformer.model.block import Block, add_hidden_dropout, make_norm
+from mini_transformer.model.init import build_ffn, initialise
 from mini_transformer.model.loss import token_losses
-from mini_transformer.model.norm import EPS, RMSNorm
-from mini_transformer.model.registry import build_ffn
-from mini_transformer.model.widths import hidden_widths
-
-
-def make_norm(config: Config) -> nn.Module:
-    width = config.model.d_model
-    return RMSNorm(width) if config.arch.norm == "rmsnorm" else nn.LayerNorm(width, EPS, bias=config.arch.bias)
+from mini_transformer.model.roles import tensor_roles
+from mini_transformer.model.spec import BlockSpec, block_specs
+from mini_transformer.model.variants import Variants, find_variants
 
 
 def make_table(rows: int, width: int) -> nn.Embedding:
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)  # `initialise` fills it
 
 
-class Block(nn.Module):
-    def __init__(self, config: Config, ffn: nn.Module) -> None:
-        super().__init__()
-        self.attention_norm = make_norm(config)
-        self.attention = Attention(config)
-        self.attention_dropout = nn.Dropout(config.model.dropout)
-        self.ffn_norm = None if isinstance(ffn, NoFFN) else make_norm(config)
-        self.ffn: Any = ffn
-        self.ffn_dropout = nn.Dropout(config.ffn_dropout)
-        self.parallel = config.arch.parallel
-
-    def forward(self, x: Tensor, rotary: Tensor | None) -> tuple[Tensor, Tensor | float]:
-        """The residual stream (B, T, d_model), and what the FFN adds to the training loss."""
-        attended = x + self.attention_dropout(self.attention(self.attention_norm(x), rotary))
-        if self.ffn_norm is None:
-            return attended, 0.0
-        normed = self.ffn_norm(x if self.parallel else attended)
-        penalty = self.ffn.penalty(normed) if hasattr(self.ffn, "penalty") else 0.0
-        return attended + self.ffn_dropout(self.ffn(normed)), penalty
-
-
 class GPT(nn.Module):
-    def __init__(self, config: Config, vocab_size: int | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        vocab_size: int | None = None,
+        variants: Variants | None = None,
+        widths: list[int] | None = None,
+    ) -> None:
         super().__init__()
         vocab_size = vocab_size or config.tokenizer.vocab_size
         if not vocab_size:
             raise InputError(f"With tokenizer={config.tokenizer.kind}, give the size: GPT(config, vocab_size).")
-        d_model = config.model.d_model
-        self.config, self.widths = config, hidden_widths(config)
+        d_model, base_width = config.model.d_model, config.arch.base_width or config.model.d_model
+        variants = variants or find_variants(config)
+        self.config, self.specs = config, block_specs(config, vocab_size, variants, widths)
+        self.widths = [spec.hidden for spec in self.specs]
+        self.logit_scale = base_width / d_model  # muP's
+
         self.tokens = make_table(vocab_size, d_model)
         self.positions = make_table(config.model.context, d_model) if config.arch.position == "learned" else None
         self.dropout = nn.Dropout(config.model.dropout)
         self.blocks: Any = nn.ModuleList()
-        for i, hidden in enumerate(self.widths):
-            with seeded(config.seed, f"blocks.{i}.ffn"):  # for whatever a variant draws itself
-                ffn: Any = self.blocks[0].ffn if i and config.ffn.shared else build_ffn(config, hidden)
+        for spec in self.specs:
+            ffn: Any = self.blocks[0].ffn if self.blocks and config.ffn.shared else self._make_ffn(spec)
             self.blocks.append(Block(config, ffn))
         self.norm = make_norm(config)
         self.head = None if config.arch.tie_embeddings else nn.Linear(d_model, vocab_size, bias=False)
-        if not self.tokens.weight.is_meta:
-            initialise(self, config)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Any:
+        at_base = replace(config, model=replace(config.model, d_model=base_width))
+        base = self.specs if base_width == d_model else block_specs(at_base, vocab_size, variants)
+        self.roles = tensor_roles(self, config, self.specs, base)
+        with variants.blame():
+            self.init_notes = [] if self.tokens.weight.is_meta else initialise(self, config.seed)
+
+    def _make_ffn(self, spec: BlockSpec) -> nn.Module:
+        ffn = build_ffn(spec, self.config.seed)
+        if self.config.ffn.hidden_dropout:
+            add_hidden_dropout(ffn, spec, self.config.ffn.hidden_dropout)
+        return ffn
+
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, z_loss: float = 0.0, recompute: bool = False
+    ) -> Any:
         """Logits (B, T, vocab); or, given targets, each token's loss (B, T) and a penalty to train with."""
-        config, length = self.config, tokens.shape[1]
+        shape, length = self.config.model, tokens.shape[1]
         x, rotary = self.tokens(tokens), None
         if self.positions is None:
-            rotary = rotary_table(length, config.model.d_model // config.model.n_heads, tokens.device)
+            rotary = rotary_table(length, shape.d_model // shape.n_heads, tokens.device)
         else:
             x = x + self.positions.weight[:length]
         x = self.dropout(x)
 
         penalties = 0.0
-        recompute = self.training and config.train.activation_checkpointing
         for block in self.blocks:
-            x, penalty = checkpoint(block, x, rotary, use_reentrant=False) if recompute else block(x, rotary)
+            x, penalty = (
+                checkpoint(block, x, rotary, tokens, use_reentrant=False) if recompute else block(x, rotary, tokens)
+            )
             penalties = penalties + penalty / len(self.blocks)
 
         x, head = self.norm(x), (self.head or self.tokens).weight
+        if self.logit_scale != 1:
+            x = x * self.logit_scale
         if targets is None:
             return F.linear(x, head)
-        losses, z_loss = token_losses(x, head, targets, config.optim.z_loss)
-        return losses, z_loss + penalties
-
-    @torch.no_grad()
-    def require_causal_ffn(self) -> None:
-        """A variant that reads later positions sees its own targets, and would beat every honest one."""
-        draw, length = torch.Generator().manual_seed(0), self.config.model.context
-        x, other = torch.randn(2, 2, length, self.config.model.d_model, generator=draw).to(self.tokens.weight.device)
-        known = (length + 1) // 2
-        other[:, :known] = x[:, :known]
-        ffn = deepcopy(self.blocks[0].ffn).eval()
-        if not torch.allclose(ffn(x)[:, :known], ffn(other)[:, :known], rtol=1e-2, atol=1e-3, equal_nan=True):
-            raise InputError(
-                f"ffn={self.config.ffn.name} looks ahead: its output at a position changes with later positions, or "
-                "at random in evaluation. Its input is (batch, position, d_model): work on the last dimension only."
-            )
+        losses, z_penalty = token_losses(x, head, targets, z_loss)
+        return losses, z_penalty + penalties
 
     def tensors(self) -> dict[str, Tensor]:
         """What a saved model holds: `state_dict`, with a shared tensor under its first name only."""

@@ -1,41 +1,83 @@
 """A top-k mixture of experts of any other variant."""
 
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_transformer.config.schema import FFNConfig
-from mini_transformer.model.registry import VARIANTS, register_ffn
+from mini_transformer.errors import InputError
+from mini_transformer.model.init import has_own_init
+from mini_transformer.model.registry import Caller, Site, register_ffn
 
 
 @register_ffn("moe")
 class MixtureOfExperts(nn.Module):
-    """No token is dropped, so the layer stays position-wise. `hidden` is the width of one expert."""
+    """No token is dropped, so the layer stays position-wise. `hidden` is the width of one expert.
 
-    def __init__(self, d_model: int, hidden: int, bias: bool, config: FFNConfig) -> None:
+    An option that is not given takes the value of the key of its name, such as ffn.top_k.
+    """
+
+    reads_values = True  # the experts' batches change in size from step to step
+
+    def __init__(
+        self,
+        d_model: int,
+        hidden: int,
+        bias: bool,
+        site: Site,
+        expert: str | None = None,
+        experts: int | None = None,
+        top_k: int | None = None,
+        balance: float | None = None,
+        normalise: bool | None = None,
+    ) -> None:
         super().__init__()
-        self.top_k, self.balance = config.top_k, config.balance
-        self.router = nn.Linear(d_model, config.experts, bias=False)
-        self.experts = nn.ModuleList(VARIANTS[config.expert](d_model, hidden, bias) for _ in range(config.experts))
+        config = site.config
+        expert, experts = expert or config.expert, config.experts if experts is None else experts
+        self.top_k = config.top_k if top_k is None else top_k
+        self.balance = config.balance if balance is None else balance
+        # One probability, normalised, is always 1, and the loss would teach the router nothing.
+        self.normalise = self.top_k > 1 if normalise is None else normalise
+        if expert in ("moe", "none"):
+            raise InputError(f"ffn.expert={expert} cannot be an expert. Choose another variant, such as swiglu.")
+        if not 1 <= self.top_k <= experts <= 1024:
+            raise InputError(f"ffn.top_k={self.top_k} must be from 1 to ffn.experts={experts}, and that at most 1,024.")
+        self.router = nn.Linear(d_model, experts, bias=False)
+        self.experts: Any = nn.ModuleList(site.build(expert, hidden) for _ in range(experts))
+        self.run_expert = Caller(self.experts[0])
+        if has_own_init(self.experts[0]):
+            self.reset_parameters = self._reset_experts
+
+    def _reset_experts(self) -> None:
+        for expert in self.experts:
+            expert.reset_parameters()
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each expert's probability, and whether it is among the top k: both (..., experts)."""
         probability = self.router(x).type_as(x).softmax(-1)
-        chosen = F.one_hot(probability.topk(self.top_k).indices, len(self.experts)).sum(-2)
-        return probability, chosen.type_as(x)
+        return probability, torch.zeros_like(probability).scatter_(-1, probability.topk(self.top_k).indices, 1.0)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, tokens: Tensor | None = None) -> Tensor:
         rows = x.flatten(0, -2)
-        probability, chosen = self.route(rows)
-        weight = probability * chosen
-        weight = weight / weight.sum(-1, keepdim=True)
-        out = torch.zeros_like(rows)
-        for i, expert in enumerate(self.experts):
-            mine = chosen[:, i].nonzero()[:, 0]
-            out = out.index_add(0, mine, expert(rows[mine]) * weight[mine, i, None])
-        return out.view_as(x)
+        weight, choice = self.router(rows).type_as(x).softmax(-1).topk(self.top_k)
+        if self.normalise:
+            weight = weight / weight.sum(-1, keepdim=True)
+        order = choice.flatten().argsort(stable=True)  # the (token, choice) pairs, expert by expert
+        source, sizes = order // self.top_k, self._batch_sizes(choice.flatten())
+        ids = [None] * len(sizes) if tokens is None else tokens.flatten()[source].split(sizes)
+        batches = rows.index_select(0, source).split(sizes)
+        outputs = torch.cat([self.run_expert(*work) for work in zip(self.experts, batches, ids)])
+        weighted = outputs * weight.flatten().index_select(0, order)[:, None]
+        return torch.zeros_like(rows).index_add(0, source, weighted).view_as(x)
 
-    def penalty(self, x: Tensor) -> Tensor:
-        """The balance loss, taken within each sequence so that the micro-batch size cannot change it."""
+    def _batch_sizes(self, choices: Tensor) -> list[int]:
+        if choices.is_meta:  # being counted, and any routing costs the same
+            return [len(part) for part in choices.tensor_split(len(self.experts))]
+        return choices.bincount(minlength=len(self.experts)).tolist()
+
+    def penalty(self, x: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """The balance loss, taken within each sequence so that the micro-batch size cannot change it, and the mean
+        of the experts' own penalties."""
         probability, chosen = self.route(x)
-        return self.balance * len(self.experts) * (chosen.mean(-2) * probability.mean(-2)).sum(-1).mean()
+        balance = self.balance * len(self.experts) * (chosen.mean(-2) * probability.mean(-2)).sum(-1).mean()
+        return balance + sum(self.run_expert.penalty(expert, x, tokens) for expert in self.experts) / len(self.experts)

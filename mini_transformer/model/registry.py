@@ -1,25 +1,23 @@
-"""Finding an FFN variant by name, the user's own included, and telling when its source has changed."""
+"""FFN variants by name, and how one is built."""
 
-import ast
 import inspect
-import linecache
-import sys
-import textwrap
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import lru_cache
-from importlib import import_module
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from mini_transformer.config.schema import Config, FFNConfig, digest
-from mini_transformer.errors import InputError, first_line, unknown
+from mini_transformer.config.schema import FFNConfig
+from mini_transformer.errors import InputError, VariantError
+from mini_transformer.model.imports import located
 
 Variant = TypeVar("Variant", bound=type[nn.Module])
-VARIANTS: dict[str, type[nn.Module]] = {}
+Classes = dict[str, type[nn.Module]]
+VARIANTS: Classes = {}
+# What the model passes to an `__init__` that names it.
+SUPPLIED = ("config", "layer", "n_layers", "vocab_size", "site")
 
 
 def register_ffn(name: str) -> Callable[[Variant], Variant]:
@@ -40,84 +38,83 @@ def is_built_in(name: str) -> bool:
     return name in VARIANTS and VARIANTS[name].__module__.startswith("mini_transformer.")
 
 
-@lru_cache(maxsize=1)
-def _run_file(path: Path, source: bytes) -> None:
-    name = f"ffn_module_{digest(str(path))}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    linecache.checkcache(str(path))
-    exec(compile(source, path, "exec"), vars(module))
-
-
-def load_module(module: str) -> None:
-    """Run the module, named or given as a .py file, that registers the user's variants."""
-    try:
-        if module.endswith(".py"):
-            path = Path(module).expanduser().resolve()
-            _run_file(path, path.read_bytes())
-        else:
-            if "" not in sys.path:
-                sys.path.append("")  # the console script, unlike `python`, does not look in the working folder
-            import_module(module)
-    except Exception as error:
-        raise InputError(f"Cannot load ffn.module={module}: {type(error).__name__}: {first_line(error)}.") from error
-
-
 def names_in_use(config: FFNConfig) -> list[str]:
-    return [config.name, config.expert] if config.name == "moe" else [config.name]
+    names = list(dict.fromkeys(config.layers or [config.name]))
+    return [*names, str(config.options.get("expert", config.expert))] if "moe" in names else names
 
 
-def variant(config: FFNConfig) -> type[nn.Module]:
-    if config.module and not all(map(is_built_in, names_in_use(config))):
-        load_module(config.module)
-    for name in names_in_use(config):
-        if name not in VARIANTS:
-            raise InputError(f"{unknown('ffn', name, VARIANTS)} For a variant of your own, set ffn.module.")
-    if config.name == "moe" and config.expert in ("moe", "none"):
-        raise InputError(f"ffn.expert={config.expert} cannot be an expert. Choose another variant, such as swiglu.")
-    return VARIANTS[config.name]
+def is_control(name: str) -> bool:
+    return name in ("linear", "none")
 
 
-def build_ffn(config: Config, hidden: int) -> nn.Module:
-    cls = variant(config.ffn)
-    more = {"config": config.ffn} if "config" in inspect.signature(cls.__init__).parameters else {}
-    try:
-        return cls(config.model.d_model, hidden, config.ffn_bias, **more)
-    except Exception as error:
-        raise InputError(
-            f"Cannot build ffn={config.ffn.name} as {cls.__name__}(d_model={config.model.d_model}, hidden={hidden}, "
-            f"bias={config.ffn_bias}): {first_line(error)}. If it takes only some widths, set ffn.multiple_of."
-        ) from error
+def has_no_ffn(config: FFNConfig) -> bool:
+    return names_in_use(config) == ["none"]
 
 
-def source_digest(config: FFNConfig) -> str:
-    """Changes with the variant's code and what that uses of its own module, but not with comments or layout."""
-    variant(config)
-    return digest([list(_source(VARIANTS[name], set())) for name in names_in_use(config)])
+def arguments(cls: type[nn.Module]) -> list[str]:
+    """What `__init__` takes by name after (d_model, hidden, bias). "**" stands for any other name."""
+    given = list(inspect.signature(cls.__init__).parameters.values())
+    positional = [p for p in given if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    named = [p.name for p in [*positional[4:], *(p for p in given if p.kind is p.KEYWORD_ONLY)]]
+    return [*named, "**"] if any(p.kind is p.VAR_KEYWORD for p in given) else named
 
 
-def _source(item: Any, seen: set[int]) -> Iterator[str]:
-    item = getattr(item, "__func__", getattr(item, "fget", item))  # static methods and properties
-    if isinstance(item, int | float | str | tuple | list):
-        yield repr(item)
-    elif id(item) in seen:
-        return
-    elif inspect.isclass(item):
-        seen.add(id(item))
-        for cls in item.__mro__:
-            if not cls.__module__.startswith(("torch.", "builtins")):
-                for name, member in vars(cls).items():
-                    if callable(member) or not name.startswith("__"):
-                        yield from _source(member, seen)
-    elif inspect.isfunction(item):
-        seen.add(id(item))
-        text = repr((item.__code__.co_code, item.__code__.co_names, item.__code__.co_consts))  # typed at a prompt
-        with suppress(OSError, SyntaxError):
-            text = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(item))))
-        yield text
-        scope = inspect.getclosurevars(item)
-        for _, used in sorted({**scope.globals, **scope.nonlocals}.items()):
-            if getattr(used, "__module__", item.__module__) == item.__module__:
-                yield from _source(used, seen)
-    elif callable(item):
-        yield getattr(item, "__name__", None) or repr(item)
+def takes_option(cls: type[nn.Module], option: str) -> bool:
+    return option not in SUPPLIED and bool({option, "**"} & set(arguments(cls)))
+
+
+def with_tokens(method: Callable[..., Tensor]) -> bool:
+    return "tokens" in inspect.signature(method).parameters
+
+
+@dataclass
+class Site:
+    """The place in a model that an FFN is built for."""
+
+    classes: Classes
+    config: FFNConfig
+    d_model: int
+    bias: bool
+    layer: int
+    n_layers: int
+    vocab_size: int
+
+    def build(self, name: str, hidden: int) -> nn.Module:
+        cls = self.classes[name]
+        supplied = {key: self if key == "site" else getattr(self, key) for key in SUPPLIED if key in arguments(cls)}
+        options = {key: deepcopy(value) for key, value in self.config.options.items() if takes_option(cls, key)}
+        try:
+            return cls(self.d_model, hidden, self.bias, **supplied, **options)
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise VariantError(
+                f"Cannot build ffn={name} with d_model={self.d_model}, hidden={hidden} and bias={self.bias}: "
+                f"{located(error)}. If it takes only some widths, set ffn.multiple_of."
+            ) from error
+
+    def sketch(self, name: str, hidden: int) -> nn.Module:
+        """For counting: without memory, unless the variant reads a tensor's values while it is built."""
+        try:
+            with torch.device("meta"):
+                return self.build(name, hidden)
+        except VariantError:
+            with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+                return self.build(name, hidden)
+
+
+class Caller:
+    """Calls an FFN, with the token ids if it asks for them. The signatures are read once, outside the step."""
+
+    def __init__(self, ffn: Any) -> None:
+        self.has_penalty = callable(getattr(ffn, "penalty", None))
+        self.forward_tokens = with_tokens(ffn.forward)
+        self.penalty_tokens = self.has_penalty and with_tokens(ffn.penalty)
+
+    def __call__(self, ffn: Any, x: Tensor, tokens: Tensor | None) -> Tensor:
+        return ffn(x, tokens=tokens) if self.forward_tokens else ffn(x)
+
+    def penalty(self, ffn: Any, x: Tensor, tokens: Tensor | None) -> Tensor | float:
+        if not self.has_penalty:
+            return 0.0
+        return ffn.penalty(x, tokens=tokens) if self.penalty_tokens else ffn.penalty(x)

@@ -1,70 +1,18 @@
-"""The figures of a comparison. An arm has one colour, marker and dash in all of them."""
+"""The figures of a comparison."""
 
-import textwrap
+import math
 from collections.abc import Callable
-from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, PercentFormatter
 
-from mini_transformer.analysis.comparison import Arm, Comparison, Trial
+from mini_transformer.analysis.comparison import Comparison, Outcome, Trial
+from mini_transformer.analysis.verdicts import DECIDED
 from mini_transformer.diagnostics.plots import PROBES, column
-
-# Okabe and Ito's palette without its yellow, then five of Paul Tol's muted one. Markers and dashes back them up.
-COLOURS = (
-    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
-    *("#882255", "#999933", "#332288", "#44AA99", "#888888"),
-)
-MARKERS, DASHES = "osD^vP<X>*h", ("-", "--", ":", "-.")
-STYLE: Any = {
-    "text.parse_math": False,  # a $ in an arm's name is text
-    "pdf.fonttype": 42,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "font.size": 10,
-}
-WIDTH, POINTS = 5.6, 60
-LABEL_WIDTH = 20  # characters
-
-
-def look(arm: Arm, **changes: Any) -> dict[str, Any]:
-    colour, marker = COLOURS[arm.index % len(COLOURS)], MARKERS[arm.index % len(MARKERS)]
-    dash = DASHES[arm.index // 7 % len(DASHES)]
-    return {"color": colour, "marker": marker, "linestyle": dash, "markersize": 4, **changes}
-
-
-def _canvas(height: float = 3.4, **labels: Any) -> tuple[Figure, Axes]:
-    figure = Figure((WIDTH, height), layout="constrained")
-    return figure, figure.add_subplot(**labels)
-
-
-def _labels(study: Comparison) -> tuple[list[str], list[int]]:
-    """The arms' names, wrapped so that a long one leaves room for the plot, and how many lines each takes."""
-    wrapped = [textwrap.wrap(arm.name, LABEL_WIDTH) for arm in study.arms]
-    return ["\n".join(lines) for lines in wrapped], [len(lines) for lines in wrapped]
-
-
-def _with_legend(figure: Figure, study: Comparison) -> Figure:
-    names, lines = _labels(study)
-    columns = min(52 // (6 + min(max(map(len, names)), LABEL_WIDTH)), 4)
-    tallest = max(part.sum() for part in np.array_split(lines, columns))
-    figure.set_figheight(figure.get_figheight() + 0.22 * tallest)
-    handles = [Line2D([], [], **look(arm)) for arm in study.arms]
-    figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
-    return figure
-
-
-def _by_arm(study: Comparison, xlabel: str) -> tuple[Figure, Axes]:
-    names, lines = _labels(study)
-    row = max(0.32, 0.1 * sum(sorted(lines)[-2:]))  # inches: the two tallest names may be neighbours
-    figure, axes = _canvas(1.0 + row * len(names), xlabel=xlabel, ylim=(len(names) - 0.4, -0.6))
-    axes.set_yticks(range(len(names)), names)
-    axes.xaxis.set_major_locator(MaxNLocator(5))
-    return figure, axes
+from mini_transformer.report.canvas import POINTS, STYLE, WIDTH, by_arm, canvas, look, with_legend
+from mini_transformer.report.cell_figures import gap_by_cell, ladder_loss, ladder_multiplier
 
 
 def _losses(trials: list[Trial]) -> np.ndarray:
@@ -77,23 +25,30 @@ def _binned(values: np.ndarray) -> np.ndarray:
 
 
 def forest(study: Comparison) -> Figure:
-    """Each arm's difference from the baseline with its 95% interval. Small marks are single seeds; a hollow mark has
-    no verdict of better or worse."""
-    figure, axes = _by_arm(study, f"Difference in {study.loss_name} (lower is better)")
+    """Each arm's difference from the baseline. The 95% intervals hold together, so one excludes zero exactly when its
+    arm differs. Small marks are single seeds, a hollow mark has no verdict, and a grey band is the margin."""
+    figure, axes = by_arm(study, f"Difference in {study.loss_name} (lower is better)")
     axes.axvline(0, color="#777777", linewidth=0.8)
-    key = f"{study.split}_loss"
-    base = {trial.seed: trial.result[key] for trial in study.baseline.finished}
-    for y, (arm, row) in enumerate(zip(study.arms, study.results)):
-        style = look(arm, linestyle="", markersize=7)
-        if row["ci_low"] is not None:
-            axes.plot([row["ci_low"], row["ci_high"]], [y, y], color=style["color"], linewidth=2)
-        if row["diff"] is not None:
-            gaps = [trial.result[key] - base[trial.seed] for trial in arm.finished if trial.seed in base]
+    if margin := study.record.margin:
+        axes.axvspan(-margin, margin, color="#EEEEEE", linewidth=0)
+    intervals = []
+    for y, arm in enumerate(study.arms):
+        found, base, style = arm.difference, study.baselines[arm.cell].losses, look(arm, linestyle="", markersize=7)
+        if found.low is not None and found.high is not None:
+            axes.update_datalim([(end, y) for end in (found.low, found.high) if math.isfinite(end)])
+            intervals.append((y, found.low, found.high, style["color"]))
+        if found.diff is not None:
+            gaps = np.array(list(arm.losses.values()), float) - np.array([base.get(seed) for seed in arm.losses], float)
             axes.plot(gaps, [y + 0.27] * len(gaps), "|", color=style["color"], markersize=4)
-        if row["diff"] is not None or arm is study.baseline:
-            filled = row["verdict"] in ("better", "worse", "baseline")
-            axes.plot(row["diff"] or 0, y, **style, markerfacecolor=style["color"] if filled else "white")
-    verdicts = [row["verdict"] + f", {row['diverged']} diverged" * bool(row["diverged"]) for row in study.results]
+        if found.diff is not None or found.verdict == "baseline":
+            filled = found.verdict in (*DECIDED, "baseline")
+            axes.plot(found.diff or 0, y, **style, markerfacecolor=style["color"] if filled else "white", zorder=3)
+    axes.autoscale_view(scaley=False)
+    left, right_edge = axes.get_xlim()
+    for y, low, high, colour in intervals:  # an open end runs to the edge
+        axes.plot([max(low, left), min(high, right_edge)], [y, y], color=colour, linewidth=2, scalex=False)
+    rows = [arm.summary for arm in study.arms]
+    verdicts = [f"{row.verdict}, {row.diverged} diverged" if row.diverged else row.verdict for row in rows]
     right = axes.secondary_yaxis("right")
     right.set_yticks(range(len(verdicts)), verdicts)
     right.tick_params(length=0)
@@ -102,7 +57,7 @@ def forest(study: Comparison) -> Figure:
 
 
 def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.ndarray]) -> Figure | None:
-    figure, axes = _canvas(xlabel=xlabel, ylabel="Training loss")
+    figure, axes = canvas(xlabel=xlabel, ylabel="Training loss")
     lows, highs = [], []
     for arm in study.arms:
         if arm.finished:
@@ -116,7 +71,7 @@ def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.nda
     axes.set_ylim(min(lows) - margin, max(highs) + margin)
     if axes.get_xlim()[1] > 1000:  # else half a second would read 500m
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    return _with_legend(figure, study)
+    return with_legend(figure, study.arms)
 
 
 def loss_tokens(study: Comparison) -> Figure | None:
@@ -138,7 +93,7 @@ def loss_lr(study: Comparison) -> Figure | None:
     """The search for each arm's learning rate. A ring marks a run with a spike, a cross on top one that diverged."""
     if not (lrs := study.lrs_tried):
         return None
-    figure, axes = _canvas(xlabel="Learning rate", ylabel="Validation loss", xscale="log")
+    figure, axes = canvas(xlabel="Learning rate", ylabel="Validation loss", xscale="log")
     for arm in study.arms:
         trials = sorted(arm.stage("tune"), key=lambda trial: trial.lr)
         axes.plot([t.lr for t in trials], column([t.result for t in trials], "val_loss"), **look(arm), linewidth=1.2)
@@ -152,30 +107,31 @@ def loss_lr(study: Comparison) -> Figure | None:
     axes.set_xticks(shown, [f"{lr:g}" for lr in shown])
     axes.set_xlim(lrs[0] / 1.2, lrs[-1] * 1.2)
     axes.xaxis.set_minor_locator(NullLocator())
-    return _with_legend(figure, study)
+    return with_legend(figure, study.arms)
 
 
 def paired_curves(study: Comparison) -> Figure | None:
     """Training loss minus the baseline's on the very same batches, so that the noise of the batches cancels."""
-    figure, axes = _canvas(xlabel="Step", ylabel="Difference in training loss")
+    figure, axes = canvas(xlabel="Step", ylabel="Difference in training loss")
     axes.axhline(0, color=look(study.baseline)["color"], linewidth=1.2)
-    base = {trial.seed: trial for trial in study.baseline.finished}
 
-    def batches(arm: Arm) -> object:
+    def batches(arm: Outcome) -> object:
         train = arm.config.train
         return train.steps, train.batch_size, arm.config.model.context, arm.example.result["data"]["fingerprint"]
 
     for arm in study.arms:
+        baseline = study.baselines[arm.cell]
+        base = {trial.seed: trial for trial in baseline.finished}
         trials = [trial for trial in arm.finished if trial.seed in base]
-        if trials and arm is not study.baseline and batches(arm) == batches(study.baseline):
+        if trials and arm is not baseline and batches(arm) == batches(baseline):
             gaps = (_losses(trials) - _losses([base[trial.seed] for trial in trials])).mean(0)
             axes.plot(_binned(np.arange(1, len(gaps) + 1)), _binned(gaps), **look(arm), markevery=[-1], linewidth=1.2)
-    return _with_legend(figure, study) if len(axes.lines) > 1 else None
+    return with_legend(figure, study.arms) if len(axes.lines) > 1 else None
 
 
 def parameter_share(study: Comparison) -> Figure:
     """Where the parameters are: the FFN in colour, attention and norms in grey, embeddings in light grey."""
-    figure, axes = _by_arm(study, "Parameters")
+    figure, axes = by_arm(study, "Parameters")
     for y, arm in enumerate(study.arms):
         result = arm.example.result
         for part, colour in ("total", "#E4E4E4"), ("non_embedding", "#B4B4B4"), ("ffn", look(arm)["color"]):
@@ -188,14 +144,14 @@ def parameter_share(study: Comparison) -> Figure:
 
 def loss_share(study: Comparison) -> Figure | None:
     """Loss against the FFN's share of the non-embedding parameters, with one standard deviation over seeds."""
-    rows = [(arm, row) for arm, row in zip(study.arms, study.results) if row["n"]]
-    if len({round(row["ffn_share_non_embedding"] * 20) for _, row in rows}) < 3:
+    rows = [(arm, arm.summary) for arm in study.arms if arm.summary.n]
+    if len(study.baselines) > 1 or len({round(row.ffn_share_non_embedding * 20) for _, row in rows}) < 3:
         return None
-    figure, axes = _canvas(xlabel="FFN share of non-embedding parameters", ylabel=study.loss_name.capitalize())
+    figure, axes = canvas(xlabel="FFN share of non-embedding parameters", ylabel=study.loss_name.capitalize())
     for arm, row in rows:
-        axes.errorbar(row["ffn_share_non_embedding"], row["loss_mean"], row["loss_sd"], **look(arm, markersize=6))
+        axes.errorbar(row.ffn_share_non_embedding, row.loss_mean or 0, row.loss_sd, **look(arm, markersize=6))
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
-    return _with_legend(figure, study)
+    return with_legend(figure, study.arms)
 
 
 def probes(study: Comparison) -> Figure | None:
@@ -214,16 +170,19 @@ def probes(study: Comparison) -> Figure | None:
     for cell, key in enumerate(keys, 1):
         axes = figure.add_subplot(-(-len(keys) // 2), 2, cell, title=PROBES[key])
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.set_xlabel("Layer" * (cell > len(keys) - 2))
+        axes.set_xlabel("Layer" if cell > len(keys) - 2 else "")
         for arm in study.arms:
             layers, values = column(last[arm.name], "layer"), column(last[arm.name], key)
             axes.plot(
                 np.unique(layers), [values[layers == i].mean() for i in np.unique(layers)], **look(arm), linewidth=1
             )
-    return _with_legend(figure, study)
+    return with_legend(figure, study.arms)
 
 
-FIGURES = (forest, loss_tokens, loss_flops, loss_time, loss_lr, paired_curves, parameter_share, loss_share, probes)
+FIGURES = (
+    *(forest, gap_by_cell, ladder_loss, ladder_multiplier),
+    *(loss_tokens, loss_flops, loss_time, loss_lr, paired_curves, parameter_share, loss_share, probes),
+)
 CAPTIONS = {draw.__name__: " ".join((draw.__doc__ or "").split()) for draw in FIGURES}
 
 

@@ -1,104 +1,131 @@
-"""The report's sentences: the answer, and a methods paragraph made from the configs."""
+"""The report's answer, in sentences."""
 
-from pathlib import Path
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 
-from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.stats import ALPHA, MOST_SEEDS
-from mini_transformer.storage.identity import decisive
+from mini_transformer.analysis.comparison import Comparison, Outcome
+from mini_transformer.analysis.ladder import Ladder
+from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS
+from mini_transformer.report.methods import methods
+
+__all__ = ["findings", "headline", "methods"]
+PHRASES = {
+    "better": "Better than",
+    "worse": "Worse than",
+    "equivalent": "Equivalent to",
+    "inconclusive": "Not shown to differ from",
+}
 
 
 def headline(study: Comparison) -> str:
-    base = study.baseline.name
-    by_verdict = {
-        verdict: [row["variant"] for row in study.results if row["verdict"] == verdict]
-        for verdict in ("better", "worse", "inconclusive")
-    }
-    phrases = {"better": "Better than", "worse": "Worse than", "inconclusive": "Not shown to differ from"}
-    parts = [f"{phrases[verdict]} {base}: {', '.join(names)}." for verdict, names in by_verdict.items() if names]
-    return " ".join(parts) or f"No verdict: that takes an arm beside {base}, and two seeds on which both finished."
+    if study.ladder:
+        answer = _ladder_headline(study.ladder)
+    elif len(study.baselines) > 1:
+        answer = " ".join(
+            _across(arms, study) for label, arms in study.by_label.items() if label != study.baseline.label
+        )
+    else:
+        names = {verdict: [arm.name for arm in study.arms if arm.difference.verdict == verdict] for verdict in PHRASES}
+        answer = " ".join(f"{PHRASES[v]} {study.baseline.name}: {', '.join(names[v])}." for v in PHRASES if names[v])
+    answer = (
+        answer or f"No verdict: that takes an arm beside {study.baseline.label}, and two seeds on which both finished."
+    )
+    if controls := study.unbeaten_controls:
+        pairs = "; ".join(f"{study.baselines[arm.cell].name} does not beat {arm.name}" for arm in controls)
+        return f"Too short to tell: {pairs}, which has no FFN. Train for longer before ranking FFNs. {answer}"
+    return answer
+
+
+def _across(arms: list[Outcome], study: Comparison) -> str:
+    label, base, cells = arms[0].label, study.baseline.label, defaultdict(list)
+    for arm in arms:
+        cells[arm.difference.verdict].append(arm.cell)
+    every_cell = len(arms) == len({study.record.place(name).cell for name in study.record.arms})
+    if len(cells) == 1 and every_cell and (verdict := next(iter(cells))) in DECIDED:
+        return f"{label} is {PHRASES[verdict].lower()} {base}, and that holds in all {len(arms)} cells."
+    parts = "; ".join(f"{verdict} with {', '.join(names)}" for verdict, names in cells.items())
+    if {"better", "worse"} <= set(cells):
+        return f"The gap between {label} and {base} changes sign: {parts}."
+    return f"{label} against {base}: {parts}."
+
+
+def times(value: float | None, low: float | None, high: float | None) -> str:
+    """A multiplier with its interval, either end of which may be open."""
+    if low is None or high is None:
+        return ""
+    if low == 0:
+        ends = "no bound" if high == math.inf else f"under {high:.2f}"
+    else:
+        ends = f"over {low:.2f}" if high == math.inf else f"{low:.2f} to {high:.2f}"
+    return ends if value is None else f"{value:.2f}x ({ends})"
+
+
+def _ladder_headline(ladder: Ladder) -> str:
+    base = ladder.study.baseline.label
+    if not ladder.in_flops.falls:
+        return f"No multiplier can be given: the loss of {base} does not fall clearly from each rung to the next."
+    return " ".join(_worth(label, ladder) for label in ladder.rungs if label != base)
+
+
+def _worth(label: str, ladder: Ladder) -> str:
+    top, trend = ladder.rungs[label][-1], ladder.trends[label]
+    if top.multiplier_low is None:
+        return f"{label} has no multiplier at the largest size: it takes two seeds on which both arms finished."
+    size = "the largest size" if top.d_model == ladder.bases[-1].config.model.d_model else f"width {top.d_model}"
+    amount = times(top.multiplier, top.multiplier_low, top.multiplier_high)
+    worth = amount.replace(" (", " the compute (") if top.multiplier else f"{amount} times the compute"
+    if trend is None or trend[0] == "unclear":
+        return f"{label} is worth {worth} at {size}, and its trend with size is unclear."
+    gains = any((rung.multiplier or 0) > 1 for rung in ladder.rungs[label])
+    return f"{label} is worth {worth} at {size}, and its {'gain' if gains else 'multiplier'} {trend[0]} with size."
+
+
+def ladder_findings(ladder: Ladder) -> Iterator[str]:
+    base = ladder.study.baseline.label
+    for label, rungs in ladder.rungs.items():
+        if trend := ladder.trends[label]:
+            yield f"{label}: for each tenfold compute, its multiplier changes by {times(*trend[1])}."
+        if label != base and (
+            in_time := times(rungs[-1].time_multiplier, rungs[-1].time_multiplier_low, rungs[-1].time_multiplier_high)
+        ):
+            yield f"{label}: in measured time, its multiplier at width {rungs[-1].d_model} is {in_time}."
+        if label != base and (forecast := ladder.multiplier_forecast(label)):
+            yield f"{label}: the lower rungs predict {forecast.expected:.2f}x at the top: it is {forecast.found:.2f}x."
+    if forecast := ladder.loss_forecast:
+        miss = forecast.expected / forecast.found - 1
+        yield (
+            f"{base}: the lower rungs predict a loss of {forecast.expected:.3f} at the top, "
+            f"which has {forecast.found:.3f} (a miss of {miss:+.1%})."
+        )
+    if ladder.in_flops.falls:
+        yield f"Nothing here speaks for runs past {ladder.in_flops.most:.1e} FLOPs, one rung above the largest."
 
 
 def findings(study: Comparison) -> list[str]:
-    """A sentence or two for each arm but the baseline, best first."""
-    sentences = []
-    for row in sorted(study.results, key=lambda row: (row["diff"] is None, row["diff"])):
-        name, diff, verdict = row["variant"], row["diff"], row["verdict"]
-        if verdict == "baseline":
-            continue
-        if diff is None:
-            sentences.append(f"{name} has no verdict: on no seed did both it and the baseline finish.")
-            continue
-        change = f"its {study.loss_name} is {abs(diff):.4f} {'lower' if diff < 0 else 'higher'}"
-        if verdict == "no verdict":
-            sentences.append(f"{name} has no verdict: {change}, but on one seed only.")
-            continue
-        text = f"{name} is {verdict}: {change} (95% interval {row['ci_low']:+.4f} to {row['ci_high']:+.4f})."
-        if row["detectable"] is None:
-            text = f"{name} is {verdict}: the difference is {diff:+.4f} on every seed."
-        elif verdict == "inconclusive" and row["p_holm"] < ALPHA:
-            text += " That leaves out seeds on which the arm that is ahead diverged."
-        elif verdict == "inconclusive":
-            if row["ci_low"] * row["ci_high"] > 0:
-                text += f" That does not survive the correction for {len(study.arms) - 1} comparisons."
-            seeds = f"about {row['seeds_needed']}" if row["seeds_needed"] else f"over {MOST_SEEDS:,}"
-            text += f" This study could have found a gap of {row['detectable']:.4f}."
-            text += f" One of the size seen would take {seeds} seeds."
-        sentences.append(text)
-    return sentences
+    """A sentence or two for each arm but the baseline, best first within each cell."""
+    arms = sorted(study.arms, key=lambda arm: (arm.cell_index, arm.difference.diff is None, arm.difference.diff))
+    sentences = [_finding(arm, study) for arm in arms if arm.difference.verdict != "baseline"]
+    return [*ladder_findings(study.ladder), *sentences] if study.ladder else sentences
 
 
-def methods(study: Comparison) -> str:
-    base = study.baseline
-    config, result = base.config, base.example.result
-    model, arch, optim, data, train = config.model, config.arch, config.optim, config.data, config.train
-    source = Path(data.path).name if data.path else data.hub or "the Python standard library"
-    features = [
-        {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}[arch.norm],
-        f"{arch.position} positions",
-        *["QK-norm"] * arch.qk_norm,
-        f"{'tied' if arch.tie_embeddings else 'untied'} embeddings",
-        "biases" if arch.bias else "no biases",
-    ]
-    warmup = f"{optim.warmup:.0%} of steps" if optim.warmup < 1 else f"{optim.warmup:g} steps"
-    optimiser = {"muon": "Muon", "adamw": "AdamW"}[optim.name]
-    clipping = f"clipping at {optim.clip:g}" if optim.clip else "no clipping"
-    sentences = [
-        f"The baseline, {base.name}, is a decoder-only transformer with {model.n_layers} layers, "
-        f"width {model.d_model}, {model.n_heads} heads and context {model.context} ({', '.join(features)}), and "
-        f"{result['params']['non_embedding']:,} non-embedding parameters.",
-        f"It was trained on {source} ({config.tokenizer.kind} tokenizer, vocabulary {result['data']['vocab_size']:,}) "
-        f"for {train.steps:,} steps of {config.tokens_per_step:,} tokens, with "
-        f"{optimiser} ({optim.schedule} schedule, warm-up of {warmup}, weight decay {optim.weight_decay:g}, "
-        f"{clipping}), in "
-        f"{result['precision']} on {result['hardware']['name']}.",
-    ]
-    if config.ffn.match != "none":
-        sentences.append(
-            "Unless set outright, each FFN's width was matched to a plain FFN of its ratio on "
-            f"{'parameters' if config.ffn.match == 'params' else 'forward FLOPs'}."
-        )
-    ours = decisive(config)
-    for arm in study.arms:
-        changed = {key: value for key, value in decisive(arm.config).items() if value != ours[key]}
-        changed = {key: value for key, value in changed.items() if key not in ("seed", "optim.lr")}
-        if changed and changed != {"ffn.name": arm.name}:
-            sentences.append(f"{arm.name} differs by {', '.join(f'{key}={value}' for key, value in changed.items())}.")
-    if untuned := study.untuned:
-        fixed = ", ".join(f"{arm.name} ({arm.config.optim.lr:g})" for arm in untuned)
-        sentences.append(f"The learning rate was fixed, not tuned, for {fixed}.")
-    if lrs := study.lrs_tried:
-        whose = "Each other arm's" if untuned else "Each arm's"
-        sentences.append(
-            f"{whose} learning rate was chosen on validation loss, with one seed, by the same search "
-            f"({lrs[0]:g} to {lrs[-1]:g} were tried), and the arms were then trained on fresh seeds."
-        )
-    seeds = sorted({trial.seed for arm in study.arms for trial in arm.stage("confirm")})
-    sentences.append(
-        f"For each of the {len(seeds)} seeds, arms of the same shape shared their batches and their initial weights "
-        f"outside the FFN. Differences in {study.loss_name} (nats per token, on "
-        f"{result['data']['eval_tokens'][study.split]:,} fixed tokens) are paired by seed, with uncorrected "
-        f"95% t intervals; verdicts are two-sided t-tests at {ALPHA}, with Holm's correction over the "
-        f"{len(study.arms) - 1} comparisons. Software: mini-transformer {result['versions']['mini_transformer']} "
-        f"and PyTorch {result['versions']['torch']}."
-    )
-    return " ".join(sentences)
+def _finding(arm: Outcome, study: Comparison) -> str:
+    found = arm.difference
+    if found.diff is None:
+        return f"{arm.name} has no verdict: on no seed did both it and the baseline finish."
+    change = f"its {study.loss_name} is {abs(found.diff):.4f} {'lower' if found.diff < 0 else 'higher'}"
+    if found.low is None or found.high is None:
+        return f"{arm.name} has no verdict: {change}, but on one seed only."
+    if not found.error:
+        return f"{arm.name} is {found.verdict}: the difference is {found.diff:+.4f} on every seed."
+    if math.isinf(found.high - found.low):
+        return f"{arm.name} is {found.verdict}: {change}, but that leaves out seeds on which one of the two diverged."
+    text = f"{arm.name} is {found.verdict}: {change} (95% interval {found.low:+.4f} to {found.high:+.4f})."
+    if found.verdict == "equivalent":
+        return f"{text} That is within the margin of {study.record.margin:g}."
+    if found.verdict == "inconclusive":
+        gain, cost = (math.ceil(1000 * bound) / 1000 for bound in (-found.low, found.high))
+        seeds = f"about {found.seeds_needed}" if found.seeds_needed else f"over {MOST_SEEDS:,}"
+        text += f" So any gain is under {gain:.3f}, and any cost under {cost:.3f}."
+        text += f" A gap of the size seen would take {seeds} seeds."
+    return text

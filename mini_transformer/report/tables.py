@@ -3,9 +3,11 @@
 import csv
 import io
 import re
+from collections.abc import Callable
 
-from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.storage.records import Row
+from mini_transformer.analysis.comparison import Comparison, Summary
+from mini_transformer.analysis.ladder import Ladder, Rung
+from mini_transformer.report.prose import times
 
 Table = tuple[list[str], list[list[str]]]
 LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
@@ -24,45 +26,57 @@ def number(value: float | None, spec: str) -> str:
     return "" if value is None else format(value, spec)
 
 
+def interval(low: float | None, high: float | None) -> str:
+    return "" if low is None else f"{low:+.4f} to {high:+.4f}"
+
+
 def main_table(study: Comparison) -> Table:
-    header = [
-        "Variant",
-        "Parameters",
-        "LR",
-        "Seeds",
-        f"{study.loss_name.capitalize()} (sd)",
-        "Difference",
-        "95% interval",
-    ]
-    rows = [
-        [
-            row["variant"],
-            f"{row['params']:,}",
-            number(row["lr"], "g"),
-            f"{row['diverged']} of {row['n'] + row['diverged']} diverged" if row["diverged"] else str(row["n"]),
-            number(row["loss_mean"], ".4f") + ("" if row["loss_sd"] is None else f" ({row['loss_sd']:.4f})"),
-            number(row["diff"], "+.4f"),
-            "" if row["ci_low"] is None else f"{row['ci_low']:+.4f} to {row['ci_high']:+.4f}",
-            number(row["p_holm"], ".2g"),
-            row["verdict"],
-        ]
-        for row in study.results
-    ]
-    return [*header, "p (Holm)", "Verdict"], rows
+    columns: dict[str, Callable[[Summary], str]] = {
+        "Variant": lambda row: row.variant,
+        "Parameters": lambda row: f"{row.params:,}",
+        "FLOPs/token": lambda row: f"{row.flops_per_token:,}",
+        "LR": lambda row: number(row.lr, "g"),
+        "Seeds": lambda row: f"{row.diverged} of {row.n + row.diverged} diverged" if row.diverged else str(row.n),
+        f"{study.loss_name.capitalize()} (sd)": lambda row: (
+            number(row.loss_mean, ".4f") + ("" if row.loss_sd is None else f" ({row.loss_sd:.4f})")
+        ),
+        "Difference": lambda row: number(row.diff, "+.4f"),
+        "95% interval": lambda row: interval(row.low, row.high),
+        "p": lambda row: number(row.p, ".2g"),
+        "Verdict": lambda row: row.verdict,
+    }
+    return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.arms]
+
+
+def ladder_table(ladder: Ladder) -> Table:
+    columns: dict[str, Callable[[Rung], str]] = {
+        "Variant": lambda row: row.variant,
+        "Width": lambda row: str(row.d_model),
+        "FLOPs": lambda row: f"{row.flops:.2e}",
+        ladder.study.loss_name.capitalize(): lambda row: number(row.loss_mean, ".4f"),
+        "Difference": lambda row: number(row.diff, "+.4f"),
+        "95% interval": lambda row: interval(row.low, row.high),
+        "Multiplier": lambda row: (
+            "" if row.diff is None else times(row.multiplier, row.multiplier_low, row.multiplier_high)
+        ),
+        "In time": lambda row: (
+            "" if row.diff is None else times(row.time_multiplier, row.time_multiplier_low, row.time_multiplier_high)
+        ),
+    }
+    return list(columns), [[cell(row) for cell in columns.values()] for rows in ladder.rungs.values() for row in rows]
 
 
 def cost_table(study: Comparison) -> Table:
-    columns = {
-        "FFN width": ("ffn_hidden", ""),
-        "FFN share": ("ffn_share", ".1%"),
-        "Active parameters": ("params_active", ","),
-        "FLOPs per token": ("flops_per_token", ","),
-        "Tokens per second": ("tokens_per_second", ",.0f"),
-        "LR sensitivity": ("lr_sensitivity", ".4f"),
-        "Smallest effect findable": ("detectable", ".4f"),
+    columns: dict[str, Callable[[Summary], str]] = {
+        "Variant": lambda row: row.variant,
+        "FFN width": lambda row: str(row.ffn_hidden),
+        "FFN share": lambda row: f"{row.ffn_share:.1%}",
+        "Active parameters": lambda row: f"{row.params_active:,}",
+        "Tokens per second": lambda row: f"{row.tokens_per_second:,.0f}",
+        "LR sensitivity": lambda row: number(row.lr_sensitivity, ".4f"),
+        "Smallest effect findable": lambda row: number(row.detectable, ".4f"),
     }
-    rows = [[row["variant"], *(number(row[key], spec) for key, spec in columns.values())] for row in study.results]
-    return ["Variant", *columns], rows
+    return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.arms]
 
 
 def event_table(study: Comparison) -> Table:
@@ -76,7 +90,7 @@ def event_table(study: Comparison) -> Table:
     return ["Variant", "Stage", *(kind.capitalize() for kind in kinds)], rows
 
 
-def to_csv(rows: list[Row]) -> str:
+def to_csv(rows: list[dict[str, object]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")

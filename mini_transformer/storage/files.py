@@ -12,9 +12,6 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mini_transformer.errors import InputError
-from mini_transformer.storage.records import Row
-
-FORMAT = 1
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -56,19 +53,7 @@ def write_atomic(path: Path, content: str | bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
-def read_json(path: Path) -> Row:
-    """A stored file that carries a format version."""
-    try:
-        stored = json.loads(path.read_bytes())
-        newer = stored["format"] > FORMAT
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged, or not one of mini-transformer's. Restore or move it.") from None
-    if newer:
-        raise InputError(f"{path} has format {stored['format']}; this release reads up to {FORMAT}. Upgrade it.")
-    return stored
-
-
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[Any]:
     """The complete rows of a log. A last line without its newline was cut short by a crash."""
     rows = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):

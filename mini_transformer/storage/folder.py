@@ -1,33 +1,38 @@
 """The run folder, which is the record of a run."""
 
 import os
+import shutil
 import uuid
-from collections.abc import Iterable
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from mini_transformer import __version__
-from mini_transformer.config.schema import Config, flatten
-from mini_transformer.config.typed import restore, to_yaml
+from mini_transformer.config.formats import FORMAT, read_json, restore
+from mini_transformer.config.schema import Config, Settings
+from mini_transformer.config.typed import to_yaml
 from mini_transformer.errors import InputError
-from mini_transformer.storage.files import FORMAT, read_json, read_rows, to_json, write_atomic, writing
-from mini_transformer.storage.identity import decisive
-from mini_transformer.storage.records import Result, Row
+from mini_transformer.storage.code import CODE_FOLDER, Code
+from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
+from mini_transformer.storage.identity import Identity, differences, run_prefix
+from mini_transformer.storage.records import Event, Probe, Result, StepRow
 
-# All that a run writes, in the order in which overwrite=true removes it.
+# All that a run writes, in the order in which it is removed.
 OWN_FILES = (
     *("result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
-    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml"),
+    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", CODE_FOLDER),
 )
+REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
 
-    @cached_property
-    def about(self) -> Row:
+    @property
+    def about(self) -> Settings:
         """run.json: what, beside the config, the run was started with."""
         if not (self.path / "run.json").is_file():
             raise InputError(f"{self.path} is not a run folder: it has no run.json.")
@@ -35,7 +40,17 @@ class RunFolder:
 
     @cached_property
     def config(self) -> Config:
-        return restore(self.path / "config.yaml")
+        _ = self.about
+        return restore(self.path)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity.of_stored(self.about, self.config)
+
+    @property
+    def code(self) -> Code | None:
+        manifest = self.about.get("code")
+        return Code.read(self.path, manifest) if manifest else None
 
     @property
     def result(self) -> Result | None:
@@ -43,20 +58,24 @@ class RunFolder:
         return Result(read_json(path), run_dir=str(self.path)) if path.exists() else None
 
     @property
-    def ended(self) -> bool:
+    def status(self) -> str | None:
         result = self.result
-        return result is not None and result["status"] != "interrupted"
+        return result.status if result else None
 
     @property
-    def metrics(self) -> list[Row]:
+    def ended(self) -> bool:
+        return self.status not in (None, "interrupted")
+
+    @property
+    def metrics(self) -> list[StepRow]:
         return read_rows(self.path / "metrics.jsonl")
 
     @property
-    def events(self) -> list[Row]:
+    def events(self) -> list[Event]:
         return read_rows(self.path / "events.jsonl")
 
     @property
-    def probes(self) -> list[Row]:
+    def probes(self) -> list[Probe]:
         return read_rows(self.path / "probes.jsonl")
 
     @property
@@ -65,57 +84,92 @@ class RunFolder:
         paths = sorted(self.path.glob("checkpoint-" + "[0-9]" * 8 + ".safetensors"))
         return {int(path.stem.removeprefix("checkpoint-")): path for path in paths}
 
-    def claim(self, config: Config, identity: Row, built_in: bool) -> None:
+    def _own(self) -> list[Path]:
+        return [path for pattern in OWN_FILES for path in self.path.glob(pattern)]
+
+    def differences(self, config: Config, identity: Identity) -> list[str]:
+        found = differences(self.config, self.identity, config, identity)
+        unwatched = self.about["format"] == 1 and self.ended and not self.config.train.diagnostics
+        if unwatched and config.train.diagnostics:  # that format then let a run end far above its best as finished
+            found.append("train.diagnostics is False there and True here")
+        return found
+
+    def claim(self, config: Config, identity: Identity, code: Code | None) -> None:
         """Make this the folder of the given run, or refuse. The caller holds the lock."""
-        own = [path for pattern in OWN_FILES for path in self.path.glob(pattern)]
+        own = self._own()
         if own and not (self.path / "run.json").exists():
             raise InputError(f"{self.path} is not a run folder but holds a {own[0].name}. Choose another run_dir.")
+        if own and config.overwrite:
+            self._set_aside(own)
         if config.overwrite or not own:
-            for path in own:
-                path.unlink()
-            about = {"format": FORMAT, "version": __version__, "id": uuid.uuid4().hex[:12], **identity}
-            write_atomic(self.path / "run.json", to_json(about, 2))
-        elif differences := self._differences(config, identity, built_in):
+            about = {"format": FORMAT, "version": __version__, "id": uuid.uuid4().hex[:12], **identity.stored()}
+            write_atomic(self.path / "run.json", to_json(about | {"code": code.manifest if code else None}, 2))
+        elif found := self.differences(config, identity):
             raise InputError(
-                f"{self.path} holds a different run: {'; '.join(differences)}. "
+                f"{self.path} holds a different run: {'; '.join(found)}. "
                 "Choose another run_dir, or add overwrite=true to replace it."
             )
         for path in [path for pattern in OWN_FILES for path in self.path.glob(f".{pattern}.partial")]:
             path.unlink()
         if not self.ended:
-            write_atomic(self.path / "config.yaml", to_yaml(replace(config, run_dir=None, overwrite=False)))
+            stored = replace(config, run_dir=None, overwrite=False, trust_code=False)
+            write_atomic(self.path / "config.yaml", to_yaml(stored))
+            if code and self.about["format"] > 1 and not (self.path / CODE_FOLDER / code.entry).exists():
+                code.write(self.path)
 
-    def _differences(self, config: Config, identity: Row, built_in: bool) -> list[str]:
-        about, old, new = self.about, decisive(self.config), decisive(config)
-        if any(about[key] != identity[key] for key in ("data", "tokenizer")):
-            for settings, source in (old, self.config), (new, config):
-                settings |= flatten({"data": asdict(source.data), "tokenizer": asdict(source.tokenizer)})
-            old["the data fingerprint"], new["the data fingerprint"] = (
-                f"{source['data']}/{source['tokenizer']}" for source in (about, identity)
-            )
-        # Tests hold the formulas of built-in variants, so a later release may reword their source.
-        if old["ffn.name"] == new["ffn.name"] and not (built_in and about["version"] != __version__):
-            old["the variant's source"], new["the variant's source"] = about["variant"], identity["variant"]
-        return [f"{key} is {old[key]} there and {new[key]} here" for key in new if old[key] != new[key]]
+    def _set_aside(self, own: list[Path]) -> None:
+        self.forget_replaced()
+        (self.path / REPLACED).mkdir()
+        for path in [*own, self.path / "run.json"]:
+            path.rename(self.path / REPLACED / path.name)
 
-    def append(self, name: str, rows: Iterable[Row], durable: bool = False) -> None:
+    def forget_replaced(self) -> None:
+        shutil.rmtree(self.path / REPLACED, ignore_errors=True)
+
+    def give_up(self) -> None:
+        """Removes a run that came to nothing, and brings back the one that it replaced."""
+        for path in self._own():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        (self.path / "run.json").unlink()
+        for path in self.path.glob(f"{REPLACED}/*"):
+            path.rename(self.path / path.name)
+        self.forget_replaced()
+
+    def append(self, name: str, rows: Iterable[Mapping[str, object]], durable: bool = False) -> None:
         with writing(self.path / name), (self.path / name).open("a") as file:
             file.writelines(to_json(row) + "\n" for row in rows)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def rewrite(self, name: str, rows: Iterable[Row]) -> None:
+    def rewrite(self, name: str, rows: Iterable[Mapping[str, object]]) -> None:
         write_atomic(self.path / name, "".join(to_json(row) + "\n" for row in rows))
+
+    def require_metrics(self, steps: int, remedy: str) -> list[StepRow]:
+        """The first `steps` rows, which something else in the folder says there are."""
+        metrics = self.metrics[:steps]
+        if len(metrics) < steps:
+            raise InputError(
+                f"{self.path / 'metrics.jsonl'} has {len(metrics)} rows, but the run had reached step {steps}. "
+                f"Restore the file, or {remedy}."
+            )
+        return metrics
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after `step`, so that resuming from there doubles no row."""
-        metrics = self.metrics[:step]
-        if len(metrics) < step:
-            raise InputError(
-                f"{self.path / 'metrics.jsonl'} has {len(metrics)} rows, but the checkpoint is at step {step}. "
-                "Restore the file, or add overwrite=true to start again."
-            )
+        metrics = self.require_metrics(step, "add overwrite=true to start again")
         (self.path / "result.json").unlink(missing_ok=True)
         self.rewrite("metrics.jsonl", metrics)
         self.rewrite("probes.jsonl", [row for row in self.probes if row["step"] <= step])
+
+
+def find_run(parent: Path, config: Config, identity: Identity) -> RunFolder | None:
+    """This run, if `parent` has it. It is known by what it stores, since formats name their folders differently."""
+    for path in sorted(parent.glob(f"{run_prefix(config)}-*/config.yaml")):
+        folder = RunFolder(path.parent)
+        with suppress(InputError):  # a neighbour that is damaged, or of a later format
+            # Format 1 missed most edits to a user's code, so its results for such code are not reused.
+            unsure = folder.about["format"] == 1 and identity.variant and folder.ended
+            if not unsure and not folder.differences(config, identity):
+                return folder
+    return None

@@ -1,14 +1,176 @@
-"""The records that a run folder holds."""
+"""The records that run and study folders hold. docs/runs.md says what their fields mean."""
 
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
 
-Row = dict[str, Any]
+from mini_transformer.config.formats import FORMAT, read_json
+from mini_transformer.errors import InputError
+from mini_transformer.storage.files import to_json, write_atomic
+
+
+class StepRow(TypedDict, total=False):
+    """A line of metrics.jsonl. A curve from another tool has only some of these."""
+
+    step: int
+    tokens: int
+    loss: float
+    lr: float
+    grad_norm: float
+    step_seconds: float
+    worst_loss: float
+    val_loss: float
+    penalty: float
+
+
+class Event(TypedDict, total=False):
+    """A line of events.jsonl."""
+
+    kind: str
+    step: int
+    end_step: int | None
+    called_at: int
+    cause: str | None
+    reason: str
+    level: float
+    grad_norm: float
+    # Spikes and outliers
+    baseline: float
+    noise: float
+    peak_step: int
+    peak: float
+    height: float
+    worst_loss: float
+    recovered: bool
+    recovery_step: int
+    known_step: int
+    known_loss_change: float
+    excerpt: str | None
+    # Plateaus
+    rate: float
+    rate_at_most: float
+    rate_limit: float
+    # Overfitting
+    best_val_loss: float
+    val_rise: float
+    train_fall: float
+
+
+class Probe(TypedDict, total=False):
+    """A line of probes.jsonl."""
+
+    step: int
+    layer: int
+    dead_units: float | None
+    sparsity: float | None
+    gate_saturation: float | None
+    max_activation: float | None
+    output_ratio: float
+    grad_norm: float
+    update_ratio: float
+    expert_load: list[float]
+
+
+class DataFacts(TypedDict):
+    fingerprint: str
+    tokenizer: str
+    documents: int
+    vocab_size: int
+    train_tokens: int
+    eval_fingerprint: str
+    eval_tokens: dict[str, int]
+
+
+@dataclass
+class Treatment:
+    """How a run treated its FFN's tensors. The defaults stand for format 1, which did not record it."""
+
+    muon: str = ""  # the tensors that each optimiser got
+    adamw: str = ""
+    own_init: list[str] = field(default_factory=list)  # variants with a reset_parameters
+    notes: list[str] = field(default_factory=list)
 
 
 class Result(dict[str, Any]):
     """result.json. Its keys can also be read as attributes."""
 
+    status: str
+    run_dir: str
+    steps: int
+    val_loss: float | None
+    val_bpb: float | None
+    test_loss: float | None
+    params: dict[str, int]
+    flops: dict[str, int]
+    ffn_hidden: int | list[int]
+    data: DataFacts
+    events: dict[str, int]
+    tokens_per_second: float
+    precision: str
+    versions: dict[str, str]
+
     def __getattr__(self, key: str) -> Any:
         if key not in self:
             raise AttributeError(key)
         return self[key]
+
+
+@dataclass
+class Placed:
+    """A run in its place in a study."""
+
+    variant: str
+    stage: str  # tune or confirm
+    seed: int
+    lr: float
+    run_dir: str  # from the study's folder
+
+
+@dataclass
+class Place:
+    """Where an arm stands in `study.across`."""
+
+    label: str  # the arm's name without its cell
+    cell: str
+
+
+@dataclass
+class StudyRecord:
+    """study.json. The defaults are what format 1 meant."""
+
+    name: str
+    baseline: str  # its label
+    seeds: int
+    arms: list[str]
+    runs: list[Placed]
+    places: dict[str, Place] = field(default_factory=dict)
+    looks: list[int] = field(default_factory=list)  # the seed counts at which verdicts are drawn; empty: `seeds`
+    margin: float | None = None
+    ladder: bool = False
+    lr_search: dict[str, str] = field(default_factory=dict)  # a digest of each arm's
+    carried_lr: list[str] = field(default_factory=list)  # arms that take their LR from the rung below
+    changed_late: list[str] = field(default_factory=list)  # what was changed by hand after results had been seen
+    eval_by_context: bool = True
+
+    def place(self, arm: str) -> Place:
+        return self.places.get(arm, Place(arm, ""))
+
+    @property
+    def schedule(self) -> list[int]:
+        return self.looks or [self.seeds]
+
+    @classmethod
+    def read(cls, folder: Path) -> "StudyRecord | None":
+        if not (path := folder / "study.json").is_file():
+            return None
+        stored = read_json(path)
+        del stored["format"]
+        try:
+            stored["runs"] = [Placed(**run) for run in stored["runs"]]
+            stored["places"] = {arm: Place(**place) for arm, place in stored.get("places", {}).items()}
+            return cls(**stored)
+        except (KeyError, TypeError, AttributeError):
+            raise InputError(f"{path} is damaged, or not one of mini-transformer's. Restore or move it.") from None
+
+    def write(self, folder: Path) -> None:
+        write_atomic(folder / "study.json", to_json({"format": FORMAT, **asdict(self)}, 1))

@@ -8,7 +8,7 @@ from typing import Any
 
 from mini_transformer.errors import InputError, Interrupted, first_line
 from mini_transformer.study.plan import Job, Plan
-from mini_transformer.study.workers import Outcome, Progress, run_job
+from mini_transformer.study.workers import Ended, Progress, run_job
 
 DEFAULTS = {"timeout_min": 240, "cpus_per_task": 1}
 SLURM_ONLY = (
@@ -75,7 +75,7 @@ class Cluster:
             ended = [handle for handle in self.pending if handle.done()]
             yield [self._outcome(handle) for handle in ended], list(self.pending.values())
 
-    def _outcome(self, handle: Any) -> Outcome:
+    def _outcome(self, handle: Any) -> Ended:
         job = self.pending.pop(handle)
         try:
             return job, handle.result()

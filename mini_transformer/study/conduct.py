@@ -1,5 +1,6 @@
 """Tune, then confirm. What has been run is found again by its folder, so repeating a study only fills the gaps."""
 
+import itertools
 import math
 import os
 import signal
@@ -9,30 +10,26 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.console import progress, say
 from mini_transformer.errors import Interrupted
-from mini_transformer.storage.files import FORMAT, locked, to_json, write_atomic
+from mini_transformer.storage.files import locked
+from mini_transformer.storage.records import Placed, StudyRecord
+from mini_transformer.storage.reports import claim_report
+from mini_transformer.study import home
 from mini_transformer.study.cluster import Cluster
 from mini_transformer.study.plan import Job, Plan
-from mini_transformer.study.spec import Spec
 from mini_transformer.study.workers import Workers
 from mini_transformer.training.loop import STOP_SIGNALS
 
 
-def conduct(spec: Spec, dry_run: bool = False) -> tuple[Path, int]:
-    """Returns the study's folder, and how many runs failed for a reason other than divergence."""
-    plan = Plan(spec)
-    plan.show()
-    if dry_run:
-        plan.estimate()
-        return plan.folder, 0
-    launcher = Workers(plan) if spec.config.launcher == "local" else Cluster(plan)
+def conduct(plan: Plan) -> int:
+    """Returns how many runs failed for a reason other than divergence."""
+    launcher = Workers(plan) if plan.study.launcher == "local" else Cluster(plan)
     with locked(plan.folder), _stop_on_signals(), closing(launcher), progress("Study", 1000) as update:
         study = Study(plan, launcher, update)
-        lrs = study.tune()
-        seeds = range(1, spec.config.seeds + 1)
-        study.run([plan.job(arm, lrs[arm.name], n) for n in seeds for arm in spec.arms if arm.name in lrs])
-    return plan.folder, len(study.failed)
+        study.confirm(study.tune())
+    return len(study.failed)
 
 
 def best_lr(losses: dict[float, float]) -> float:
@@ -49,60 +46,82 @@ def next_lr(losses: dict[float, float]) -> float | None:
 
 class Study:
     def __init__(self, plan: Plan, launcher: Workers | Cluster, update: Callable[[int, str], None]) -> None:
-        self.plan, self.launcher, self.update = plan, launcher, update
-        self.jobs: list[Job] = []
+        self.plan, self.launcher, self.update, self.record = plan, launcher, update, plan.record()
         self.failed: set[Path] = set()
         self.finished = 0  # runs made by this process
+        self.expected = sum(map(plan.run_count, plan.spec.arms))  # runs that are planned and not yet launched
+        claim_report(plan.folder, "study.dir")
+        if earlier := StudyRecord.read(plan.folder):
+            same_runs = any(run.variant in self.record.arms and plan.includes(run) for run in earlier.runs)
+            self.record.changed_late = home.changed_late(plan.folder, earlier, self.record) if same_runs else []
+            if not (home.extends(earlier, self.record) and all(map(plan.includes, earlier.runs))):
+                home.keep_earlier(plan.folder, earlier)
 
     def tune(self) -> dict[str, float]:
-        """Each arm's best LR on validation loss. An arm with a failed run gets none, rather than a lesser search."""
-        arms = self.plan.spec.arms
-        losses: dict[str, dict[float, float]] = {arm.name: {} for arm in arms if len(arm.lrs) > 1}
-        wave = [self.plan.job(arm, lr, 0) for arm in arms if arm.name in losses for lr in arm.lrs]
+        """Each arm's LR. On a ladder the rungs take turns, since each starts from the best of the one below."""
+        plan, lrs = self.plan, dict[str, float]()
+        for _, arms in itertools.groupby(plan.spec.arms, lambda arm: len(plan.below(arm))):
+            grids = {}
+            for arm in arms:
+                if not (below := plan.below(arm)) or below[-1].name in lrs:
+                    grids[arm.name] = plan.lrs(arm, lrs[below[-1].name] if below else None)
+            lrs |= {name: grid[0] for name, grid in grids.items() if len(grid) == 1}
+            lrs |= self._search({name: grid for name, grid in grids.items() if len(grid) > 1})
+        return lrs
+
+    def _search(self, grids: dict[str, list[float]]) -> dict[str, float]:
+        """The best on validation loss. An arm with a failed run gets none, rather than a lesser search."""
+        arms = [arm for arm in self.plan.spec.arms if arm.name in grids]
+        losses: dict[str, dict[float, float]] = {name: {} for name in grids}
         for _ in range(self.plan.study.extend + 1):
+            wave = [self.plan.job(arm, lr, 0) for arm in arms for lr in grids.get(arm.name, [])]
             self.run(wave)
             for job in wave:
                 if job.folder.path in self.failed:
                     losses.pop(job.arm, None)
                 elif job.arm in losses and (result := job.folder.result):
                     losses[job.arm][job.config.optim.lr] = math.inf if result.val_loss is None else result.val_loss
-            wave = [
-                self.plan.job(arm, lr, 0) for arm in arms if arm.name in losses and (lr := next_lr(losses[arm.name]))
-            ]
-        fixed = {arm.name: arm.lrs[0] for arm in arms if len(arm.lrs) == 1}
-        return fixed | {name: best_lr(tried) for name, tried in losses.items()}
+            grids = {name: [lr] for name, tried in losses.items() if (lr := next_lr(tried))}
+        return {name: best_lr(tried) for name, tried in losses.items()}
+
+    def confirm(self, lrs: dict[str, float]) -> None:
+        """Look by look. What goes on follows from the runs alone, so a study that was killed ends the same."""
+        plan, arms = self.plan, [arm for arm in self.plan.spec.arms if arm.name in lrs]
+        for done, count in itertools.pairwise([0, *plan.looks]):
+            self.run([plan.job(arm, lrs[arm.name], n) for n in range(done + 1, count + 1) for arm in arms])
+            if count < plan.looks[-1] and arms:
+                going = self._undecided() & {arm.name for arm in arms}
+                arms = [arm for arm in arms if arm.name in going]
+
+    def _undecided(self) -> set[str]:
+        """With their baselines. An arm that fails, or always diverges, would gain nothing by more seeds."""
+        study, going = Comparison(self.record, self.plan.folder), set()
+        for arm in study.arms:
+            base = study.baselines[arm.cell]
+            sound = all(trial.ended for trial in arm.trials + base.trials) and arm.finished and base.finished
+            if sound and arm.difference.verdict in ("inconclusive", "no verdict"):
+                going |= {arm.name, base.name}
+        return going
 
     def run(self, jobs: list[Job]) -> None:
-        self.jobs += jobs
-        self._record()
-        todo = list({job.folder.path: job for job in jobs if not job.folder.ended}.values())  # twin arms share runs
-        later = sum(map(self.plan.run_count, self.plan.spec.arms)) - len(self.jobs)
-        if jobs and jobs[0].stage == "tune":
-            later = self.plan.study.seeds * len(self.plan.spec.arms)
-        left = len(todo) + max(later, 0)
-        for outcomes, running in self.launcher.run(todo):
+        for job in jobs:
+            run_dir = job.folder.path.relative_to(self.plan.folder.absolute()).as_posix()
+            self.record.runs.append(Placed(job.arm, job.stage, job.config.seed, job.config.optim.lr, run_dir))
+        self.record.write(self.plan.folder)
+        self.expected = max(self.expected - len(jobs), 0)
+        # Twin arms share their runs. One that was refused says so again.
+        todo = {job.folder.path: job for job in jobs if not job.folder.ended or job.folder.status == "refused"}
+        left = len(todo) + self.expected
+        for outcomes, running in self.launcher.run(list(todo.values())):
             for job, error in outcomes:
                 self.finished, left = self.finished + 1, left - 1
                 if error or (result := job.folder.result) is None:
                     self.failed.add(job.folder.path)
                     say(f"{job} failed: {error}", "red")
                 else:
-                    say(
-                        f"{job}: "
-                        + ("diverged" if result.val_loss is None else f"validation loss {result.val_loss:.4f}")
-                    )
+                    say(f"{job}: {'diverged' if result.val_loss is None else f'validation loss {result.val_loss:.4f}'}")
             done, total = self.finished + sum(map(_fraction_done, running)), self.finished + left
             self.update(round(1000 * done / total), f"{self.finished}/{total} runs")
-
-    def _record(self) -> None:
-        spec, folder = self.plan.spec, self.plan.folder
-        runs = [
-            {"variant": job.arm, "stage": job.stage, "seed": job.config.seed, "lr": job.config.optim.lr}
-            | {"run_dir": job.folder.path.relative_to(folder.absolute()).as_posix()}
-            for job in self.jobs
-        ]
-        study = {"format": FORMAT, "name": spec.config.name, "baseline": spec.baseline.name, "seeds": spec.config.seeds}
-        write_atomic(folder / "study.json", to_json(study | {"arms": [arm.name for arm in spec.arms], "runs": runs}, 1))
 
 
 def _fraction_done(job: Job) -> float:

@@ -1,31 +1,30 @@
-"""From a study's arms to runs: sizes matched, data prepared, and an estimate of the time."""
+"""From a study's arms to runs: sizes matched, data prepared, and each run given its folder."""
 
+import math
 import os
-import time
-from collections.abc import Iterable
-from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
+from mini_transformer.analysis.verdicts import look_counts
 from mini_transformer.config.schema import Config, digest
-from mini_transformer.console import duration, say, show_table
-from mini_transformer.data.batches import evaluation_fingerprint, evaluation_rows, evaluation_splits
+from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
 from mini_transformer.data.cache import Corpus, prepare
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import InputError
-from mini_transformer.model.accounting import measure
-from mini_transformer.model.registry import VARIANTS, load_module, names_in_use, variant
-from mini_transformer.model.widths import fit_width
-from mini_transformer.storage.files import slug
-from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.identity import run_name, settings_digest
-from mini_transformer.study.spec import Arm, Spec
-from mini_transformer.training.hardware import SMALL_MODEL, Hardware
-from mini_transformer.training.run import identity, resolved
-from mini_transformer.training.step import Trainer
+from mini_transformer.model.accounting import measure, sizes_of, sketch
+from mini_transformer.model.spec import fit_parameters
+from mini_transformer.storage.code import Code
+from mini_transformer.storage.folder import RunFolder, find_run
+from mini_transformer.storage.identity import study_name, text_key
+from mini_transformer.storage.records import Place, Placed, StudyRecord
+from mini_transformer.study import home
+from mini_transformer.study.arms import Arm
+from mini_transformer.study.spec import Spec
+from mini_transformer.training.hardware import SMALL_MODEL, Hardware, pick_device
+from mini_transformer.training.identify import identify, resolved, settle
 
 RUNS_PER_GPU = 4  # for small models
 
@@ -36,6 +35,7 @@ class Job:
     stage: str
     config: Config
     corpus: Corpus
+    code: Code | None  # as it was when the study started
 
     @property
     def folder(self) -> RunFolder:
@@ -48,130 +48,169 @@ class Job:
 class Plan:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.study = spec, spec.config
-        for arm in spec.arms:
-            _name_as_variant(arm)
+        self.looks = look_counts(self.study.seeds, self.study.max_seeds)
         for arm in spec.arms:
             if arm.resize:
-                resize(arm.config, spec.baseline.config)
-            Hardware(arm.config).require_memory(measure(arm.config, planned_vocab_size(arm.config.tokenizer)))
-        self.corpora = self._prepare()
-        self.sizes = {arm.name: measure(arm.config, self.corpora[arm.name].meta["vocab_size"]) for arm in spec.arms}
-        fingerprint = self.corpora[spec.baseline.name].meta["fingerprint"]
-        default = Path("studies", f"{slug(self.study.name)}-{settings_digest(spec.shared, fingerprint)}")
-        self.folder = Path(self.study.dir or default).expanduser()
+                resize(arm, spec.baseline_of(arm))
+            sizes = measure(arm.config, planned_vocab_size(arm.config.tokenizer), arm.variants)
+            Hardware(arm.config, arm.variants).require_memory(sizes)
+        by_text = {text_key(arm.config): arm.config for arm in spec.arms}
+        prepared = {key: prepare(config) for key, config in by_text.items()}
+        self.corpora = {arm.name: prepared[text_key(arm.config)] for arm in spec.arms}
+        self.sizes = {
+            arm.name: measure(arm.config, self.corpora[arm.name].meta["vocab_size"], arm.variants) for arm in spec.arms
+        }
+        self.identities = {arm.name: identify(arm.config, self.corpora[arm.name], arm.variants) for arm in spec.arms}
+        if self.study.ladder:
+            self._set_steps()
+        self._find_folder()
+        self._require_same_evaluation()
+        self._share_machine()
 
+    def _set_steps(self) -> None:
+        """Every arm of a rung gets the tokens that its baseline's blocks and head call for."""
+        for arm in self.spec.arms:
+            base = self.spec.baseline_of(arm)
+            head = base.config.model.d_model * self.corpora[base.name].meta["vocab_size"]
+            tokens = self.study.tokens_per_param * (self.sizes[base.name].params["non_embedding"] + head)
+            common = math.lcm(*(other.config.tokens_per_step for other in self.spec.arms))
+            arm.config.train.steps = max(round(tokens / common), 1) * common // arm.config.tokens_per_step
+
+    def _find_folder(self) -> None:
+        fingerprint = self.corpora[self.spec.baseline.name].meta["fingerprint"]
+        default = Path("studies", study_name(self.study.name, self.spec.shared, fingerprint))
+        names = [arm.name for arm in self.spec.arms]
+        self.folder = Path(self.study.dir).expanduser() if self.study.dir else home.choose_folder(default, names)
+        self.relatives = [] if self.study.dir else home.relatives(default)
+        earlier = StudyRecord.read(self.folder) or (StudyRecord.read(default) if self.relatives else None)
+        for arm in self.spec.arms:  # new arms must be scored on the tokens that the stored ones were
+            if arm.config.train.eval_by_context is None:
+                arm.config.train.eval_by_context = earlier.eval_by_context if earlier else False
+
+    def _require_same_evaluation(self) -> None:
+        def tokens(arm: Arm) -> object:
+            corpus = self.corpora[arm.name]
+            corpus.require(arm.config.model.context)
+            return corpus.meta["tokenizer"], evaluation_fingerprint(evaluation_splits(corpus, arm.config))
+
+        for arm in self.spec.arms:
+            if tokens(arm) != tokens(base := self.spec.baseline_of(arm)):
+                raise InputError(
+                    f"The arms '{base.name}' and '{arm.name}' would be evaluated on different tokens, so their losses "
+                    "cannot be compared. Give them the same held-out data, tokenizer and train.eval_tokens, or vary "
+                    "those with study.across."
+                )
+
+    def _share_machine(self) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        device = Hardware(spec.baseline.config).device
-        self.gpus = torch.cuda.device_count() if device.type == "cuda" and ":" not in spec.shared.device else 0
+        device = pick_device(self.spec.baseline.config.device)
+        self.gpus = torch.cuda.device_count() if device.type == "cuda" and ":" not in self.spec.shared.device else 0
         largest = max(sizes.params["total"] for sizes in self.sizes.values())
+        given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        threads = int(given) if given.isdecimal() else 0  # for each run
         if device.type == "cpu":
             room = min(
-                cores, psutil.cpu_count(logical=False) or cores, psutil.virtual_memory().total // (2**30 + 64 * largest)
+                cores // max(threads, 1),
+                psutil.cpu_count(logical=False) or cores,
+                psutil.virtual_memory().total // (2**30 + 64 * largest),
             )
         else:
             room = max(self.gpus, 1) * (RUNS_PER_GPU if device.type == "cuda" and largest < SMALL_MODEL else 1)
         self.workers = self.study.workers or max(room, 1)
-        self.threads = max(cores // self.workers, 1)  # the same for every run, since it decides the rounding
+        self.threads = threads or max(cores // self.workers, 1)  # the same for every run: it decides the rounding
 
-    def _prepare(self) -> dict[str, Corpus]:
-        by_settings: dict[str, Corpus] = {}
-        corpora, evaluations = {}, {}
-        for arm in self.spec.arms:
-            key = digest(asdict(arm.config.data), asdict(arm.config.tokenizer))
-            corpora[arm.name] = corpus = by_settings[key] = by_settings.get(key) or prepare(arm.config)
-            corpus.require(arm.config.model.context)
-            evaluations[corpus.meta["tokenizer"], evaluation_fingerprint(evaluation_splits(corpus, arm.config))] = arm
-        if len(evaluations) > 1:
-            first, second = list(evaluations.values())[:2]
-            raise InputError(
-                f"The arms '{first.name}' and '{second.name}' would be evaluated on different tokens, so their losses "
-                "cannot be compared. Give them the same held-out data, tokenizer and train.eval_tokens."
-            )
-        return corpora
+    def below(self, arm: Arm) -> list[Arm]:
+        """On a ladder, the same arm on the lower rungs."""
+        same = [other.name for other in self.spec.arms if other.label == arm.label and self.study.ladder]
+        return [
+            other for other in self.spec.arms if other.name in same and same.index(other.name) < same.index(arm.name)
+        ]
+
+    def carries_lr(self, arm: Arm) -> bool:
+        return len(self.below(arm)) >= (self.study.tune_rungs or math.inf)
+
+    def lrs(self, arm: Arm, best_below: float | None = None) -> list[float]:
+        """Where an arm's search starts. With one value there is no search."""
+        lr, given = arm.config.optim.lr, self.study.lrs
+        if arm.fixed_lr or (given is not None and "optim.lr" in arm.own):
+            return [lr]
+        lrs = [lr / 2, lr, lr * 2] if given is None else sorted({float(lr) for lr in given})
+        if self.carries_lr(arm):
+            return [best_below or lr]
+        if best_below is None or len(lrs) == 1:
+            return lrs
+        step = lrs[1] / lrs[0]
+        return [float(f"{best_below / step:.3g}"), best_below, float(f"{best_below * step:.3g}")]
+
+    def run_count(self, arm: Arm) -> int:
+        """Without extended searches and further looks."""
+        tried = len(self.lrs(arm, arm.config.optim.lr if self.below(arm) else None))
+        return self.study.seeds + (tried if tried > 1 else 0)
+
+    def run_config(self, arm: Arm, lr: float, seed: int) -> Config:
+        config = resolved(arm.config, self.corpora[arm.name], arm.variants)
+        config.optim.lr, config.seed = lr, seed
+        config.wandb.group = config.wandb.group or self.folder.resolve().name
+        return config
 
     def job(self, arm: Arm, lr: float, seed_number: int) -> Job:
         """Seed number 0 tunes, and those from 1 confirm."""
-        corpus = self.corpora[arm.name]
-        config = resolved(arm.config, corpus)
-        config.optim.lr, config.seed = lr, self.spec.shared.seed + seed_number
-        config.wandb.group = config.wandb.group or self.folder.resolve().name
-        config.run_dir = str(self.folder.absolute() / "runs" / run_name(config, identity(config, corpus)))
-        return Job(arm.name, "confirm" if seed_number else "tune", config, corpus)
+        config, identity = self.run_config(arm, lr, self.spec.shared.seed + seed_number), self.identities[arm.name]
+        runs = self.folder.absolute() / "runs"
+        for relative in self.relatives if not find_run(runs, config, identity) else ():
+            if (
+                (done := find_run(relative / "runs", config, identity))
+                and done.ended
+                and not (runs / done.path.name).exists()
+            ):
+                home.borrow(done.path, runs)
+                break
+        config.run_dir = str(settle(config, identity, runs).path)
+        return Job(arm.name, "confirm" if seed_number else "tune", config, self.corpora[arm.name], arm.variants.code)
 
-    def run_count(self, arm: Arm) -> int:
-        return self.study.seeds + (len(arm.lrs) if len(arm.lrs) > 1 else 0)
-
-    def show(self) -> None:
-        base = self.sizes[self.spec.baseline.name]
-        rows = []
-        for arm in self.spec.arms:
-            sizes = self.sizes[arm.name]
-            change = sizes.params["non_embedding"] / base.params["non_embedding"] - 1
-            size = f"{sizes.params['non_embedding']:,} ({change:+.1%})"
-            lrs = " ".join(f"{lr:g}" for lr in arm.lrs)
-            rows.append((arm.name, str(sizes.ffn_hidden), size, f"{sizes.flops['total']:,}", lrs))
-        show_table(("Arm", "FFN width", "Non-embedding parameters", "FLOPs/token", "LRs"), rows)
-        extra = self.study.extend * sum(len(arm.lrs) > 1 for arm in self.spec.arms)
-        where = f"{self.workers} at a time" if self.study.launcher == "local" else "through submitit"
-        say(
-            f"Plan: {sum(map(self.run_count, self.spec.arms))} runs, and up to {extra} more if grids are extended, "
-            f"{where}. Baseline: {self.spec.baseline.name}. Seeds: {self.study.seeds}. Folder: {self.folder}"
-        )
-        config = self.spec.baseline.config
-        if config.train.steps * config.tokens_per_step > self.corpora[self.spec.baseline.name].meta["tokens"]["train"]:
-            say("Warning: these runs will repeat their data.", "yellow")
-
-    def estimate(self) -> None:
-        """Times a few real steps of each arm, as one worker would run them."""
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
-            seconds = sum(self.run_count(arm) * self._run_seconds(arm) for arm in self.spec.arms)
-        finally:
-            torch.set_num_threads(threads)
-        side_by_side = self.gpus or self.workers
-        say(f"Estimated time from the start on this machine: {duration(seconds / side_by_side)}, uncompiled.")
-
-    def _run_seconds(self, arm: Arm) -> float:
-        config, corpus = deepcopy(arm.config), self.corpora[arm.name]
-        config.compile = "false"
-        hardware, train = Hardware(config), config.train
-        with hardware.activate():
-            trainer = Trainer(config, hardware, corpus.tokens("train"), corpus.meta["vocab_size"])
-            step = min(_timed_steps(trainer, range(1, 6)))
-        evaluations = 2 + ((train.steps - 1) // train.eval_every if train.eval_every else 0)
-        evaluated = evaluations * len(evaluation_rows(corpus.tokens("val"), config)[0]) / train.batch_size
-        return step * (train.steps + evaluated / 3)  # a forward pass is a third of a step
-
-
-def _timed_steps(trainer: Trainer, steps: range) -> Iterable[float]:
-    for step in steps:
-        began = time.perf_counter()
-        trainer.train_step(step).grad_norm.cpu()
-        yield time.perf_counter() - began
-
-
-def _name_as_variant(arm: Arm) -> None:
-    """An arm called `swiglu` that only sets, say, a ratio is a SwiGLU."""
-    ffn = arm.config.ffn
-    if ffn.module:
-        load_module(ffn.module)
-    if not arm.sets_ffn and arm.name.split(" ")[0] in VARIANTS:
-        ffn.name = arm.name.split(" ")[0]
-    variant(ffn)
-    if not ffn.module and any(VARIANTS[name].__module__ == "__main__" for name in names_in_use(ffn)):
-        raise InputError(
-            f"A study's workers cannot import ffn={ffn.name}. Put it in a file, and name that as ffn.module."
+    def record(self) -> StudyRecord:
+        study, arms = self.study, self.spec.arms
+        return StudyRecord(
+            name=study.name,
+            baseline=self.spec.baseline.label,
+            seeds=study.seeds,
+            arms=[arm.name for arm in arms],
+            runs=[],
+            places={arm.name: Place(arm.label, arm.cell) for arm in arms if arm.cell},
+            looks=self.looks,
+            margin=study.margin,
+            ladder=bool(study.ladder),
+            lr_search={
+                arm.name: digest(self.lrs(arm), study.extend, self.spec.shared.seed, len(self.below(arm)))
+                for arm in arms
+            },
+            carried_lr=[arm.name for arm in arms if self.carries_lr(arm)],
+            eval_by_context=bool(self.spec.baseline.config.train.eval_by_context),
         )
 
+    def includes(self, run: Placed) -> bool:
+        """Whether this study's arm of that name would make the stored run."""
+        arm, folder = (
+            next(arm for arm in self.spec.arms if arm.name == run.variant),
+            RunFolder(self.folder / run.run_dir),
+        )
+        if not folder.ended:
+            return True
+        same_code = folder.identity.variant == self.identities[arm.name].variant
+        return same_code and not folder.differences(self.run_config(arm, run.lr, run.seed), self.identities[arm.name])
 
-def resize(config: Config, baseline: Config) -> None:
-    """Gives `config` the baseline's non-embedding parameters: d_model comes near, and the FFN's width does the rest."""
-    target, step = measure(baseline, 1).params["non_embedding"], 2 * config.model.n_heads
+
+def resize(arm: Arm, baseline: Arm) -> None:
+    """Gives an arm the baseline's non-embedding parameters: d_model comes near, and the FFN's width does the rest."""
+    config = arm.config
+    target, step = measure(baseline.config, 1, baseline.variants).params["non_embedding"], 2 * config.model.n_heads
     for _ in range(3):
-        scale = (target / measure(config, 1).params["non_embedding"]) ** 0.5
+        scale = (target / measure(config, 1, arm.variants).params["non_embedding"]) ** 0.5
         config.model.d_model = max(round(config.model.d_model * scale / step), 1) * step
-    params = measure(config, 1).params
+    model = sketch(config, 1, arm.variants)
+    params = sizes_of(model).params
     left = target - params["non_embedding"] + params["ffn"]
-    if params["ffn"] and left > 0:
-        config.ffn.hidden = fit_width(config, left // (1 if config.ffn.shared else config.model.n_layers))
+    if (specs := [spec for spec in model.specs if spec.hidden]) and left > 0:
+        config.ffn.hidden = fit_parameters(
+            specs[0].site, specs[0].ffn, left // (1 if config.ffn.shared else len(specs))
+        )

@@ -1,30 +1,35 @@
-"""Runs side by side on this machine. A worker process takes one run after another, and so imports torch once."""
+"""Runs side by side on this machine. A worker process takes one run after another."""
 
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from mini_transformer.console import console
 from mini_transformer.errors import InputError
+from mini_transformer.model.registry import names_in_use
+from mini_transformer.model.variants import variants_from_code
 from mini_transformer.study.plan import Job, Plan
 from mini_transformer.training.run import train
 
-Outcome = tuple[Job, str | None]  # with the error, if the run failed
-Progress = Iterator[tuple[list[Outcome], list[Job]]]  # about once a second: the runs that ended, and those under way
+Ended = tuple[Job, str | None]  # with the error, if the run failed
+Progress = Iterator[tuple[list[Ended], list[Job]]]  # about once a second: the runs that ended, and those under way
 SECONDS_TO_SAVE = 60
 
 
 def run_job(job: Job) -> str | None:
     """Waits for a folder that is in use: a run left over from a study that was killed may still be saving."""
     try:
-        train(job.config, corpus=job.corpus, wait=True, plots=False)
+        variants = variants_from_code(names_in_use(job.config.ffn), job.code)
+        train(job.config, corpus=job.corpus, wait=True, plots=False, variants=variants)
     except InputError as error:
         return str(error)
     except Exception:
@@ -32,12 +37,13 @@ def run_job(job: Job) -> str | None:
     return None
 
 
-def _serve(pipe: Connection, threads: int, gpu: int | None) -> None:
+def _serve(pipe: Connection, threads: int, gpu: int | None, environment: dict[str, str]) -> None:
     def stop_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
+    os.environ.update(environment)
     torch.set_num_threads(threads)
     console.quiet = True
     try:
@@ -56,11 +62,17 @@ class Workers:
 
     def _pipe(self, slot: int) -> Connection:
         if slot not in self.slots or not self.slots[slot][0].is_alive():
-            context = multiprocessing.get_context("spawn")
+            context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+            context.set_forkserver_preload(["torch", "torch._dynamo", "scipy.stats"])  # once, for all workers
             ours, theirs = context.Pipe()
             gpu = slot % self.plan.gpus if self.plan.gpus else None
-            process = context.Process(target=_serve, args=(theirs, self.plan.threads, gpu))
-            process.start()
+            process = context.Process(target=_serve, args=(theirs, self.plan.threads, gpu, dict(os.environ)))
+            # A worker needs nothing of the caller's script, which multiprocessing would run again in it.
+            main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+            try:
+                process.start()
+            finally:
+                sys.modules["__main__"] = main
             theirs.close()
             self.slots[slot] = process, ours
         return self.slots[slot][1]

@@ -10,9 +10,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from mini_transformer.config.formats import FORMAT
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.storage.files import FORMAT, write_atomic
+from mini_transformer.storage.files import write_atomic
 from mini_transformer.storage.folder import RunFolder
 
 
@@ -36,7 +37,9 @@ def save(path: Path, tensors: dict[str, Tensor], state: dict[str, Any] | None = 
 
 
 @torch.no_grad()
-def load(path: Path, into: dict[str, Tensor]) -> Any:
+def load(
+    path: Path, into: dict[str, Tensor], remedy: str = "Has the FFN's source changed since?", partly: bool = False
+) -> Any:
     """Fills `into`, which is left alone if the file is damaged, and returns the state saved with the tensors."""
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -48,8 +51,13 @@ def load(path: Path, into: dict[str, Tensor]) -> Any:
         raise Damaged(f"{path} is damaged ({first_line(error)}).") from None
     if header["format"] > FORMAT:
         raise InputError(f"{path} has format {header['format']}; this release reads up to {FORMAT}. Upgrade it.")
-    if misfits := [name for name, tensor in into.items() if name not in tensors or tensors[name].shape != tensor.shape]:
-        raise InputError(f"{path} does not fit the model at {misfits[0]}. Has the FFN's source changed since?")
+    there, here = ({name: tuple(tensor.shape) for name, tensor in held.items()} for held in (tensors, into))
+    for name in here if partly else here | there:
+        if there.get(name) != here.get(name):
+            raise InputError(
+                f"{path} does not fit the model: {name} is {there.get(name, 'absent')} there and "
+                f"{here.get(name, 'absent')} here. {remedy}"
+            )
     for name, tensor in into.items():
         tensor.copy_(tensors[name])
     return json.loads(header["state"])
@@ -60,7 +68,7 @@ def load_latest(folder: RunFolder, into: dict[str, Tensor]) -> Any:
     paths = list(folder.checkpoints.values())
     while paths:
         try:
-            return load(paths.pop(), into)
+            return load(paths.pop(), into, partly=True)
         except Damaged as error:
             if not paths:
                 raise InputError(f"{error} Restore it from a copy, or add overwrite=true to start again.") from None

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from mini_transformer.config.schema import Config
 from mini_transformer.console import say
-from mini_transformer.errors import InputError
+from mini_transformer.errors import InputError, out_of_memory
 from mini_transformer.model.accounting import Sizes
+from mini_transformer.model.variants import Variants, find_variants
 from mini_transformer.training.parallel import Processes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -61,8 +62,8 @@ def keep_freed_memory() -> None:
 
 
 class Hardware:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, variants: Variants | None = None) -> None:
+        self.config, self.variants = config, variants or find_variants(config)
         self.device = pick_device(config.device)
         self.cuda = self.device.type == "cuda"
         self.precision = native_precision(self.device) if config.precision == "auto" else config.precision
@@ -78,8 +79,8 @@ class Hardware:
             raise InputError(
                 "compile=true needs a C++ compiler, and Triton on a GPU. Install it, or set compile=false."
             )
-        # Routing tokens to experts gives shapes that change with every batch.
-        pays = self.cuda and config.train.steps >= COMPILE_FROM_STEPS and config.ffn.name != "moe"
+        steady = not any(getattr(cls, "reads_values", False) for cls in self.variants.classes.values())
+        pays = self.cuda and config.train.steps >= COMPILE_FROM_STEPS and steady
         if config.compile == "auto" and pays and not able:
             say("Running eagerly: torch.compile needs a C++ compiler and Triton.")
         return config.compile == "true" or (config.compile == "auto" and pays and able)
@@ -115,9 +116,7 @@ class Hardware:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, RuntimeError) and not any(
-                s in str(error) for s in ("out of memory", "allocate memory")
-            ):
+            if not out_of_memory(error):
                 raise
             raise InputError(
                 f"Out of memory with {self.processes.micro_batch} sequences at a time. Lower train.micro_batch_size, "

@@ -9,11 +9,23 @@ from mini_transformer.console import warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.errors import InputError
 from mini_transformer.model.gpt import GPT
+from mini_transformer.model.variants import stored_variants
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.training import checkpoint
 
 
+def stored_widths(folder: RunFolder) -> list[int] | None:
+    if (result := folder.result) is None:
+        return None
+    hidden = result.ffn_hidden
+    return hidden if isinstance(hidden, list) else [hidden] * folder.config.model.n_layers
+
+
 class Run(RunFolder):
+    def __init__(self, path: str | Path, trust_code: bool = False) -> None:
+        super().__init__(path)
+        self.trust_code = trust_code
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return tokenizing.load(self.path / "tokenizer.json")
@@ -24,7 +36,8 @@ class Run(RunFolder):
         final = self.path / "model.safetensors"
         if not final.exists() and not self.checkpoints:
             raise InputError(f"{self.path} holds no model: the run has saved no checkpoint. Train it further first.")
-        model = GPT(self.config, tokenizing.vocab_size(self.tokenizer))
+        variants = stored_variants(self, self.trust_code)
+        model = GPT(self.config, tokenizing.vocab_size(self.tokenizer), variants, stored_widths(self))
         if final.exists():
             checkpoint.load(final, model.tensors())
         else:
@@ -33,8 +46,11 @@ class Run(RunFolder):
         return model.eval()
 
 
-def load_run(path: str | Path) -> Run:
-    """A run folder's `config`, `result`, `metrics`, `events`, `probes`, `model` and `tokenizer`."""
-    run = Run(path)
+def load_run(path: str | Path, trust_code: bool = False) -> Run:
+    """A run folder's `config`, `result`, `metrics`, `events`, `probes`, `model` and `tokenizer`.
+
+    The model of someone else's variant runs their code, and so needs `trust_code`.
+    """
+    run = Run(path, trust_code)
     _ = run.about  # refuses a folder that is not a run's, or is of a later format
     return run

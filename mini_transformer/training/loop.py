@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from mini_transformer.console import progress, say
 from mini_transformer.diagnostics.monitor import Monitor, describe
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Row
+from mini_transformer.storage.records import Event, Probe, StepRow
 from mini_transformer.training import checkpoint
 from mini_transformer.training.optim import learning_rate
 from mini_transformer.training.step import Figures, Trainer
@@ -36,6 +37,12 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+class Reading(NamedTuple):
+    row: StepRow
+    skipped: bool
+    clipped: bool
+
+
 class Loop:
     def __init__(self, trainer: Trainer, watcher: Watcher, folder: RunFolder) -> None:
         self.trainer, self.watcher, self.folder = trainer, watcher, folder
@@ -57,21 +64,21 @@ class Loop:
         self.processes.on_main(self.log_events)
 
     def run(self, tracker: Tracker, signals: list[int]) -> None:
-        train, hardware = self.config.train, self.hardware
+        train = self.config.train
         pending: list[Figures] = []
         with progress("Training", train.steps, self.step) as update:
             clock = time.perf_counter()
             for step in range(self.step + 1, train.steps + 1):
                 evaluating = step == train.steps or (train.eval_every > 0 and step % train.eval_every == 0)
                 saving = step == train.steps or (train.checkpoint_every > 0 and step % train.checkpoint_every == 0)
-                before = self.watcher.snapshot() if evaluating and train.diagnostics else None
+                before = self.watcher.snapshot() if evaluating and self.watcher.probing else None
                 pending.append(self.trainer.train_step(step))
-                if not (evaluating or saving or step % hardware.read_every == 0):
+                if not (evaluating or saving or step % self.hardware.read_every == 0):
                     continue
 
-                rows = self._read(pending, signals, clock)
-                events = [self._observe(row) for row in rows if not self.monitor.diverged]
-                rows, probes = rows[: len(events)], []
+                readings = self._read(pending, signals, clock)
+                events = [self._observe(*reading) for reading in readings if not self.monitor.diverged]
+                rows, probes = [reading.row for reading in readings[: len(events)]], []
                 if evaluating and not self.monitor.diverged:
                     rows[-1]["val_loss"] = self.watcher.loss("val")
                     events[-1] += self.monitor.validate(step, rows[-1]["val_loss"])
@@ -88,28 +95,27 @@ class Loop:
                     return
                 pending, clock = [], time.perf_counter()
 
-    def _read(self, pending: list[Figures], signals: list[int], clock: float) -> list[Row]:
-        """The one place where the host waits for the device. All processes get the same rows and signal."""
+    def _read(self, pending: list[Figures], signals: list[int], clock: float) -> list[Reading]:
+        """The one place where the host waits for the device. All processes get the same readings and signal."""
         gather = self.processes.gather
         figures = Figures(*(gather(torch.stack(values)).cpu().double() for values in zip(*pending)))  # (process, step)
         self.stopped_by = int(gather(torch.tensor(signals[0] if signals else 0, device=self.hardware.device)).max())
         seconds = (time.perf_counter() - clock) / len(pending)
-        rows = []
+        readings = []
         for i, step in enumerate(range(self.step + 1, self.step + 1 + len(pending))):
-            row = {
-                "step": step,
-                "tokens": step * self.config.tokens_per_step,
-                "loss": figures.losses[:, i].mean().item(),
-                "lr": learning_rate(self.config, step),
-                "grad_norm": figures.grad_norm[0, i].item(),
-                "step_seconds": seconds,
-                "worst_loss": figures.losses[:, i].max().item(),
-            }
-            occasional = {"penalty": figures.penalty, "skipped": figures.skipped, "clipped": figures.clipped}
-            rows.append(
-                row | {key: value for key, values in occasional.items() if (value := values[:, i].mean().item())}
+            row = StepRow(
+                step=step,
+                tokens=step * self.config.tokens_per_step,
+                loss=figures.losses[:, i].mean().item(),
+                lr=learning_rate(self.config, step),
+                grad_norm=figures.grad_norm[0, i].item(),
+                step_seconds=seconds,
+                worst_loss=figures.losses[:, i].max().item(),
             )
-        return rows
+            if penalty := figures.penalty[:, i].mean().item():
+                row["penalty"] = penalty
+            readings.append(Reading(row, bool(figures.skipped[0, i]), bool(figures.clipped[0, i])))
+        return readings
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -117,7 +123,7 @@ class Loop:
         yield
         self.watch_seconds += time.perf_counter() - began
 
-    def _observe(self, row: Row) -> list[Row]:
+    def _observe(self, row: StepRow, skipped: bool, clipped: bool) -> list[Event]:
         self.step = step = row["step"]
         with self._watching():
             events = self.monitor.update(step, row["loss"], row["lr"], row["worst_loss"])
@@ -128,14 +134,15 @@ class Loop:
             return events + self.monitor.diverge(step, "the gradient is not finite")
         if norm == 0 and row["loss"] > 0.1:  # a norm turns activations whose squares overflow into zeros, not into NaN
             return events + self.monitor.diverge(step, "the activations have overflowed, and no gradient is left")
-        if row.pop("skipped", None):
+        if skipped:
             reason = "fp16 overflow" if overflow else "gradient spike"
             events += self.monitor.note("skipped", step, reason=reason, grad_norm=norm)
-        if row.pop("clipped", None):
+        if clipped:
             events += self.monitor.note("clipped", step, grad_norm=norm)
         return events
 
-    def _log(self, rows: list[Row], events: list[list[Row]], probes: list[Row], tracker: Tracker) -> None:
+    def _log(self, rows: list[StepRow], events: list[list[Event]], probes: list[Probe], tracker: Tracker) -> None:
+        events = [list(filter(self.monitor.reports, new)) for new in events]
         if self.processes.rank == 0:
             self.folder.append("metrics.jsonl", rows)
             if probes:

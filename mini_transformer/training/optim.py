@@ -9,7 +9,6 @@ from torch.optim.adamw import adamw
 
 from mini_transformer.config.schema import Config
 from mini_transformer.model.gpt import GPT
-from mini_transformer.model.init import GPT2_STD, embedding_std, is_matrix
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
@@ -53,27 +52,26 @@ def orthogonalise(x: Tensor) -> Tensor:
 
 
 class Optimizer:
-    """Muon, if chosen, takes the matrices inside the blocks; AdamW takes the rest. One learning rate drives both."""
+    """Muon and AdamW, each for the tensors whose role names it. One learning rate drives both."""
 
     def __init__(self, model: GPT, config: Config, muon_dtype: torch.dtype) -> None:
-        self.config, self.muon_dtype = config.optim, muon_dtype
+        self.config, self.muon_dtype, self.roles = config.optim, muon_dtype, model.roles
         self.weights = dict(model.named_parameters())
         self.param_groups = [{"params": list(self.weights.values())}]  # what GradScaler reads
         self.state: dict[str, Tensor] = {}
-        self.muon: dict[tuple[int, ...], list[str]] = defaultdict(list)  # matrices of one shape go together
-        self.adam: dict[tuple[float, float], list[str]] = defaultdict(list)  # by LR multiple and weight decay
+        self.muon: dict[tuple[float, int, int], list[str]] = defaultdict(list)  # by LR multiple and shape
+        self.adam: dict[tuple[float, bool], list[str]] = defaultdict(list)  # by LR multiple and whether they decay
         for name, weight in self.weights.items():
-            if not weight.requires_grad:
-                continue
-            self.state[f"{name}.mean"] = torch.zeros_like(weight)
-            if config.optim.name == "muon" and name.startswith("blocks.") and is_matrix(weight):
-                self.muon[tuple(sorted(weight.shape))].append(name)
-                continue
-            self.state[f"{name}.square"] = torch.zeros_like(weight)
-            self.state[f"{name}.count"] = torch.zeros((), device=weight.device)
-            # Embeddings that start larger take larger steps, and decay no faster for it.
-            multiple = (embedding_std(config) / GPT2_STD) ** 0.5 if name.startswith(("tokens.", "positions.")) else 1.0
-            self.adam[multiple, config.optim.weight_decay / multiple * (weight.ndim >= 2)].append(name)
+            role = self.roles[name]
+            if role.optimizer:
+                self.state[f"{name}.mean"] = torch.zeros_like(weight)
+            if role.optimizer == "muon":
+                rows, columns = sorted(role.matrices(weight)[0].shape)
+                self.muon[role.lr, rows, columns].append(name)
+            elif role.optimizer == "adamw":
+                self.state[f"{name}.square"] = torch.zeros_like(weight)
+                self.state[f"{name}.count"] = torch.zeros((), device=weight.device)
+                self.adam[role.lr, role.decays].append(name)
 
     @torch.no_grad()
     def step(self, lr: float, skip: Tensor) -> None:
@@ -83,7 +81,7 @@ class Optimizer:
         for weight in self.weights.values():
             if weight.grad is None and weight.requires_grad:
                 weight.grad = torch.zeros_like(weight)
-        for (multiple, weight_decay), names in self.adam.items():
+        for (multiple, decays), names in self.adam.items():
             weights, grads = self._weights(names)
             means, squares, counts = (
                 [self.state[f"{name}.{part}"] for name in names] for part in ("mean", "square", "count")
@@ -97,18 +95,19 @@ class Optimizer:
                 beta1=self.config.beta1,
                 beta2=self.config.beta2,
                 lr=lr * multiple,
-                weight_decay=weight_decay,
+                weight_decay=self.config.weight_decay / multiple if decays else 0.0,  # no faster for a larger step
                 eps=1e-8,
             )
-        for names in self.muon.values():
-            self._muon(names, lr, 1 - skip)
+        for (multiple, _, _), names in self.muon.items():
+            self._muon(names, lr, multiple, 1 - skip)
 
     def _weights(self, names: list[str]) -> tuple[list[Tensor], list[Tensor]]:
         weights: list[Tensor] = [self.weights[name] for name in names]
         return weights, [weight.grad for weight in weights if weight.grad is not None]
 
-    def _muon(self, names: list[str], lr: float, go: Tensor) -> None:
-        def wide(matrices: list[Tensor]) -> list[Tensor]:
+    def _muon(self, names: list[str], lr: float, multiple: float, go: Tensor) -> None:
+        def wide(tensors: list[Tensor]) -> list[Tensor]:
+            matrices = [matrix for name, tensor in zip(names, tensors) for matrix in self.roles[name].matrices(tensor)]
             return [matrix.mT if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]
 
         weights, grads = map(wide, self._weights(names))
@@ -120,4 +119,4 @@ class Optimizer:
         if self.config.weight_decay:
             torch._foreach_mul_(weights, 1 - go * (lr * self.config.weight_decay))
         # This scale gives the update about the RMS of AdamW's, whatever the matrix's shape.
-        torch._foreach_add_(weights, list(update.mul_(go * (-lr * 0.2 * math.sqrt(update.shape[2])))))
+        torch._foreach_add_(weights, list(update.mul_(go * (-lr * multiple * 0.2 * math.sqrt(update.shape[2])))))

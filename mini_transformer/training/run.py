@@ -1,32 +1,30 @@
-"""`train`: checks, data, the run folder, the loop, and the result."""
+"""`train`: checks, data, the run folder, then the loop."""
 
-import platform
-from collections import Counter
-from contextlib import ExitStack
-from copy import deepcopy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-from mini_transformer import __version__
 from mini_transformer.config.checks import validate
-from mini_transformer.config.schema import Config, digest
+from mini_transformer.config.schema import Config
 from mini_transformer.console import console, say, warn
 from mini_transformer.data.cache import Corpus, prepare
 from mini_transformer.data.tokenizer import planned_vocab_size
-from mini_transformer.diagnostics.monitor import EVENT_KINDS, spike_score
-from mini_transformer.errors import DIVERGED, Interrupted
-from mini_transformer.model.accounting import Sizes, measure, show_sizes
-from mini_transformer.model.registry import is_built_in, names_in_use, source_digest
-from mini_transformer.storage.files import FORMAT, locked, to_json, write_atomic
-from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.identity import run_name
-from mini_transformer.storage.records import Result, Row
+from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, VariantError
+from mini_transformer.model.accounting import measure, role_notes, show_sizes, sizes_of
+from mini_transformer.model.causality import require_causal
+from mini_transformer.model.gpt import GPT
+from mini_transformer.model.roles import format_1_roles
+from mini_transformer.model.variants import Variants, find_variants
+from mini_transformer.storage.files import locked, write_atomic
+from mini_transformer.storage.folder import REPLACED, RunFolder
+from mini_transformer.storage.records import Result
 from mini_transformer.training import checkpoint
 from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.identify import identify, resolved, settle, weights_file
+from mini_transformer.training.load import stored_widths
 from mini_transformer.training.loop import Loop, deferred_signals
+from mini_transformer.training.result import Ending, conclude, show_result
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.tracking import Tracker
 from mini_transformer.training.watch import Watcher
@@ -34,93 +32,110 @@ from mini_transformer.training.watch import Watcher
 RUNS = "runs"
 
 
-def identity(config: Config, corpus: Corpus) -> Row:
-    """What decides a run's result beside its config."""
-    meta = corpus.meta
-    return {"data": meta["fingerprint"], "tokenizer": meta["tokenizer"], "variant": source_digest(config.ffn)}
-
-
 def train(
-    config: Config, *, corpus: Corpus | None = None, parent: str | Path = RUNS, wait: bool = False, plots: bool = True
+    config: Config,
+    *,
+    corpus: Corpus | None = None,
+    parent: str | Path = RUNS,
+    wait: bool = False,
+    plots: bool = True,
+    variants: Variants | None = None,
 ) -> Result:
     """Trains, resumes, or returns the result of a run that has ended. A stop signal raises `Interrupted`, after saving.
 
     Without `config.run_dir` the folder is made under `parent`. `wait` waits for a folder that is in use.
     """
     validate(config)
-    hardware = Hardware(config)
+    variants = variants or find_variants(config)
+    hardware = Hardware(config, variants)
+    on_main = hardware.processes.on_main
     console.quiet = console.quiet or hardware.processes.rank > 0
-    hardware.require_memory(measure(config, planned_vocab_size(config.tokenizer)))
+    hardware.require_memory(measure(config, planned_vocab_size(config.tokenizer), variants))
     corpus = corpus or prepare(config)
     corpus.require(config.model.context)
-    config, known_by = resolved(config, corpus), identity(config, corpus)
-    folder = RunFolder(config.run_dir or Path(parent, run_name(config, known_by)))
+    config, identity = resolved(config, corpus, variants), identify(config, corpus, variants)
 
     with hardware.activate(), ExitStack() as stack:
 
-        def claim() -> bool:
-            stack.enter_context(locked(folder.path, wait))
-            folder.claim(config, known_by, _built_in(config))
-            return folder.ended
+        def claim() -> tuple[Config, RunFolder]:
+            path = settle(config, identity, Path(parent)).path
+            stack.enter_context(locked(path, wait))
+            RunFolder(path).claim(config, identity, variants.code)
+            return config, RunFolder(path)
 
-        if hardware.processes.on_main(claim):
+        config, folder = on_main(claim)
+        if variants.code and folder.about["format"] == 1:
+            warn(f"{folder.path} has no copy of its variant's code, and most edits to that would go unnoticed.")
+        if on_main(lambda: folder.ended):
             say("This run has already ended. To redo it, add overwrite=true.")
         else:
-            _train(config, hardware, corpus, folder, plots)
-        result = hardware.processes.on_main(lambda: folder.result)
+            with _undone_on_failure(folder, hardware), variants.blame():
+                _train(config, hardware, corpus, folder, plots)
+        result = on_main(lambda: folder.result)
     assert result is not None
-    _show_result(result)
+    if result.status == "refused":
+        raise VariantError(result.reason)
+    show_result(result)
     return result
 
 
-def _built_in(config: Config) -> bool:
-    return all(map(is_built_in, names_in_use(config.ffn)))
+@contextmanager
+def _undone_on_failure(folder: RunFolder, hardware: Hardware) -> Iterator[None]:
+    """A run that fails before it has saved anything leaves nothing, and costs no run that it was to replace."""
+    try:
+        yield
+    except Exception as error:
+        replacing = isinstance(error, VariantError) and (folder.path / REPLACED).exists()
+        if hardware.processes.rank == 0 and (replacing or not folder.checkpoints):
+            folder.give_up()
+        raise
 
 
-def resolved(config: Config, corpus: Corpus) -> Config:
-    """A copy that means the same from any working folder."""
-    config = deepcopy(config)
-    if config.tokenizer.kind != "bpe":
-        config.tokenizer.vocab_size = corpus.meta["vocab_size"]
-    globs = [(config.data, key) for key in ("path", "val_path", "test_path", "cache_dir")]
-    for section, key in [*globs, (config.data, "hub"), (config.tokenizer, "name"), (config.ffn, "module")]:
-        if value := getattr(section, key):
-            path = Path(value).expanduser().absolute()
-            if path.suffix == ".py" if key == "module" else key not in ("hub", "name") or path.exists():
-                setattr(section, key, str(path))
-    return config
+def _new_model(config: Config, variants: Variants, vocab_size: int, folder: RunFolder) -> GPT:
+    model = GPT(config, vocab_size, variants, stored_widths(folder))
+    if config.init_from:
+        if (heads := RunFolder(config.init_from).config.model.n_heads) != config.model.n_heads:  # no shape may show it
+            raise InputError(f"init_from={config.init_from} has model.n_heads={heads}, not {config.model.n_heads}.")
+        checkpoint.load(
+            weights_file(config.init_from), model.tensors(), "Give the model, arch and ffn settings of that run."
+        )
+    if folder.about["format"] == 1:
+        model.roles = format_1_roles(model, config, model.roles)
+    if variants.code:
+        variants.code.mark_as_own()
+        require_causal(model, trained=False)
+    return model
 
 
 def _train(config: Config, hardware: Hardware, corpus: Corpus, folder: RunFolder, plots: bool) -> None:
-    sizes = measure(config, corpus.meta["vocab_size"])
+    model, on_main = (
+        _new_model(config, hardware.variants, corpus.meta["vocab_size"], folder),
+        hardware.processes.on_main,
+    )
+    sizes = sizes_of(model)
     show_sizes(config, sizes)
+    for note in role_notes(model):
+        warn(note)
     mode = "compiled" if hardware.compiled else "eager"
     say(f"Device: {hardware.device}, {hardware.precision}, {mode}. Run: {folder.path}")
     if (epochs := config.train.steps * config.tokens_per_step / corpus.meta["tokens"]["train"]) > 1:
         warn(f"This run will repeat its data: {epochs:.2f} passes over the training split.")
 
-    trainer = Trainer(config, hardware, corpus.tokens("train"), corpus.meta["vocab_size"])
-    if not _built_in(config):
-        trainer.model.require_causal_ffn()
+    trainer = Trainer(config, hardware, corpus.tokens("train"), model)
     loop = Loop(trainer, Watcher(trainer, corpus), folder)
     loop.resume()
-    hardware.processes.on_main(
-        lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes())
-    )
+    on_main(lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes()))
     tracker = Tracker(config, folder, asdict(sizes), enabled=hardware.processes.rank == 0)
-    result: Row = {}
-    exit_code = 1
+    result, exit_code = Result(), 1
     try:
         with deferred_signals() as signals:
             loop.run(tracker, signals)
-            stopped = loop.step < config.train.steps and not loop.monitor.diverged
-            if not stopped:
-                loop.monitor.finish()
-            status = "interrupted" if stopped else "diverged" if loop.monitor.diverged else "finished"
-            test_loss = loop.watcher.loss("test") if status == "finished" else None
-            result = hardware.processes.on_main(lambda: _conclude(loop, corpus, sizes, status, test_loss, plots))
-            exit_code = 128 + loop.stopped_by if stopped else DIVERGED * (status == "diverged")
-            signum = loop.stopped_by or hardware.processes.on_main(lambda: signals[0] if signals else 0)
+            ending = _ending(loop)
+            result = on_main(lambda: conclude(loop, sizes, ending, plots))
+            exit_code = {"finished": 0, "diverged": DIVERGED, "refused": BAD_INPUT}.get(
+                ending.status, 128 + loop.stopped_by
+            )
+            signum = loop.stopped_by or on_main(lambda: signals[0] if signals else 0)
     finally:
         tracker.finish(result, loop.monitor.events, exit_code)
     if signum:
@@ -128,82 +143,17 @@ def _train(config: Config, hardware: Hardware, corpus: Corpus, folder: RunFolder
         raise Interrupted(signum)
 
 
-def _conclude(loop: Loop, corpus: Corpus, sizes: Sizes, status: str, test_loss: float | None, plots: bool) -> Row:
-    """Writes what a run leaves behind, result.json last: that is the mark of a folder that is whole."""
-    config, hardware, folder, watcher = loop.config, loop.hardware, loop.folder, loop.watcher
-    metrics, events = folder.metrics, loop.monitor.events
-    val_losses = [row["val_loss"] for row in metrics if row.get("val_loss") is not None]
-    val_loss = val_losses[-1] if status == "finished" else None
-    seconds = sum(row["step_seconds"] for row in metrics)
-    steady = metrics[len(metrics) // 10 :]  # past compilation and warm-up
-    speed = len(steady) * config.tokens_per_step / sum(row["step_seconds"] for row in steady)
-    counts = Counter(event["kind"] for event in events)
-    result = {
-        "format": FORMAT,
-        "status": status,
-        "steps": loop.step,
-        "tokens": loop.step * config.tokens_per_step,
-        "val_loss": val_loss,
-        "val_bpb": watcher.bits_per_byte("val", val_loss),
-        "test_loss": test_loss,
-        "test_bpb": watcher.bits_per_byte("test", test_loss),
-        "best_val_loss": min(val_losses, default=None),
-        **asdict(sizes),
-        "data": {
-            **{key: corpus.meta[key] for key in ("fingerprint", "tokenizer", "documents", "vocab_size")},
-            "train_tokens": corpus.meta["tokens"]["train"],
-            **watcher.describe(),
-        },
-        "tokens_per_second": speed,
-        "train_seconds": seconds,
-        "diagnostics_seconds": loop.watch_seconds,
-        "mfu": hardware.mfu(3 * sizes.flops["total"] * speed),
-        "peak_memory_bytes": hardware.peak_memory(),
-        "events": {kind: counts[kind] for kind in EVENT_KINDS},
-        "spike_score": {key: spike_score([row[key] for row in metrics]) for key in ("loss", "grad_norm")},
-        "remedies": {key: getattr(config.optim, key) for key in ("skip_spikes", "adaptive_clip", "z_loss")},
-        "hardware": hardware.describe(),
-        "precision": hardware.precision,
-        "compiled": hardware.compiled,
-        "versions": _versions(),
-    }
-    loop.log_events()
-    if status == "finished":
-        checkpoint.save(folder.path / "model.safetensors", loop.trainer.model.tensors())
-    if plots and status != "interrupted":
-        from mini_transformer.diagnostics.plots import draw_run
-
-        draw_run(folder, result)
-    write_atomic(folder.path / "result.json", to_json(result, 2))
-    if status != "interrupted":
-        trouble = loop.monitor.trouble_from if status == "diverged" else None
-        checkpoint.prune(folder, loop.step, int(trouble is None), trouble)
-    return result
-
-
-@cache
-def _versions() -> dict[str, Any]:
-    package = Path(__file__).parents[1]
-    files = sorted(path for part in ("model", "data", "training") for path in (package / part).glob("*.py"))
-    return {
-        "mini_transformer": __version__,
-        "code": digest([path.read_text("utf-8") for path in files]),
-        "python": platform.python_version(),
-        **{name: version(name) for name in ("torch", "tokenizers", "numpy")},
-    }
-
-
-def _show_result(result: Result) -> None:
-    if result.status == "diverged":
-        say(f"The run diverged at step {result.steps:,}. Try a lower optim.lr.", "red")
-    else:
-        test = "" if result.test_loss is None else f", test loss {result.test_loss:.4f}"
-        mfu = "" if result.mfu is None else f", MFU {result.mfu:.1%}"
-        loss = f"validation loss {result.val_loss:.4f} ({result.val_bpb:.3f} bits per byte)"
-        say(f"Finished {result.steps:,} steps: {loss}{test}")
-        say(f"Speed: {result.tokens_per_second:,.0f} tokens/s{mfu}, {result.peak_memory_bytes / 1e9:.2f} GB")
-    always = ("spike", "outlier", "plateau")
-    say("Events: " + ", ".join(f"{kind} {count}" for kind, count in result.events.items() if count or kind in always))
-    say(f"Run folder: {result.run_dir}")
-    if (curves := Path(result.run_dir, "curves.png")).exists():
-        say(f"Curves: {curves}")
+def _ending(loop: Loop) -> Ending:
+    if loop.step < loop.config.train.steps and not loop.monitor.diverged:
+        return Ending("interrupted")
+    loop.monitor.finish()
+    if loop.monitor.diverged:
+        return Ending("diverged")
+    if loop.hardware.variants.code:
+        try:
+            require_causal(loop.trainer.model, trained=True)
+        except VariantError as error:
+            if (loop.folder.path / REPLACED).exists():
+                raise
+            return Ending("refused", reason=str(error))
+    return Ending("finished", loop.watcher.loss("test") if "test" in loop.watcher.rows else None)

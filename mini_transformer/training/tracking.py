@@ -5,16 +5,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from mini_transformer.config.schema import Config, flatten
+from mini_transformer.config.schema import Config, Settings, flatten
 from mini_transformer.console import warn
 from mini_transformer.errors import first_line
 from mini_transformer.storage.files import to_json
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Row
+from mini_transformer.storage.records import Event, Probe, StepRow
 
 
 class Tracker:
-    def __init__(self, config: Config, folder: RunFolder, summary: Row, enabled: bool) -> None:
+    def __init__(self, config: Config, folder: RunFolder, summary: Settings, enabled: bool) -> None:
         self.run: Any = None
         if config.wandb.mode == "disabled" or not enabled:
             return
@@ -45,14 +45,14 @@ class Tracker:
                 self.run.finish(exit_code=1)
             self.run = None
 
-    def log(self, row: Row, events: list[Row], probes: list[Row]) -> None:
+    def log(self, row: StepRow, events: list[Event], probes: list[Probe]) -> None:
         if self.run:
             marks = {f"events/{event['kind']}": 1 for event in events}
             layers = {f"probes/{k}/{p['layer']}": v for p in probes for k, v in p.items() if k not in ("step", "layer")}
             with self._guarded():
-                self.run.log(row | marks | layers, step=row["step"])
+                self.run.log({**row, **marks, **layers}, step=row["step"])
 
-    def finish(self, result: Row, events: list[Row], exit_code: int) -> None:
+    def finish(self, result: Settings, events: list[Event], exit_code: int) -> None:
         if self.run:
             with self._guarded():
                 import wandb

@@ -7,12 +7,14 @@ import math
 
 import numpy as np
 
+from mini_transformer.console import warn
 from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits, training_batch
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import count_bytes
 from mini_transformer.diagnostics import probes
-from mini_transformer.model.init import output_layers
-from mini_transformer.storage.records import Row
+from mini_transformer.model.block import output_layers
+from mini_transformer.model.imports import located
+from mini_transformer.storage.records import DataFacts, Probe
 from mini_transformer.training.step import Trainer
 
 PROBE_TOKENS = 1024
@@ -23,10 +25,9 @@ class Watcher:
     def __init__(self, trainer: Trainer, corpus: Corpus) -> None:
         self.trainer, self.corpus, self.config = trainer, corpus, trainer.config
         self.rows = evaluation_splits(corpus, self.config)
+        self.probing = self.config.train.diagnostics
 
-    def loss(self, split: str) -> float | None:
-        if split not in self.rows:
-            return None
+    def loss(self, split: str) -> float:
         inputs, targets = self.rows[split]
         return float(self.trainer.evaluate(inputs, targets).sum() / (targets >= 0).sum())
 
@@ -36,10 +37,18 @@ class Watcher:
         targets = self.rows[split][1]
         return loss * int((targets >= 0).sum()) / max(count_bytes(self.corpus.tokenizer, targets), 1) / math.log(2)
 
-    def describe(self) -> Row:
-        """The evaluation tokens, so that a report can tell whether two losses are comparable."""
-        counts = {split: int((targets >= 0).sum()) for split, (_, targets) in self.rows.items()}
-        return {"eval_fingerprint": evaluation_fingerprint(self.rows), "eval_tokens": counts}
+    def describe(self) -> DataFacts:
+        """With the evaluation tokens, so that a report can tell whether two losses are comparable."""
+        meta = self.corpus.meta
+        return DataFacts(
+            fingerprint=meta["fingerprint"],
+            tokenizer=meta["tokenizer"],
+            documents=meta["documents"],
+            vocab_size=meta["vocab_size"],
+            train_tokens=meta["tokens"]["train"],
+            eval_fingerprint=evaluation_fingerprint(self.rows),
+            eval_tokens={split: int((targets >= 0).sum()) for split, (_, targets) in self.rows.items()},
+        )
 
     def remeasure(self, step: int) -> tuple[float, str]:
         """The present model's loss on the batch of an earlier step, and the start of that batch's worst sequence."""
@@ -50,15 +59,18 @@ class Watcher:
     def snapshot(self) -> list[probes.Weights]:
         return [probes.snapshot(block.ffn) for block in self.trainer.model.blocks]
 
-    def probe(self, step: int, before: list[probes.Weights]) -> list[Row]:
-        """`before` holds the FFNs as they were ahead of this step's update."""
+    def probe(self, step: int, before: list[probes.Weights]) -> list[Probe]:
+        """`before` holds the FFNs as they were ahead of this step's update. A probe that fails ends only the probes."""
         model, hardware = self.trainer.model, self.trainer.hardware
-        if self.config.ffn.name == "none":
-            return []
         inputs, targets = self.rows["val"]
         count = min(max(PROBE_TOKENS // self.config.model.context, 1), len(inputs))
         rows = np.arange(count) * (len(inputs) // count)
-        outputs = [output_layers(block.ffn, self.config.model.d_model) for block in model.blocks]
-        with hardware.autocast():
-            layers = probes.probe(model, hardware.put(inputs[rows]), hardware.put(targets[rows]), outputs, before)
-        return [{"step": step, "layer": i, **layer} for i, layer in enumerate(layers)]
+        try:
+            outputs = [output_layers(block.ffn, spec) for block, spec in zip(model.blocks, model.specs)]
+            with self.trainer.observing(), hardware.autocast():
+                layers = probes.probe(model, hardware.put(inputs[rows]), hardware.put(targets[rows]), outputs, before)
+        except Exception as error:
+            warn(f"The FFN cannot be probed ({located(error)}). Training goes on without probes.")
+            self.probing = False
+            return []
+        return [{"step": step, **layer} for layer in layers]

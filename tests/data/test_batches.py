@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from mini_transformer.data.batches import evaluation_rows, training_batch
 
@@ -31,3 +32,16 @@ def test_evaluation_covers_the_whole_split_or_the_same_tokens_at_any_context(mak
     assert targets(9000, "train.eval_tokens=1024") == targets(
         9000, "train.eval_tokens=1024", "model.context=48", "seed=4"
     )
+
+
+@pytest.mark.parametrize("wanted", ["null", 5000, 0])
+def test_the_scored_tokens_do_not_depend_on_the_context(make, wanted):
+    scored = []
+    for context in 16, 100, 256, 300, 1024:
+        inputs, targets = evaluation_rows(
+            np.arange(100_000), make(f"model.context={context}", f"train.eval_tokens={wanted}")
+        )
+        assert (targets == inputs + 1)[targets >= 0].all()
+        assert (inputs == inputs[:, :1] + np.arange(context))[targets >= 0].all()  # each after its own text
+        scored.append(targets[targets >= 0].tolist())
+    assert all(tokens == scored[0] for tokens in scored) and len(scored[0]) > 4000

@@ -30,7 +30,7 @@ def test_the_figures_equal_a_calculation_by_hand(make):
     model, x = GPT(make("ffn=relu", "arch=gpt2"), 257), tokens(16, 17)
     block = model.blocks[0]
     found = probed(model, [[weight / 1.25 for weight in snapshot(b.ffn)] for b in model.blocks])[0]
-    assert model.training and all(weight.grad is None for weight in model.parameters())
+    assert all(weight.grad is None for weight in model.parameters())
     stream = model.tokens(x[:, :-1]) + model.positions.weight
     stream = stream + block.attention(block.attention_norm(stream), None)
     hidden = block.ffn.up(block.ffn_norm(stream)).relu()

@@ -9,9 +9,14 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock, 
 
 from helpers import run, scramble, tokens
 from mini_transformer import GPT
-from mini_transformer.model.registry import VARIANTS, build_ffn
+from mini_transformer.model.registry import VARIANTS
 
 every_variant = pytest.mark.parametrize("name", list(VARIANTS))
+
+
+def build_ffn(config, hidden):
+    config.ffn.hidden = hidden
+    return GPT(config, 257).blocks[0].ffn
 
 
 def gelu(x):

@@ -6,12 +6,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from matplotlib.colors import to_hex
 
 from helpers import ROOT, rows, run
 from mini_transformer import load_study
-from mini_transformer.analysis.comparison import load_runs
+from mini_transformer.analysis.loose_runs import load_runs
+from mini_transformer.analysis.verdicts import Difference
 from mini_transformer.cli import main
 from mini_transformer.report import figures, prose
+from mini_transformer.report.canvas import look
 
 NAMES = ["<b>a_b&=1", "=1+1", r"[x] $\y^{ 5% | #~"]
 
@@ -46,13 +49,14 @@ def test_the_page_stands_alone_and_opens_with_the_answer(study):
 
 def test_the_methods_do_not_call_a_fixed_lr_tuned(study):
     methods = prose.methods(load_study(study))
+    assert "variance 1 / (2 x fan-in)" in methods and "Muon for the blocks' matrices and AdamW for" in methods
     assert f"fixed, not tuned, for {NAMES[2]} (1e+30). Each other arm's learning rate was chosen" in methods
 
 
 def test_names_stay_text(study):
     page, markdown = (study / "report.html").read_text(), (study / "table.md").read_text()
     assert "<b>" not in page + markdown and all(name in html.unescape(page) for name in NAMES)
-    assert {len(re.findall(r"(?<!\\)\|", line)) for line in markdown.splitlines() if line.startswith("|")} == {10}
+    assert {len(re.findall(r"(?<!\\)\|", line)) for line in markdown.splitlines() if line.startswith("|")} == {11}
     for name in "runs.csv", "results.csv":
         assert {row["variant"] for row in rows(study / name)} == {NAMES[0], "'=1+1", NAMES[2]}
 
@@ -67,10 +71,17 @@ def test_the_latex_compiles(study):
     assert re.search("<b>a.b&=1", subprocess.check_output(["pdftotext", "a.pdf", "-"], text=True))
 
 
-def test_an_arm_keeps_its_colour(study):
-    drawn = figures.draw_all(load_study(study))
-    legends = [figure.legends[0] for figure in drawn.values() if figure.legends]
-    assert len({tuple(line.get_color() for line in legend.get_lines()) for legend in legends}) == 1 < len(legends)
+def test_what_is_drawn_of_an_arm_has_its_colour_and_its_figures(study):
+    loaded = load_study(study)
+    drawn, colours = figures.draw_all(loaded), [look(arm)["color"] for arm in loaded.arms]
+    assert len(set(colours)) == 3
+    for name in "loss_tokens", "loss_flops", "loss_time", "probes":  # the third arm never finished
+        assert [line.get_color() for line in drawn[name].axes[0].lines if len(line.get_xdata())] == colours[:2]
+        assert [line.get_color() for line in drawn[name].legends[0].get_lines()] == colours
+    assert [to_hex(bar.get_facecolor()).upper() for bar in drawn["parameter_share"].axes[0].patches[2::3]] == colours
+    loaded.arms[1].difference = Difference("inconclusive", diff=0.1, low=-0.2, high=0.4, ci_low=0.05, ci_high=0.15)
+    (bar,) = [line for line in figures.forest(loaded).axes[0].lines if line.get_linewidth() == 2]
+    assert (bar.get_color(), *bar.get_xdata(), *bar.get_ydata()) == (colours[1], -0.2, 0.4, 1, 1)
 
 
 @pytest.mark.parametrize("name", ["swiglu optim=muon ffn.ratio=2 arch.qk_norm=false train.batch_size=64", "x" * 90])
@@ -118,11 +129,36 @@ def test_unequal_conditions_are_flagged(make):
         "non-embedding",
         "total parameters",
         "+50.0% training tokens",
+        "FLOPs",
         "precision",
         "hardware",
         "differ in code",
     ):
         assert said in cautions
+
+
+def test_loose_runs_get_short_names_and_keep_their_long_ones(make):
+    for change in "ffn=relu", "ffn.shared=true", "optim=adamw", "optim=muon":
+        run(make(change, "train.steps=1"))
+    found = load_runs([Path("runs")], "gelu ffn.shared=False optim.name=muon optim.lr=0.01")
+    assert {arm.name for arm in found.arms} == {
+        "relu optim=muon",
+        "gelu shared=True optim=muon",
+        "gelu optim=adamw",
+        "gelu optim=muon",
+    }
+    assert any(
+        re.fullmatch(r"Against gelu optim=muon, gelu shared.* has \+\d+.\d% FLOPs\.", said) for said in found.cautions
+    )
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_truncated_log_names_its_run(cli, make, kept):
+    run(make("ffn=relu"))
+    log = run(make("run_dir=runs/cut")).path / "metrics.jsonl"
+    log.write_bytes(log.read_bytes()[: int(kept * log.stat().st_size)])
+    status, _, error = cli("report", "runs")
+    assert status == 2 and "runs/cut/metrics.jsonl" in error
 
 
 def test_a_study_stored_in_format_1_opens_whole(cli):

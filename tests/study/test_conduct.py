@@ -10,7 +10,7 @@ import psutil
 import pytest
 from scipy import stats
 
-from helpers import ROOT, finish, rows, start, steps_logged, wait_for
+from helpers import finish, rows, start, steps_logged, wait_for
 from mini_transformer import load_study
 
 STUDY = "study.variants=[relu,swiglu,none]", "study.lrs=[0.002,0.004]", "study.extend=1", "study.seeds=3"
@@ -28,9 +28,6 @@ def assert_table_follows_from_runs(folder):
         losses[name] = [float(r["test_loss"]) for r in sorted(confirm, key=lambda r: int(r["seed"]))]
         assert float(result["loss_mean"]) == pytest.approx(np.mean(losses[name])) and int(result["n"]) == len(confirm)
     base = losses.pop(next(name for name, result in results.items() if result["verdict"] == "baseline"))
-    if len(base) == 1:
-        assert {results[name]["verdict"] for name in losses} == {"no verdict"}
-        return
     tests, adjusted = {name: stats.ttest_rel(arm, base) for name, arm in losses.items()}, 0
     for rank, name in enumerate(sorted(tests, key=lambda name: tests[name].pvalue)):
         adjusted, diff = (
@@ -41,12 +38,8 @@ def assert_table_follows_from_runs(folder):
         assert [
             float(results[name][key]) for key in ("loss_sd", "diff", "ci_low", "ci_high", "p_holm")
         ] == pytest.approx(expected)
-        assert results[name]["verdict"] == ("inconclusive" if adjusted >= 0.05 else "better" if diff < 0 else "worse")
-
-
-@pytest.mark.parametrize("folder", sorted((ROOT / "docs" / "results").glob("*/")), ids=lambda path: path.name)
-def test_the_published_tables_follow_from_their_runs(folder):
-    assert_table_follows_from_runs(folder)
+        low, high = float(results[name]["low"]), float(results[name]["high"])
+        assert results[name]["verdict"] == ("better" if high < 0 else "worse" if low > 0 else "inconclusive")
 
 
 def family(process):
@@ -90,8 +83,10 @@ def test_a_study_whole_then_stopped_killed_and_extended(tiny, cli):
 def test_one_failure_does_not_stop_the_rest(tiny, cli):
     Path("own.py").write_text(
         "import os\nfrom mini_transformer import PlainFFN, register_ffn\n"
-        "@register_ffn('raises')\nclass A(PlainFFN):\n    def activation(self, x): raise ValueError('my bug')\n"
-        "@register_ffn('dies')\nclass B(PlainFFN):\n    def activation(self, x): os._exit(9)\n"
+        "@register_ffn('raises')\nclass A(PlainFFN):\n"
+        "    def activation(self, x): return x if len(x) != 4 else int('my bug')\n"  # 4 is a training batch
+        "@register_ffn('dies')\nclass B(PlainFFN):\n"
+        "    def activation(self, x): return x if len(x) != 4 else os._exit(9)\n"
     )
     arms = "study.variants=[relu,raises,dies,gelu]", "ffn.module=own.py"
     status, out, error = cli("study", *arms, *tiny, "study.lrs=0.01", "study.seeds=1", "study.dir=s", "study.workers=2")

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from mini_transformer import load_config
 from mini_transformer.config.compose import parse, presets
 from mini_transformer.model.accounting import measure
 from mini_transformer.study.conduct import next_lr
@@ -13,14 +14,14 @@ def spec(*overrides):
     return load_spec(parse(overrides))
 
 
-@pytest.mark.parametrize("name", presets("study", None))
+@pytest.mark.parametrize("name", [name for name in presets("study", None) if "ladder" not in name])
 @pytest.mark.parametrize("model", ["micro", "small", "gpt2"])
 def test_shipped_studies_hold_at_every_size(name, model):
     study = spec(f"study={name}", f"model={model}")
     target = measure(study.baseline.config, 1).params["non_embedding"]
     for arm in study.arms:
         if arm.resize:
-            resize(arm.config, study.baseline.config)
+            resize(arm, study.baseline)
         if arm.resize or (name != "width" and arm.name != "none"):
             assert measure(arm.config, 1).params["non_embedding"] == pytest.approx(target, rel=0.01)
 
@@ -29,10 +30,22 @@ def test_arms_from_names_overrides_and_a_grid(tiny):
     Path("s.yaml").write_text(
         "variants:\n  relu:\n  mine: {ffn: swiglu, ffn.bias: true}\ngrid:\n  ffn.ratio: [2, 8/3]\n"
     )
-    arms = Plan(spec("study=s.yaml", *tiny)).spec.arms
+    plan = Plan(spec("study=s.yaml", *tiny))
+    arms = plan.spec.arms
     assert [arm.name for arm in arms] == ["relu ratio=2", "relu ratio=8/3", "mine ratio=2", "mine ratio=8/3"]
     assert (arms[3].config.ffn.name, arms[3].config.ffn.bias, arms[3].config.ratios[0]) == ("swiglu", True, 8 / 3)
-    assert arms[3].config.model.d_model == 32 and arms[3].lrs == [0.005, 0.01, 0.02]
+    assert arms[3].config.model.d_model == 32 and plan.lrs(arms[3]) == [0.005, 0.01, 0.02]
+
+
+def test_the_shipped_ladders():
+    assert len(spec("study=ladder").arms) == 6
+    assert spec("study=ladder_gpu").arms[-1].config.model == load_config(["model=gpt2"]).model
+
+
+def test_released_spellings_of_the_shipped_studies():
+    assert spec("study=quick", "study.seeds=8").config.max_seeds is None
+    assert spec("study=recipe", "study.baseline=relu optim=muon").baseline.label == "relu"
+    assert spec("study=recipe", "study.grid.optim=[muon]").arms[0].name == "relu optim=muon"
 
 
 def test_typed_arms_keep_the_files_baseline_only_if_it_is_among_them():

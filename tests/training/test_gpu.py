@@ -5,6 +5,7 @@ import torch
 
 from helpers import run, shared
 from mini_transformer import InputError, load_config, load_run
+from mini_transformer.model.gpt import GPT
 from mini_transformer.model.registry import VARIANTS
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
@@ -34,7 +35,7 @@ def test_compiled_tracks_eager(make, micro_batch):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_step_does_not_synchronise(make, precision):
     config = make("device=cuda", f"precision={precision}", "optim.skip_spikes=true", "optim.adaptive_clip=true")
-    trainer = Trainer(config, Hardware(config), torch.arange(257).numpy(), 257)
+    trainer = Trainer(config, Hardware(config), torch.arange(257).numpy(), GPT(config, 257))
     trainer.train_step(1)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, finish, record, run, start, steps_logged, wait_for
+from helpers import ROOT, WRITTEN, finish, record, run, start, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run, train
 from mini_transformer.errors import Interrupted
 from mini_transformer.storage.files import locked
@@ -108,6 +108,14 @@ def test_another_config_is_refused_and_overwrite_spares_other_files(make):
     assert len(folder.metrics) == 3 and list(folder.checkpoints) == [3] and Path("run/notes.txt").exists()
 
 
+@pytest.mark.parametrize("variant", ["batch_norm", "peeks", "elementwise"])
+def test_overwrite_keeps_the_old_run_if_the_new_variant_is_refused(make, variant):
+    before = record(run(make("run_dir=run")).path)
+    with pytest.raises(InputError, match=variant):
+        run(make("run_dir=run", "overwrite=true", WRITTEN, f"ffn={variant}"))
+    assert record("run") == before and run(make("run_dir=run")).ended and not Path("run/ffn_code").exists()
+
+
 def test_a_folder_that_is_not_a_runs_is_left_alone(make):
     Path("config.yaml").write_text("mine")
     with pytest.raises(InputError, match="not a run folder"):
@@ -170,6 +178,6 @@ def test_a_run_stored_in_format_1_opens_samples_and_resumes(cli):
 
 def test_a_later_format_is_refused(make):
     path = run(make()).path / "run.json"
-    path.write_text(path.read_text().replace('"format": 1', '"format": 99'))
+    path.write_text(path.read_text().replace('"format": 2', '"format": 99'))
     with pytest.raises(InputError, match="format 99.*Upgrade"):
         load_run(path.parent)

@@ -10,6 +10,7 @@ import torch
 
 from helpers import ROOT, finish, record, run, shared, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run
+from mini_transformer.model.gpt import GPT
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.training import optim
 from mini_transformer.training.hardware import Hardware
@@ -75,14 +76,14 @@ def test_no_step_waits_for_the_device(make, monkeypatch):
     monkeypatch.setattr(
         torch.amp, "GradScaler", lambda _, enabled, real=torch.amp.GradScaler: real("cpu", enabled=False)
     )
-    assert Trainer(config, meta, torch.arange(257).numpy(), 257).train_step(1).losses.is_meta
+    assert Trainer(config, meta, torch.arange(257).numpy(), GPT(config, 257)).train_step(1).losses.is_meta
 
 
 def test_figures_read_in_batches_as_on_a_gpu_give_the_same_record(make, monkeypatch):
     run(make("run_dir=a", "train.steps=37", "train.eval_every=15"))
     build = Hardware.__init__
     monkeypatch.setattr(
-        Hardware, "__init__", lambda self, config: build(self, config) or setattr(self, "read_every", 10)
+        Hardware, "__init__", lambda self, *given: build(self, *given) or setattr(self, "read_every", 10)
     )
     run(make("run_dir=b", "train.steps=37", "train.eval_every=15"))
     assert record("a") == record("b")

@@ -1,0 +1,170 @@
+"""Fixing a user's code as it is now, as a `Code`, and getting its classes back from one."""
+
+import ast
+import dis
+import io
+import math
+import os
+import pickle
+import sys
+import uuid
+from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor
+
+from mini_transformer.config.schema import digest
+from mini_transformer.console import warn
+from mini_transformer.errors import InputError, VariantError, first_line
+from mini_transformer.model.imports import FOLDER, IMPORTER, Sources, is_users, located
+from mini_transformer.model.registry import VARIANTS, Classes
+from mini_transformer.model.seeding import seeded
+from mini_transformer.storage.code import Code
+
+PICKLE = f"classes.{sys.implementation.cache_tag}.pickle"  # bytecode runs only on the Python that made it
+
+
+class Loaded(NamedTuple):
+    classes: Classes
+    values: dict[str, str]
+    imported: list[ModuleType]
+
+
+def sources_of(module: str) -> Code:
+    """The files that ffn.module names, with those that they are seen to import. Runs nothing."""
+    path = Path(module).expanduser().absolute()
+    sources = Sources(path.parent if module.endswith(".py") else Path.cwd())
+    try:
+        if module.endswith(".py"):
+            entry: str | None = path.stem.replace(".", "_") + ".py"
+            sources.add_file(str(entry), path, path.parent)
+        else:
+            entry = sources.add_module(module, installed_too=True)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise VariantError(f"Cannot load ffn.module={module}: {located(error)}.") from None
+    if entry is None:
+        raise InputError(f"Cannot load ffn.module={module}: there is no such module. Give a name, or a .py file.")
+    return Code("", str(path) if module.endswith(".py") else module, entry, sources.places, {}, sources.files)
+
+
+def capture_module(module: str) -> Code:
+    code = sources_of(module)
+    sources = Sources(Path(code.places[code.entry]).parent)
+    sources.files, sources.places = dict(code.files), dict(code.places)
+    loaded = load_code(code)
+    sources.add_imported(loaded.imported)
+    if sources.files != code.files:
+        code.files, code.places = sources.files, sources.places
+        loaded = load_code(code)
+    code.names, code.values = list(loaded.classes), loaded.values
+    code.digest = digest(_meanings(code), code.values)
+    return code
+
+
+def _meanings(code: Code) -> dict[str, str]:
+    """Each source file whole, without its comments and layout. The entry may be renamed."""
+    return {"" if key == code.entry else key: ast.unparse(ast.parse(code.files[key])) for key in code.places}
+
+
+def load_code(code: Code) -> Loaded:
+    """Runs it afresh, so that no run sees what another left in a module."""
+    IMPORTER.serve(code.files, code.places)
+    return _run(code) if code.module else Loaded(pickle.loads(code.files[code.entry]), {}, [])
+
+
+def _run(code: Code) -> Loaded:
+    assert code.module
+    name = f"{FOLDER}.{Path(code.entry).stem}" if code.module.endswith(".py") else code.module
+    if (folder := os.path.dirname(code.places[code.entry])) not in sys.path and code.module.endswith(".py"):
+        sys.path.append(folder)
+    modules, variants = set(sys.modules), dict(VARIANTS)
+    try:
+        with torch.device("cpu"), seeded(0, "ffn.module"):
+            import_module(name)
+    except (Exception, SystemExit) as error:
+        raise VariantError(f"Cannot load ffn.module={code.module}: {located(error)}.") from error
+    imported = [sys.modules[new] for new in set(sys.modules) - modules if isinstance(sys.modules[new], ModuleType)]
+    classes = {key: cls for key, cls in VARIANTS.items() if variants.get(key) is not cls}
+    values = {
+        key if served == name else f"{served}.{key}": digest(plain)
+        for served, module in IMPORTER.served.items()
+        for key, value in vars(module).items()
+        if not key.startswith("__") and (plain := _plain(value)) is not None
+    }
+    return Loaded(classes, values, imported)
+
+
+def _plain(value: object) -> object:
+    """A value that may have come from a data file or the environment, as JSON. None for any other."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.tolist() if math.prod(value.shape) <= 2**20 else float(value.sum())
+    if isinstance(value, dict):
+        return [_plain(pair) for pair in value.items()] or None
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value] or None
+    return value if isinstance(value, int | float | str) else None
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and getattr(reduced, "__getitem__", None) and "skeleton" in reduced[0].__name__:
+            # Without the id by which cloudpickle would load the copy over the live class.
+            return reduced[0], (*reduced[1][:-2], None, reduced[1][-1]), *reduced[2:]
+        return reduced
+
+
+class _Fingerprinter(_Pickler):
+    """Leaves out which cell or file the code was typed in, and notes what its functions import when they run."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.texts: list[str] = []
+        self.file_names: set[str] = set()
+        self.imports: set[str] = set()
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if isinstance(obj, CodeType):
+            self.file_names.add(obj.co_filename)
+            self.imports |= {step.argval for step in dis.get_instructions(obj) if step.opname == "IMPORT_NAME"}
+        if not isinstance(obj, str):
+            return None
+        self.texts.append(obj)  # by value: pickle would also record which strings are one object
+        return 0
+
+
+def capture_classes(classes: Classes) -> Code:
+    """Classes that the running program registered, as they are in memory, with all of the user's that they refer to."""
+    files = {
+        name: vars(module).get("__file__")
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType)
+    }
+    homes = {cls.__module__ for cls in classes.values()}
+    own = [sys.modules[name] for name, file in files.items() if file and (name in homes or is_users(file))]
+    pickled, marked = io.BytesIO(), io.BytesIO()
+    seen = _Fingerprinter(marked)
+    with ExitStack() as stack:
+        for module in own:
+            if module.__name__ in sys.modules and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            _Pickler(pickled).dump(classes)
+            seen.dump(classes)
+        except Exception as error:
+            warn(f"ffn={', '.join(classes)} cannot be copied ({first_line(error)}), so its runs are never reused.")
+            return Code(uuid.uuid4().hex[:16], None, PICKLE, {}, {}, {})
+    sources = Sources(None)
+    for name in sorted(seen.imports):
+        sources.add_module(name)
+    code = Code("", None, PICKLE, sources.places, {}, sources.files | {PICKLE: pickled.getvalue()})
+    texts = [text for text in seen.texts if text not in seen.file_names]
+    code.digest = digest(_meanings(code), marked.getvalue().hex(), texts)
+    return code

@@ -1,0 +1,205 @@
+"""What a forward pass does with each parameter of an FFN. Names and shapes would mislead, so the pass is watched."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+# Each product, with where its left operand stands among the arguments. A bias comes before it.
+PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather"}
+COPIES = {"clone", "_to_copy", "copy", "cat", "stack", "repeat", "flip", "roll", "constant_pad_nd", "tril", "triu"}
+ARITHMETIC = {"add", "sub", "mul", "div", "neg", "where", "masked_fill", "lerp", "addcmul"}
+LINEAR = {*COPIES, *ARITHMETIC, *LOOKUPS, "sum", "mean", "index_add", "index_put", "scatter_add", "native_dropout"}
+
+
+@dataclass(frozen=True)
+class Use:
+    kind: str  # matrix, embedding, bias, vector (a gain or a few scalars), frozen, or unknown
+    fan_in: int = 0  # this and the rest are for a matrix
+    shape: tuple[int, int] = (0, 0)  # of each matrix in the tensor
+    fan_in_axis: int = 1
+    parts: int = 1  # projections that are fused in it, such as gate and up
+    output: bool = False  # it writes to the residual stream
+
+    @property
+    def fan_out(self) -> int:
+        return self.shape[1 - self.fan_in_axis] // self.parts
+
+
+@dataclass
+class _Content:
+    """What a tensor's memory holds."""
+
+    from_input: bool = False
+    weights: frozenset[str] = frozenset()  # parameters, if it is only those, rearranged, scaled or masked
+    factors: list[tuple[frozenset[str], Tensor]] = field(default_factory=list)  # if it is a product of two weights
+    made_by: frozenset[str] = frozenset()  # matrices, if it is their product with the input and nothing more
+    last: dict[str, bool] = field(default_factory=dict)  # the latest matrices upstream, and if all since is linear
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
+
+
+def axes(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
+
+
+def _matrix_shape(weight: Tensor, fan_in: int) -> tuple[int, int]:
+    """The last two axes, with any others as a batch; unless the fan-in shows that several axes act as one."""
+    sizes = axes(weight) if len(axes(weight)) > 1 else list(weight.shape)
+    splits = [(math.prod(sizes[:i]), math.prod(sizes[i:])) for i in range(1, len(sizes))]
+    last = sizes[-2], sizes[-1]
+    return next((shape for shape in (last, *splits) if fan_in in shape), last)
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, ffn: nn.Module, inputs: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.parameters = dict(ffn.named_parameters())
+        self.names = {_memory(weight): name for name, weight in self.parameters.items()}
+        self.contents: dict[int, _Content] = defaultdict(_Content)
+        self.contents |= {_memory(x): _Content(from_input=True) for x in inputs}
+        for name, weight in self.parameters.items():
+            if weight.requires_grad:
+                self.contents[_memory(weight)] = _Content(weights=frozenset([name]))
+        self.found: dict[str, Use] = {}
+        self.read: dict[str, dict[object, int]] = defaultdict(
+            dict
+        )  # the size of each piece of a parameter that is read
+        self.alive: list[Tensor] = []  # so that no memory is used twice
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        op, given, made = func.overloadpacket.__name__.rstrip("_"), _tensors((args, kwargs)), _tensors(result)
+        if not given or not made:
+            return result
+        self.alive += [*given, *made]
+        if func.is_view or op == "_unsafe_view":
+            self._view(op, given[0], made[0])
+            return result
+        for tensor in given if made[0].numel() else ():
+            if name := self.names.get(_memory(tensor)):
+                size = made[0].numel() if op in LOOKUPS else tensor.numel()
+                self.read[name][tensor.storage_offset(), size] = size
+        content = self._combine(op, given, made[0])
+        if op in PRODUCTS:
+            self._product(content, given[: PRODUCTS[op]], *given[PRODUCTS[op] :][:2])
+        elif op == "convolution":
+            self._convolution(content, given[1], given[2:], transposed=args[6], groups=args[8])
+        elif op in LOOKUPS:
+            self._lookup(content, given[0])
+        elif op == "add" and any(self._of(tensor).made_by for tensor in given):
+            self._biases(given)
+            if any(self._of(tensor).weights for tensor in given):
+                content.made_by = frozenset().union(*(self._of(tensor).made_by for tensor in given))
+        self.contents |= {_memory(tensor): content for tensor in made}
+        return result
+
+    def _of(self, tensor: Tensor) -> _Content:
+        return self.contents[_memory(tensor)]
+
+    def _combine(self, op: str, given: list[Tensor], made: Tensor) -> _Content:
+        contents = [self._of(tensor) for tensor in given]
+        content = _Content(from_input=any(source.from_input for source in contents))
+        keeps = op in LINEAR or op in PRODUCTS or op == "convolution"
+        for source in contents:
+            content.last |= {
+                name: (linear and keeps) or content.last.get(name, False) for name, linear in source.last.items()
+            }
+        if op in COPIES:
+            content.weights = frozenset().union(*(source.weights for source in contents))
+        elif op in ARITHMETIC and not content.from_input:
+            whole = [self._of(tensor).weights for tensor in given if tensor.numel() == made.numel()]
+            if op != "mul" or len(set(filter(None, whole))) == 1:  # a learned mask cannot be told from what it masks
+                content.weights = frozenset().union(*whole)
+        return content
+
+    def _product(self, content: _Content, biases: list[Tensor], left: Tensor, right: Tensor) -> None:
+        sides = [(self._of(left), left, -1), (self._of(right), right, -2 if right.ndim > 1 else -1)]
+        if not content.from_input:
+            content.factors = [(source.weights, operand) for source, operand, _ in sides]
+            return
+        for source, operand, axis in sides:
+            along_rows = operand.stride(axis) != 1
+            # In x @ (A @ B), A comes first; in (A @ B) @ x, B does.
+            steps = [(names, factor, -2 if along_rows else -1) for names, factor in source.factors]
+            for names, factor, contracted in steps[:: 1 if along_rows else -1] or [(source.weights, operand, axis)]:
+                if matrices := frozenset(name for name in names if self.parameters[name].ndim > 1):
+                    for name in matrices:
+                        self._matrix(name, factor.shape[contracted], factor.stride(contracted) == 1)
+                    content.made_by, content.last = matrices, dict.fromkeys(matrices, True)
+        self._biases(biases)
+
+    def _matrix(self, name: str, fan_in: int, along_last_axis: bool) -> None:
+        """A matrix that is used twice keeps the figures of its first use."""
+        if name not in self.found or self.found[name].kind != "matrix":
+            rows, columns = shape = _matrix_shape(self.parameters[name], fan_in)
+            axis = int(along_last_axis) if rows == columns or fan_in not in shape else shape.index(fan_in)
+            self.found[name] = Use("matrix", fan_in, shape, axis)
+
+    def _convolution(
+        self, content: _Content, kernel: Tensor, biases: list[Tensor], transposed: bool, groups: int
+    ) -> None:
+        names = self._of(kernel).weights
+        if groups > 1 and kernel.shape[1] == 1:  # a filter for each channel, which is a gain with a memory
+            self.found |= dict.fromkeys(names, Use("vector"))
+        elif names and not transposed:
+            fan_in = math.prod(kernel.shape[1:])
+            self.found |= dict.fromkeys(names, Use("matrix", fan_in, (len(kernel) // groups, fan_in)))
+            content.made_by, content.last = names, dict.fromkeys(names, True)
+            self._biases(biases)
+
+    def _lookup(self, content: _Content, table: Tensor) -> None:
+        names = self._of(table).weights
+        if content.from_input and len(axes(table)) == 2:
+            for name in names:
+                self.found.setdefault(name, Use("embedding"))
+        else:  # such as the chosen experts' matrices
+            content.weights = names
+
+    def _biases(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            for name in self._of(tensor).weights if len(axes(tensor)) <= 1 else ():
+                self.found.setdefault(name, Use("bias"))
+
+    def _view(self, op: str, whole: Tensor, piece: Tensor) -> None:
+        """A product that is cut into equal pieces is that of several projections."""
+        if op in ("split", "split_with_sizes", "slice") and piece.numel() and whole.ndim:
+            parts, rest = divmod(whole.shape[-1], piece.shape[-1])
+            for name in self._of(whole).made_by if not rest and piece.stride(-1) == whole.stride(-1) else ():
+                if self.found[name].parts == 1 and self.found[name].fan_out == whole.shape[-1]:
+                    self.found[name] = replace(self.found[name], parts=parts)
+
+    def uses(self, output: Tensor) -> dict[str, Use]:
+        last = self._of(output).last
+        writers = [name for name in last if last[name]] or list(last)  # a gate or a router is squashed on the way
+        writers = [name for name in writers if self.found[name].fan_out == output.shape[-1]] or writers
+        found = self.found | {name: replace(self.found[name], output=True) for name in writers}
+
+        def family(name: str) -> object:
+            return re.sub(r"\.\d+\.", ".", name), self.parameters[name].shape
+
+        alike = {family(name): use for name, use in found.items()}  # for an expert that no token chose
+        uses = {}
+        for name, weight in self.parameters.items():
+            other = Use("vector" if len(axes(weight)) <= 1 else "unknown")
+            idle = alike.get(family(name), other) if name not in self.read else other
+            uses[name] = found.get(name, idle) if weight.requires_grad else Use("frozen")
+        return uses
+
+    def active(self) -> int:
+        """How many parameters have been read."""
+        return sum(min(sum(pieces.values()), self.parameters[name].numel()) for name, pieces in self.read.items())

@@ -1,0 +1,64 @@
+"""What the figures share. An arm has one colour and marker in all of them, and a cell one dash."""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from mini_transformer.analysis.comparison import Comparison, Outcome
+
+# Okabe and Ito's palette without its yellow, then five of Paul Tol's muted one. Markers and dashes back them up.
+COLOURS = (
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
+    *("#882255", "#999933", "#332288", "#44AA99", "#888888"),
+)
+MARKERS, DASHES = "osD^vP<X>*h", ("-", "--", ":", "-.")
+STYLE: Any = {
+    "text.parse_math": False,  # a $ in an arm's name is text
+    "pdf.fonttype": 42,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 10,
+}
+WIDTH, POINTS = 5.6, 60
+LABEL_WIDTH = 20  # characters
+
+
+def look(arm: Outcome, **changes: Any) -> dict[str, Any]:
+    colour, marker = COLOURS[arm.index % len(COLOURS)], MARKERS[arm.index % len(MARKERS)]
+    dash = DASHES[(arm.index // 7 + arm.cell_index) % len(DASHES)]
+    return {"color": colour, "marker": marker, "linestyle": dash, "markersize": 4, **changes}
+
+
+def canvas(height: float = 3.4, **labels: Any) -> tuple[Figure, Axes]:
+    figure = Figure((WIDTH, height), layout="constrained")
+    return figure, figure.add_subplot(**labels)
+
+
+def _labels(arms: list[Outcome]) -> tuple[list[str], list[int]]:
+    """The arms' names, wrapped so that a long one leaves room for the plot, and how many lines each takes."""
+    wrapped = [textwrap.wrap(arm.name, LABEL_WIDTH) for arm in arms]
+    return ["\n".join(lines) for lines in wrapped], [len(lines) for lines in wrapped]
+
+
+def with_legend(figure: Figure, arms: list[Outcome]) -> Figure:
+    names, lines = _labels(arms)
+    columns = min(52 // (6 + min(max(map(len, names)), LABEL_WIDTH)), 4)
+    tallest = max(part.sum() for part in np.array_split(lines, columns))
+    figure.set_figheight(figure.get_figheight() + 0.22 * tallest)
+    handles = [Line2D([], [], **look(arm)) for arm in arms]
+    figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
+    return figure
+
+
+def by_arm(study: Comparison, xlabel: str) -> tuple[Figure, Axes]:
+    names, lines = _labels(study.arms)
+    row = max(0.32, 0.1 * sum(sorted(lines)[-2:]))  # inches: the two tallest names may be neighbours
+    figure, axes = canvas(1.0 + row * len(names), xlabel=xlabel, ylim=(len(names) - 0.4, -0.6))
+    axes.set_yticks(range(len(names)), names)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    return figure, axes

@@ -1,0 +1,80 @@
+"""The figures of a study with cells, a ladder among them."""
+
+import math
+import textwrap
+from dataclasses import replace
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from mini_transformer.analysis.comparison import Comparison, Outcome
+from mini_transformer.report.canvas import canvas, look, with_legend
+
+
+def _upright_interval(axes: Axes, x: float, low: float, high: float, colour: str) -> None:
+    """Call it once the limits are set. An open end runs to the edge."""
+    bottom, top = axes.get_ylim()
+    axes.plot([x, x], [max(low, bottom), min(high, top)], color=colour, linewidth=1.6, scaley=False)
+
+
+def _first_of_each(study: Comparison) -> list[Outcome]:
+    return [replace(arms[0], name=label, cell_index=0) for label, arms in study.by_label.items()]
+
+
+def gap_by_cell(study: Comparison) -> Figure | None:
+    """Each arm's difference from the baseline of its cell, with its 95% interval."""
+    if len(cells := list(study.baselines)) < 2:
+        return None
+    figure, axes = canvas(ylabel=f"Difference in {study.loss_name}", xlim=(-0.5, len(cells) - 0.5))
+    axes.axhline(0, color=look(study.baseline)["color"], linewidth=1.2)
+    axes.set_xticks(range(len(cells)), [textwrap.fill(cell, max(60 // len(cells), 8)) for cell in cells])
+    compared, intervals = [arm for arm in study.arms if arm.difference.diff is not None], []
+    for arm in compared:
+        x, found = cells.index(arm.cell) + 0.6 * ((arm.index + 0.5) / len(study.by_label) - 0.5), arm.difference
+        axes.plot(x, found.diff or 0, **look(arm, linestyle="", markersize=6))
+        if found.low is not None and found.high is not None:
+            axes.update_datalim([(x, end) for end in (found.low, found.high) if math.isfinite(end)])
+            intervals.append((x, found.low, found.high, look(arm)["color"]))
+    axes.autoscale_view(scalex=False)
+    for interval in intervals:
+        _upright_interval(axes, *interval)
+    return with_legend(figure, _first_of_each(study))
+
+
+def ladder_loss(study: Comparison) -> Figure | None:
+    """Final loss against training FLOPs: the mean over seeds on each rung."""
+    if not study.ladder:
+        return None
+    figure, axes = canvas(xlabel="Training FLOPs", ylabel=study.loss_name.capitalize(), xscale="log")
+    for arm in _first_of_each(study):
+        rungs = study.ladder.rungs[arm.label]
+        axes.plot([rung.flops for rung in rungs], np.array([rung.loss_mean for rung in rungs], float), **look(arm))
+    return with_legend(figure, _first_of_each(study))
+
+
+def ladder_multiplier(study: Comparison) -> Figure | None:
+    """The compute that the baseline needs to reach an arm's loss, over the arm's own, with its 95% interval."""
+    if not study.ladder or not study.ladder.in_flops.falls:
+        return None
+    figure, axes = canvas(xlabel="Width", ylabel="Compute multiplier", xscale="log")
+    axes.axhline(1, color=look(study.baseline)["color"], linewidth=1.2)
+    others, intervals = [arm for arm in _first_of_each(study) if arm.label != study.baseline.label], []
+    for place, arm in enumerate(others):
+        rungs = study.ladder.rungs[arm.label]
+        widths = np.array([rung.d_model for rung in rungs]) * 1.02 ** (place - (len(others) - 1) / 2)
+        axes.plot(widths, np.array([rung.multiplier for rung in rungs], float), **look(arm, markersize=6), linewidth=1)
+        for x, rung in zip(widths, rungs):
+            if rung.multiplier_low is not None and rung.multiplier_high is not None:
+                axes.update_datalim(
+                    [(x, end) for end in (rung.multiplier_low, rung.multiplier_high) if 0 < end < math.inf]
+                )
+                intervals.append((x, rung.multiplier_low, rung.multiplier_high, look(arm)["color"]))
+    axes.autoscale_view()
+    for interval in intervals:
+        _upright_interval(axes, *interval)
+    ticks = [rung.d_model for rung in study.ladder.rungs[study.baseline.label]]
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.xaxis.set_minor_locator(NullLocator())
+    return with_legend(figure, _first_of_each(study))

@@ -1,0 +1,119 @@
+"""The methods paragraph, made from what the runs stored."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from mini_transformer.analysis.comparison import Comparison, Outcome
+from mini_transformer.analysis.verdicts import EARLY_SHARE
+from mini_transformer.storage.identity import decisive
+
+NORMS = {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}
+OPTIMISERS = {
+    "muon": "Muon for the blocks' matrices and AdamW for embeddings, head, gains and biases",
+    "adamw": "AdamW for every parameter",
+}
+INITS = {"fan_in": "variance 1 / (2 x fan-in)", "gpt2": "standard deviation 0.02"}
+
+
+def methods(study: Comparison) -> str:
+    return " ".join([*_baseline(study.baseline), *_arms(study), *_tuning(study), *_statistics(study)])
+
+
+def _baseline(base: Outcome) -> Iterator[str]:
+    config, result = base.config, base.example.result
+    model, arch, optim, data = config.model, config.arch, config.optim, config.data
+    features = [f"{arch.norm_position}-norm {NORMS[arch.norm]}", f"{arch.position} positions"]
+    features += ["QK-norm"] if arch.qk_norm else []
+    features += [f"{'tied' if arch.tie_embeddings else 'untied'} embeddings", "biases" if arch.bias else "no biases"]
+    yield (
+        f"The baseline, {base.name}, is a decoder-only transformer with {model.n_layers} layers, "
+        f"width {model.d_model}, {model.n_heads} heads and context {model.context} ({', '.join(features)}), and "
+        f"{result.params['non_embedding']:,} non-embedding parameters."
+    )
+    if config.init_from:
+        yield f"It started from the final weights of the run {Path(config.init_from).name}."
+    else:
+        yield (
+            f"The blocks' matrices were initialised from a normal distribution of {INITS[arch.init]}, those that "
+            "write to the residual stream scaled by 1 / sqrt(2 x layers), and biases at zero."
+        )
+    if arch.base_width:
+        yield f"Initial scales, learning rates and logits follow muP, from a base width of {arch.base_width}."
+    source = Path(data.path).name if data.path else data.hub or "the Python standard library"
+    warmup = f"{optim.warmup:.0%} of steps" if optim.warmup < 1 else f"{optim.warmup:g} steps"
+    clipping = f"clipping at {optim.clip:g}" if optim.clip else "no clipping"
+    yield (
+        f"It was trained on {source} ({config.tokenizer.kind} tokenizer, vocabulary {result.data['vocab_size']:,}) "
+        f"for {config.train.steps:,} steps of {config.tokens_per_step:,} tokens, with {OPTIMISERS[optim.name]} "
+        f"({optim.schedule} schedule, warm-up of {warmup}, weight decay {optim.weight_decay:g}, {clipping}), "
+        f"in {result.precision} on {result.hardware['name']}."
+    )
+    if config.ffn.match != "none":
+        measure = "parameters" if config.ffn.match == "params" else "forward FLOPs"
+        yield f"Unless set outright, each FFN's width was matched to a plain FFN of its ratio on {measure}."
+
+
+def _changes(arm: Outcome, base: Outcome) -> str:
+    ours, theirs = decisive(arm.config), decisive(base.config)
+    if (
+        arm.config.data != base.config.data
+        and arm.example.result.data["fingerprint"] != base.example.result.data["fingerprint"]
+    ):
+        ours["data"] = Path(arm.config.data.path).name if arm.config.data.path else arm.config.data.hub
+    told = {"seed": ours["seed"], "optim.lr": ours["optim.lr"], "ffn.name": arm.label}
+    return ", ".join(
+        f"{key}={value}" for key, value in ours.items() if value != theirs.get(key) and value != told.get(key)
+    )
+
+
+def _arms(study: Comparison) -> Iterator[str]:
+    for base in study.baselines.values():
+        if changes := _changes(base, study.baseline):
+            yield f"The cell {base.cell} differs by {changes}."
+    for label, arms in study.by_label.items():
+        if changes := _changes(arms[0], study.baselines[arms[0].cell]):
+            yield f"{label} differs by {changes}."
+        if own := arms[0].treatment.own_init:
+            yield f"In {label}, {', '.join(own)} then applied its own initialisation."
+        if split := next((arm.treatment for arm in arms if arm.treatment.muon and arm.treatment.adamw), None):
+            yield f"In the FFN of {label}, Muon got {split.muon}, and AdamW {split.adamw}."
+
+
+def _tuning(study: Comparison) -> Iterator[str]:
+    if untuned := study.untuned:
+        fixed = ", ".join(f"{arm.name} ({arm.config.optim.lr:g})" for arm in untuned)
+        yield f"The learning rate was fixed, not tuned, for {fixed}."
+    if carried := study.record.carried_lr:
+        yield f"The learning rate of the rung below was carried over, not tuned, for {', '.join(carried)}."
+    if lrs := study.lrs_tried:
+        whose = "Each other arm's" if untuned or carried else "Each arm's"
+        yield (
+            f"{whose} learning rate was chosen on validation loss, with one seed, by the same search "
+            f"({lrs[0]:g} to {lrs[-1]:g} were tried), and the arms were then trained on fresh seeds."
+        )
+
+
+def _statistics(study: Comparison) -> Iterator[str]:
+    result, record = study.baseline.example.result, study.record
+    seeds = {trial.seed for arm in study.arms for trial in arm.stage("confirm")}
+    family = f"{len(study.by_label) - 1} comparisons" + (" in each cell" if len(study.baselines) > 1 else "")
+    yield (
+        f"For each of the {len(seeds)} seeds, arms of the same shape shared their batches and their initial weights "
+        f"outside the FFN. Differences in {study.loss_name} (nats per token, on "
+        f"{result.data['eval_tokens'][study.split]:,} fixed tokens) are paired by seed. Their 95% t intervals use a "
+        f"variance moderated by that of the other arms, and hold simultaneously over the {family} (Sidak's "
+        "correction). An arm is better or worse if its interval excludes zero."
+    )
+    if record.margin:
+        yield f"It is equivalent if its interval lies within {record.margin:g} of zero."
+    if len(record.looks) > 1:
+        yield (
+            f"Verdicts were drawn after {', '.join(map(str, record.looks))} seeds, and an arm stopped at its first. "
+            f"The looks before the last shared {EARLY_SHARE:.0%} of the error rate."
+        )
+    if record.ladder:
+        yield (
+            "A multiplier is the training compute at which a power law, fitted to the baseline's losses, reaches the "
+            "arm's loss, over the arm's own compute. Its interval carries the uncertainty of the gap and of that fit."
+        )
+    yield f"Software: mini-transformer {result.versions['mini_transformer']} and PyTorch {result.versions['torch']}."

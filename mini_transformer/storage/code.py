@@ -1,0 +1,80 @@
+"""A fixed copy of a user's code, and whether this user has agreed to run it."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from mini_transformer.config.schema import Settings
+from mini_transformer.errors import InputError, first_line
+from mini_transformer.storage.files import write_atomic, writing
+
+CODE_FOLDER = "ffn_code"
+
+
+@dataclass
+class Code:
+    digest: str  # changes with anything that could change a result
+    module: str | None  # the ffn.module that it came from; None for classes taken from a running program
+    entry: str  # the file that gives the variants
+    places: dict[str, str]  # where each source file was
+    values: dict[str, str]  # a digest of each plain value that the files left at module level
+    files: dict[str, bytes]  # by the path that imports find them at
+    names: list[str] = field(default_factory=list)  # the variants that `module` registers
+
+    @property
+    def manifest(self) -> Settings:
+        return {key: value for key, value in vars(self).items() if key != "files"} | {"files": list(self.files)}
+
+    def write(self, run: Path) -> None:
+        for name, content in self.files.items():
+            path = run / CODE_FOLDER / name
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomic(path, content)
+
+    @classmethod
+    def read(cls, run: Path, manifest: Settings) -> "Code":
+        try:
+            if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest["files"]):
+                raise OSError("it names a file outside the folder")
+            files = {name: (run / CODE_FOLDER / name).read_bytes() for name in manifest["files"]}
+            return replace(cls(**manifest), files=files)
+        except (OSError, KeyError, TypeError) as error:
+            raise InputError(f"The copy of the variant's code in {run} is damaged: {first_line(error)}.") from None
+
+    @property
+    def seal(self) -> str:
+        """Of the exact bytes, and of the places that they would import from."""
+        contents = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+        return hashlib.sha256(json.dumps([self.entry, self.places, contents], sort_keys=True).encode()).hexdigest()
+
+    @property
+    def _mark(self) -> Path:
+        state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+        return state / "mini-transformer" / "own-code" / self.seal
+
+    def mark_as_own(self) -> None:
+        """The user has trained with this code. The mark is kept in their home, where no run folder can bring one."""
+        with suppress(OSError):  # without it, the run opens with --trust-code
+            self._mark.parent.mkdir(parents=True, exist_ok=True)
+            self._mark.touch()
+
+    def require_own(self, run: Path, where: Path) -> None:
+        if not self._mark.exists():
+            raise InputError(
+                f"Opening {run} would run code that you have not trained with on this machine. "
+                f"Read {where}, and if you trust it add --trust-code (in Python, trust_code=True)."
+            )
+
+
+def came_with(run: Path, file: Path) -> bool:
+    """For a run that only names its variant's file: whether that file may be the sender's, and not the user's."""
+    home = run.resolve()
+    if (home.parent.parent / "study.json").exists():
+        home = home.parent.parent
+    if not file.is_absolute() or file.is_relative_to("/proc") or file.resolve().is_relative_to(home):
+        return True
+    return hasattr(os, "getuid") and file.stat().st_uid not in (0, os.getuid())

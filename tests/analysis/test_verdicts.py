@@ -1,0 +1,147 @@
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import simulated_studies as simulated
+from helpers import ROOT, rows
+from mini_transformer import InputError, compare
+from mini_transformer.analysis.verdicts import detectable_shift, holm, judge, look_counts, lr_sensitivity
+
+COUNTS = [300, pytest.param(10_000, marks=pytest.mark.slow)]
+
+
+def slack(rate, count):
+    """A target, with room for the luck of a short simulation."""
+    return rate + (2 * math.sqrt(rate * (1 - rate) / count) if count < 10_000 else 0)
+
+
+def test_two_arms_get_scipys_paired_test():
+    base, arm = np.random.default_rng(0).normal(4, 0.01, (2, 5))
+    found, expected = compare({"base": base, "a": arm - 0.05}, "base")["a"], stats.ttest_rel(arm - 0.05, base)
+    for figures in (found.p, found.low, found.high), (found.p_holm, found.ci_low, found.ci_high):
+        assert figures == pytest.approx((expected.pvalue, *expected.confidence_interval()))
+    assert found.verdict == "better" and compare({"base": base, "a": arm - 0.05}, "a")["base"].verdict == "worse"
+
+
+@pytest.mark.parametrize(("arms", "seeds", "borrowed"), [(3, 3, 2), (3, 5, 4), (6, 3, 4), (6, 5, 6)])
+def test_many_arms_agree_with_a_regression(arms, seeds, borrowed):
+    """The other arms' noise is what is left of a two-way analysis of variance without the comparison's own part."""
+    table = np.random.default_rng(1).normal(4, 0.01, (arms, seeds)) + 0.01 * np.arange(arms)[:, None]
+    design = np.hstack([np.kron(np.eye(arms), np.ones((seeds, 1))), np.kron(np.ones((arms, 1)), np.eye(seeds))])
+    squares = ((table.ravel() - design @ np.linalg.lstsq(design, table.ravel())[0]) ** 2).sum()
+    for arm, found in compare(dict(enumerate(table)), 0).items():
+        gaps = table[arm] - table[0]
+        own = (seeds - 1) * gaps.var(ddof=1)
+        others = (2 * squares - own) / ((arms - 2) * (seeds - 1))
+        df = seeds - 1 + borrowed
+        t = stats.t(df, gaps.mean(), math.sqrt((own + borrowed * others) / df / seeds))
+        assert (found.low, found.high) == pytest.approx(t.interval(0.95 ** (1 / (arms - 1))))
+        assert found.p == pytest.approx(1 - (1 - 2 * min(t.cdf(0), t.sf(0))) ** (arms - 1))
+
+
+def test_the_published_shazeer_runs_get_their_verdicts():
+    losses = {}
+    for row in rows(ROOT / "docs" / "results" / "shazeer2020" / "runs.csv"):
+        losses.setdefault(row["variant"], []).extend([float(row["test_loss"])] if row["stage"] == "confirm" else [])
+    assert [arm for arm, found in compare(losses, "relu").items() if found.verdict == "better"] == [
+        "gelu",
+        "geglu",
+        "swiglu",
+    ]
+
+
+def test_an_interval_excludes_zero_exactly_when_there_is_a_verdict():
+    for table in simulated.studies(60, [0, 1, 2, -2, 3], 12):
+        for found in *compare(table, 0).values(), *simulated.stop_early(table)[0].values():
+            assert (found.verdict != "inconclusive") == (found.low * found.high > 0) == (found.p < 0.05)
+
+
+@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize(("arms", "seeds"), [(3, 3), (3, 5), (10, 3), (10, 5)])
+def test_false_verdicts(arms, seeds, count):
+    assert simulated.false_verdicts(count, arms, seeds) <= slack(0.055, count)
+    assert max(simulated.false_verdicts(count, arms, seeds, noisy) for noisy in (0, 1)) <= slack(0.1, count)
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_power_with_and_without_a_wild_arm(count):
+    assert min(simulated.power(count), simulated.power(count, wild=True)) >= 0.8
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_stopping_early(count):
+    assert max(simulated.false_when_stopping(count, arms) for arms in (2, 4)) <= slack(0.055, count)
+    assert simulated.false_equivalents(count, 2) <= slack(0.055, count)
+    saved, power, full_power = simulated.cost_of_stopping(count, 4)
+    assert saved >= 0.2 and power >= full_power - 0.05
+
+
+def test_an_arm_keeps_the_figures_of_the_look_that_decided_it():
+    assert look_counts(3, 12) == [3, 4, 6, 9, 12] and look_counts(5, None) == look_counts(5, 5) == [5]
+    table = {"base": dict(enumerate([0, 0, 0, 0, 0])), "a": dict(enumerate([1, 1.001, 0.999, -9, 9]))}
+    found = judge(table, "base", None, [3, 5])["a"]
+    assert (found.verdict, found.pairs, found.level) == ("worse", 3, pytest.approx(0.01))
+
+
+def test_a_margin():
+    losses = {"base": [4, 4, 4, 4], "near": [4.001, 3.999, 4.002, 4], "wide": [4.1, 3.9, 4.2, 3.8]}
+    assert (
+        compare(losses, "base", margin=0.01)["wide"].verdict
+        == compare(losses, "base")["near"].verdict
+        == "inconclusive"
+    )
+    assert compare({arm: losses[arm] for arm in ("base", "near")}, "base", margin=0.01)["near"].verdict == "equivalent"
+
+
+@pytest.mark.parametrize("diverged", [None, math.nan, math.inf])
+def test_twins_one_seed_and_survivors(diverged):
+    base = [4.0, 4.1, 4.2, 4.3]
+    arms = {"twin": base, "one": [1.0], "lucky": [3.0, 3.101, 3.2, diverged], "bad": [5.0, 5.101, 5.2, diverged]}
+    found = compare({"base": base} | arms, "base")
+    assert [d.verdict for d in found.values()] == ["inconclusive", "no verdict", "inconclusive", "worse"]
+    assert found["lucky"].high == math.inf
+    assert compare({"base": base, "a": [4.0, 4.1001, 4.2, diverged]}, "base", margin=1)["a"].verdict == "inconclusive"
+
+
+def test_twins_lend_no_certainty():
+    base, arm = np.random.default_rng(0).normal(4, 0.01, (2, 5))
+    assert compare({"base": base, "a": arm, "b": base, "c": arm}, "base")["a"].df == 4
+
+
+@pytest.mark.parametrize(
+    ("losses", "said"), [({"a": [1]}, "Unknown baseline"), ({"base": [1], "a": "12"}, "list of numbers")]
+)
+def test_bad_input(losses, said):
+    with pytest.raises(InputError, match=said):
+        compare(losses, "base")
+
+
+def test_compare_needs_no_torch():
+    code = (
+        "import sys, mini_transformer as m; m.compare({'a': [1, 2], 'b': [2, 4]}, 'a'); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_holm():
+    assert holm([0.01, 0.04, 0.03, 0.005, 0.6]) == pytest.approx([0.04, 0.09, 0.09, 0.025, 0.6])
+
+
+def test_published_detectable_effects():
+    effects = [detectable_shift(n - 1, 0.05) / math.sqrt(n) for n in (3, 4, 5, 8)]
+    assert effects == pytest.approx([3.26, 2.13, 1.68, 1.16], abs=0.006)
+
+
+def test_the_seeds_needed_give_80_percent_power():
+    gaps = np.array([0.02, -0.01, 0.015, 0.0, 0.01])
+    needed = compare({"base": [0.0] * 5, "a": gaps}, "base")["a"].seeds_needed
+    trials = np.random.default_rng(0).normal(gaps.mean(), gaps.std(ddof=1), (4000, needed))
+    assert np.mean(stats.ttest_1samp(trials, 0, axis=1).pvalue < 0.05) == pytest.approx(0.81, abs=0.03)
+
+
+def test_lr_sensitivity_caps_a_loss_at_the_untrained_models():
+    assert lr_sensitivity([3.0, 4.0, 9.0, None], 6.0) == (0 + 1 + 3 + 3) / 4

@@ -1,0 +1,206 @@
+"""A result belongs to the code and settings that it names."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from helpers import run, tokens
+from mini_transformer import InputError, PlainFFN, load_config, load_run, register_ffn
+from mini_transformer.config.formats import MEANT
+from mini_transformer.config.schema import Config
+from mini_transformer.config.typed import schema_defaults
+from mini_transformer.model.revisions import REVISIONS
+from mini_transformer.model.variants import find_variants
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.identity import Identity, run_name
+
+FILES = {
+    "mine/own.py": """import functools, importlib, json, os, pathlib
+import torch, torch.nn.functional as F
+from mini_transformer import PlainFFN, register_ffn
+from helper import shift
+from .near import NEAR
+import package.inner
+
+ACT, SETTINGS, TENSOR = F.mish, {"gain": 1.0}, torch.tensor(1.25)
+LEAKY = functools.partial(F.leaky_relu, negative_slope=0.1)
+READ = json.loads(pathlib.Path(__file__).with_name("data.json").read_text())["value"]
+FROM_ENV = float(os.environ.get("OWN_GAIN", 1))
+dynamic = importlib.import_module("dyn" + "amic")
+
+@register_ffn("own")
+class Own(PlainFFN):
+    def activation(self, x, power=1):
+        import lazy
+        gain = SETTINGS["gain"] * TENSOR * READ * FROM_ENV * NEAR * package.inner.one() * dynamic.one() * lazy.one()
+        return gain * LEAKY(ACT(shift(x))) ** power
+""",
+    "mine/helper.py": "from deeper import STEP\ndef shift(x): return x + STEP()",
+    "mine/deeper.py": "def STEP(): return 0.5",
+    "mine/near.py": "NEAR = 1",
+    "mine/package/__init__.py": "",
+    **dict.fromkeys(("mine/package/inner.py", "mine/dynamic.py", "mine/lazy.py"), "def one(): return 1"),
+    "mine/data.json": '{"value": 1}',
+}
+OWN = "ffn=own", "ffn.module=mine/own.py", "train.steps=2"
+
+
+@pytest.fixture
+def project():
+    for name, text in FILES.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+
+
+def edit(name, old, new):
+    assert old in Path(name).read_text()
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        *(("own.py", *change) for change in [("F.mish", "F.relu"), ('"gain": 1.0', '"gain": 2.0'), ("1.25", "1.75")]),
+        *(("own.py", *change) for change in [("=0.1", "=0.9"), ("power=1", "power=2")]),
+        *((name, "1", "2") for name in ("near.py", "package/inner.py", "dynamic.py", "lazy.py", "data.json")),
+        ("helper.py", "+", "-"),
+        ("deeper.py", "0.5", "0.7"),
+    ],
+)
+def test_every_edit_gives_a_new_run(make, project, file, old, new):
+    before = run(make(*OWN))
+    edit(f"mine/{file}", old, new)
+    after = run(make(*OWN))
+    assert after.path != before.path and after.result.val_loss != before.result.val_loss
+
+
+def test_the_environment_counts_and_the_files_place_does_not(make, project, monkeypatch):
+    digest = find_variants(make(*OWN)).code.digest
+    shutil.copytree("mine", "moved")
+    sys.path.remove(str(Path("mine").absolute()))
+    Path("moved/own.py").rename("moved/my ffn.v2.py")
+    assert find_variants(make(*OWN, "ffn.module=moved/my ffn.v2.py")).code.digest == digest
+    monkeypatch.setenv("OWN_GAIN", "2")
+    assert find_variants(make(*OWN)).code.digest != digest
+
+
+def test_a_run_loads_with_the_code_that_it_had(make, project):
+    path, x = run(make(*OWN)).path, tokens(1, 8)
+    logits = load_run(path).model(x)
+    edit("mine/own.py", "F.mish", "F.relu")
+    edit("mine/lazy.py", "1", "2")
+    run(make(*OWN))
+    for file in Path("mine").rglob("*.py"):
+        file.unlink()
+    shutil.move(path, "elsewhere")
+    assert torch.equal(load_run("elsewhere").model(x), logits)
+    again = run(load_config(["experiment=elsewhere/config.yaml"]))
+    assert again.path == path and again.result.val_loss == RunFolder("elsewhere").result.val_loss
+    edit("mine/data.json", "1", "2")
+    with pytest.raises(InputError, match="gives READ another value"):
+        _ = load_run("elsewhere").model
+
+
+CELL = """
+import torch.nn.functional as F
+from mini_transformer import PlainFFN, register_ffn
+ACT, SETTINGS = F.mish, {"gain": 1.0}
+
+@register_ffn("typed")
+class Typed(PlainFFN):
+    def activation(self, x):
+        return SETTINGS["gain"] * ACT(x)
+"""
+
+
+def test_a_class_typed_in_a_notebook(make):
+    def train_typed(cell=None):
+        if cell:
+            exec(compile(CELL, cell, "exec"), names)
+        return run(make("ffn=typed", "train.steps=2")).path
+
+    names, x = {"__name__": "__main__"}, tokens(1, 8)
+    first = train_typed("<cell 1>")
+    logits = load_run(first).model(x)
+    assert train_typed("<cell 7>") == first
+    names["SETTINGS"]["gain"] = 2.0
+    second = train_typed()
+    assert torch.equal(load_run(first).model(x), logits)
+    names["ACT"] = F.relu  # which loading the old run must not have cut off from the class
+    assert len({first, second, train_typed()}) == 3
+
+
+def test_a_class_that_cannot_be_copied_is_never_reused(make, capsys):
+    stream = (n for n in range(3))
+    register_ffn("odd")(type("Odd", (PlainFFN,), {"activation": lambda self, x: stream and x, "__module__": __name__}))
+    assert run(make("ffn=odd", "train.steps=1")).path != run(make("ffn=odd", "train.steps=1")).path
+    assert "never reused" in capsys.readouterr().out
+
+
+def test_a_built_in_follows_its_revision_and_not_its_source(make, monkeypatch):
+    first = run(make("train.steps=1"))
+    assert (first.about["variant"], first.about["revisions"]) == (None, {})
+    monkeypatch.setitem(REVISIONS, "relu", 2)
+    assert run(make("train.steps=1")).path == first.path
+    for name in "gelu", "training":
+        monkeypatch.setitem(REVISIONS, name, 2)
+        assert run(make("train.steps=1")).path != first.path
+        with pytest.raises(InputError, match="revision of the built-in maths"):
+            run(make("train.steps=1", f"run_dir={first.path}"))
+
+
+def test_names_are_pinned():
+    """If this fails, stored runs have been renamed: see config/formats.py."""
+    identity = Identity("tokens", "tokenizer", None)
+    settings = (
+        ["train.eval_by_context=false"],
+        ["ffn=swiglu", "optim=nanogpt", "arch=gpt2", "train.eval_by_context=false"],
+    )
+    assert [run_name(load_config(overrides), identity) for overrides in settings] == [
+        "gelu-4x128-lr0.01-s0-a6f89ec5",
+        "swiglu-4x128-lr0.001-s0-a60902c0",
+    ]
+
+
+def test_every_key_with_a_default_has_a_stored_meaning():
+    with_default = {key for key, value in schema_defaults(Config).items() if value != "???"} - {"ffn.options"}
+    assert set(MEANT[1]) == with_default
+
+
+def test_a_changed_default_renames_no_run_and_reuses_no_stale_one(make, monkeypatch):
+    old = run(make("train.steps=2"))
+    monkeypatch.setitem(schema_defaults(Config), "optim.clip", 0.1)
+    config = make("train.steps=2")
+    assert run_name(old.config, old.identity) == old.path.name
+    config.optim.clip = 0.1
+    assert run(config).path != old.path
+
+
+def test_whether_a_run_has_diverged_does_not_depend_on_diagnostics(make):
+    unstable = "arch=gpt2 optim=adamw optim.clip=0 optim.warmup=120 optim.lr=3 train.steps=120 train.eval_every=0"
+    on, off = (run(make(*unstable.split(), f"train.diagnostics={b}", f"run_dir={b}")) for b in (True, False))
+    assert on.result.status == off.result.status == "diverged"
+    assert on.events[-1]["reason"] == "the loss stays far above its best" and off.events == on.events[-1:]
+
+
+def test_init_from(make, text_file, cli, tiny):
+    first = run(make("tokenizer=char", "train.steps=40", "run_dir=first"))
+    Path("other.txt").write_text(text_file.read_text().replace("queen", "cat")[:9000])
+    more = run(make("init_from=first", "data.path=other.txt"))
+    assert more.metrics[0]["loss"] < first.metrics[-1]["loss"] + 0.5 < first.metrics[0]["loss"]
+    assert more.result.data["tokenizer"] == first.result.data["tokenizer"] and more.config.tokenizer.kind == "char"
+    run(make("tokenizer=char", "seed=1", "run_dir=first", "overwrite=true"))
+    assert run(make("init_from=first", "data.path=other.txt")).path != more.path
+    Path("foreign.txt").write_text("é" * 900)
+    refusals = {
+        "ffn.ratio=2": "ffn.up.weight is (128, 32) there",
+        "model.n_layers=1": "absent here",
+        "model.n_heads=4": "n_heads",
+    }
+    for change, said in (refusals | {"data.path=foreign.txt": "é", "init_from=nowhere": "not a run folder"}).items():
+        status, _, error = cli("train", *tiny, "init_from=first", change)
+        assert status == 2 and said in error

@@ -1,0 +1,55 @@
+"""What earlier releases stored. Never regenerate tests/stored: it stands for what users have."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from helpers import STORED, rows, run
+from mini_transformer import load_config, load_run, load_study
+
+SHAPE = "model.d_model=8 model.n_layers=1 model.n_heads=2 model.context=8 tokenizer=char data.path=text.txt"
+COMMON = [*SHAPE.split(), "train.batch_size=4", "device=cpu", "precision=fp32"]
+STUDY = ["study.variants=[relu,swiglu]", "study.lrs=0.01", "study.seeds=2", "train.steps=4", "study.workers=1", *COMMON]
+
+
+@pytest.fixture
+def project():
+    """A working folder as c4efb60 left it: a study, and three runs stopped at step 6 of 12."""
+    shutil.copytree(STORED / "format-1" / "project", ".", dirs_exist_ok=True)
+    shutil.copy(STORED / "format-1" / "text.txt", ".")
+
+
+@pytest.mark.parametrize(("name", "loss"), [("stacked", 2.614162), ("mishglu", 2.624047)])
+def test_a_users_variant_resumes_to_the_loss_that_it_would_have_had(project, name, loss, capsys):
+    (stopped,) = Path("runs").glob(f"{name}-*")
+    config = load_config([*COMMON, "train.steps=12", f"ffn={name}", "ffn.module=own_ffn"])
+    folder = run(config)
+    assert folder.path == stopped and folder.result.test_loss == pytest.approx(loss, abs=1e-4)
+    assert load_run(stopped).model and "seems to have changed" not in capsys.readouterr().out
+    assert run(config).path != stopped  # that format cannot vouch for the code of a run that has ended
+
+
+def test_old_weights_do_not_meet_new_code_in_silence(project, cli):
+    Path("own_ffn.py").write_text(Path("own_ffn.py").read_text().replace("F.mish", "F.relu"))
+    status, out, _ = cli("sample", *Path("runs").glob("mishglu-*"), "--tokens=1")
+    assert status == 0 and "seems to have changed" in out
+
+
+def test_one_expert_a_token_keeps_its_old_maths_and_is_not_taken_for_the_new(project):
+    (stopped,) = Path("runs").glob("moe-*")
+    assert run(load_config([*COMMON, "train.steps=12", "ffn=moe", "ffn.top_k=1"])).path != stopped
+    folder = run(load_config([f"experiment={stopped}/config.yaml"]))
+    assert folder.path == stopped and folder.result.test_loss == pytest.approx(2.612860, abs=1e-4)
+
+
+def test_repeating_a_study_trains_nothing_and_a_new_arm_is_scored_alike(project, cli):
+    folder = Path("studies/study-d28447c8")
+    before = rows(folder / "runs.csv"), rows(folder / "results.csv")
+    status, out, _ = cli("study", *STUDY)
+    assert status == 0 and "validation loss" not in out and list(Path("studies").iterdir()) == [folder]
+    assert rows(folder / "runs.csv") == before[0]
+    for old, new in zip(before[1], rows(folder / "results.csv"), strict=True):
+        assert all(new[key] == old[key] or float(new[key]) == pytest.approx(float(old[key])) for key in old)
+    assert cli("study", *STUDY, "study.variants=[relu,swiglu,gelu]")[0] == 0
+    assert [arm.config.train.eval_by_context for arm in load_study(folder).arms] == [True] * 3
