@@ -1,10 +1,21 @@
-# Which preset each group starts from. Keys that no preset sets have their defaults in mini_transformer/config.py.
-# `ffn=NAME` needs no file here: it takes any registered variant.
+# The Hydra app. `schema` has every key, with the defaults of mini_transformer/config/schema.py.
 defaults:
-  - model: tiny
-  - arch: modern
-  - data: python
-  - tokenizer: bpe
-  - optim: muon
-  - experiment: null
+  - schema
+  - presets
   - _self_
+  - override hydra/job_logging: none
+
+# The run folder is the record, so Hydra keeps none for a single run.
+hydra:
+  run: {dir: .}
+  sweep: {subdir: .}
+  output_subdir: null
+  hydra_logging:
+    root: {level: WARNING}
+    loggers:
+      hydra_plugins: {level: INFO}
+  help:
+    app_name: mini-transformer
+    header: |
+      Is this feed-forward design really better? Give overrides such as ffn=swiglu train.steps=1e3.
+      -m sweeps, --cfg job prints the config, --config-dir adds presets, and --trust-code lets a run folder's code run.

@@ -1,79 +1,84 @@
 """The commands. Each imports what it needs when it runs, so that a typo is reported before torch has loaded."""
 
 import argparse
+import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mini_transformer import __version__
-from mini_transformer.config.compose import build, load_config, sweep
-from mini_transformer.console import console, say, warn
+from mini_transformer.config.app import Done, run_app
+from mini_transformer.config.schema import Config
+from mini_transformer.console import refuse, say, warn
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted
+from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import to_json
 
 Args = argparse.Namespace
 
 
-def train(args: Args) -> int:
+def train(argv: list[str]) -> int:
     """Train one run; with -m, every combination of the swept values."""
-    jobs = sweep(args.overrides, args.multirun)
-    configs = [build(job, args.config_dir) for job in jobs]
-    from mini_transformer.model.variants import find_variants
-    from mini_transformer.training import run
+    modules: dict[str, Code] = {}  # so that saving a file midway changes no job of a sweep
 
-    if len(jobs) == 1:
-        return DIVERGED * (run.train(configs[0]).status == "diverged")
-    modules: dict[str, Any] = {}
-    fixed = [find_variants(config, modules) for config in configs]  # so that saving a file midway changes no job
-    outcomes = []
-    for number, (job, config, variants) in enumerate(zip(jobs, configs, fixed), 1):
-        label = " ".join(f"{key}={value}" for key, value in job.items() if any(o[key] != value for o in jobs))
-        say(f"\nJob {number} of {len(jobs)}: {label}", "bold")
-        parent, config.run_dir = config.run_dir or run.RUNS, None  # the jobs get a folder each inside run_dir
-        try:
-            result = run.train(config, parent=parent, variants=variants)
-            finished = result.status == "finished"
-            outcomes.append((DIVERGED * (not finished), label, f"{result.val_loss:.4f}" if finished else "diverged"))
-        except InputError as error:
-            outcomes.append((_refuse(error), label, "refused"))
-    say("\nValidation losses:\n" + "\n".join(f"  {outcome:>8}  {label}" for _, label, outcome in outcomes))
-    return min((status for status, _, _ in outcomes if status), default=0)
+    def job(config: Config, shares_run_dir: bool) -> Done:
+        from mini_transformer.model.variants import find_variants
+        from mini_transformer.training import run
+
+        parent = run.RUNS
+        if shares_run_dir and config.run_dir:  # the jobs get a folder each inside it
+            parent, config.run_dir = os.path.expanduser(config.run_dir), None
+        loss = run.train(config, parent=parent, variants=find_variants(config, modules)).val_loss
+        return Done(DIVERGED) if loss is None else Done(0, loss)
+
+    return run_app(job, argv)
 
 
-def params(args: Args) -> int:
-    """Show the parameters and FLOPs of a config, without data or training."""
-    config = load_config(args.overrides, args.config_dir)
-    from mini_transformer.data.tokenizer import planned_vocab_size
-    from mini_transformer.model.accounting import role_notes, show_roles, show_sizes, sizes_of, sketch
+def params(argv: list[str]) -> int:
+    """Show the parameters, their roles and the FLOPs of a config, without data or training."""
 
-    vocab_size = planned_vocab_size(config.tokenizer)
-    model = sketch(config, vocab_size)
-    show_roles(model)
-    show_sizes(config, sizes_of(model))
-    for note in role_notes(model):
-        warn(note)
-    say(f"Counted with a vocabulary of {vocab_size:,}.")
-    return 0
+    def job(config: Config, _: bool) -> Done:
+        from mini_transformer.data.tokenizer import planned_vocab_size
+        from mini_transformer.model.accounting import role_notes, show_roles, show_sizes, sizes_of, sketch
+
+        model = sketch(config, planned_vocab_size(config.tokenizer))
+        show_roles(model)
+        show_sizes(config, sizes_of(model))
+        for note in role_notes(model):
+            warn(note)
+        say(f"Counted with a vocabulary of {model.tokens.num_embeddings:,}.")
+        return Done(0)
+
+    return run_app(job, argv)
 
 
-def prepare(args: Args) -> int:
+def prepare(argv: list[str]) -> int:
     """Fill the token cache, for compute nodes without a network."""
-    config = load_config(args.overrides, args.config_dir)
-    from mini_transformer.data import cache
 
-    corpus = cache.prepare(config)
-    corpus.require(config.model.context)
-    say(f"Cached in {corpus.path}")
-    return 0
+    def job(config: Config, _: bool) -> Done:
+        from mini_transformer.data import cache
+
+        corpus = cache.prepare(config)
+        corpus.require(config.model.context)
+        say(f"Cached in {corpus.path}")
+        return Done(0)
+
+    return run_app(job, argv)
+
+
+HYDRA_APPS = {command.__name__: command for command in (train, params, prepare)}
 
 
 def study(args: Args) -> int:
     """Run an ablation: tune each arm, confirm on fresh seeds, and write the report."""
     from mini_transformer.api import run_study
 
-    run_study([*args.overrides, "study.dry_run=true"] if args.dry_run else args.overrides, args.config_dir)
+    flags = {"study.dry_run=true": args.dry_run, "trust_code=true": args.trust_code}
+    run_study([*args.overrides, *filter(flags.get, flags)], args.config_dir)
     return 0
 
 
@@ -86,21 +91,26 @@ def report(args: Args) -> int:
 
 
 def diagnose(args: Args) -> int:
-    """Find the spikes and plateaus of a run, or of any CSV of losses."""
+    """Find the spikes and plateaus of a run, or of any trainer's log."""
     from mini_transformer.diagnostics.curves import read_curve
     from mini_transformer.diagnostics.monitor import describe
 
-    rows, events = read_curve(args.source, args.step_column, args.loss_column, args.lr_column)
+    curve = read_curve(args.source, args.step_column, args.loss_column, args.lr_column)
+    remark = partial(print, file=sys.stderr if args.json else sys.stdout)
+    remark("\n".join(curve.notes))
     if args.json:
-        print(to_json(events, 2))
+        print(to_json(curve.events, 2))
     else:
-        say("\n".join([*map(describe, events), f"Rows: {len(rows):,}. Events: {len(events)}."]))
+        say("\n".join([*map(describe, curve.events), f"Rows: {len(curve.steps):,}. Events: {len(curve.events)}."]))
     if args.plot or not args.json:
         from mini_transformer.diagnostics.plots import draw_curve
 
-        path = args.plot or Path(f"{args.source.resolve().name}.diagnosis.png")
-        draw_curve(rows, events, path)
-        print(f"Plot: {path}", file=sys.stderr if args.json else sys.stdout)
+        path = args.plot or Path()
+        path = path / f"{args.source.resolve().name}.diagnosis.png" if path.is_dir() else path
+        if path.resolve() == args.source.resolve():
+            raise InputError(f"--plot {path} would replace the log itself. Give another name.")
+        draw_curve(curve, path)
+        remark(f"Plot: {path}")
     return 0
 
 
@@ -135,24 +145,19 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     main.add_argument("--version", action="version", version=__version__)
     commands = main.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(command: Callable[[Args], int], overrides: bool = False) -> argparse.ArgumentParser:
+    def add(command: Callable[[Any], int]) -> argparse.ArgumentParser:
         parser = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         parser.set_defaults(command=command)
-        if overrides:
-            parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as ffn=swiglu train.steps=1e3")
-            parser.add_argument(
-                "--config-dir", "-cd", type=lambda t: str(_path(t)), help="a folder of your own presets"
-            )
-        if overrides or command in (sample, export):
+        if command in (study, sample, export):
             parser.add_argument("--trust-code", action="store_true", help="let a run folder's own code run")
         return parser
 
-    add(train, overrides=True).add_argument("-m", "--multirun", action="store_true", help="such as -m ffn=relu,swiglu")
-    add(params, overrides=True)
-    add(prepare, overrides=True)
-    add(study, overrides=True).add_argument(
-        "--dry-run", action="store_true", help="show the plan and estimate its time"
-    )
+    for app in HYDRA_APPS.values():
+        add(app)
+    parser = add(study)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as study=quick train.steps=1e3")
+    parser.add_argument("--config-dir", "-cd", type=os.path.expanduser, help="a folder of your own presets")
+    parser.add_argument("--dry-run", action="store_true", help="show the plan and estimate its time")
     parser = add(report)
     parser.add_argument("folders", nargs="+", type=_path, metavar="DIR")
     parser.add_argument("--out", type=_path, help="default: the study's folder, or ./report")
@@ -176,23 +181,23 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     return main, commands.choices
 
 
-def _refuse(error: InputError) -> int:
-    if not console.quiet:  # under torchrun, the first process speaks for all
-        print(f"Error: {error}", file=sys.stderr)
-    return BAD_INPUT
+def _run(argv: list[str]) -> int:
+    command, rest = (argv[0], argv[1:]) if argv else ("", [])
+    if command in ("-sc", "--shell-completion"):  # the shell asks the program, and Hydra knows no command words
+        os.environ["COMP_LINE"] = re.sub(r"^(\S+) +[a-z]+ ", r"\1 ", os.environ.get("COMP_LINE", ""))
+        return train(argv)
+    if command in HYDRA_APPS:
+        return HYDRA_APPS[command](rest)
+    parser, commands = _parsers()
+    args = commands[command].parse_intermixed_args(rest) if command in commands else parser.parse_args(argv)
+    return args.command(args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
-    parser, commands = _parsers()
-    args = (
-        commands[argv[0]].parse_intermixed_args(argv[1:]) if argv and argv[0] in commands else parser.parse_args(argv)
-    )
-    if "overrides" in args and args.trust_code:
-        args.overrides.append("trust_code=true")
     try:
-        return args.command(args)
+        return _run(list(sys.argv[1:] if argv is None else argv))
     except InputError as error:
-        return _refuse(error)
+        refuse(error)
+        return BAD_INPUT
     except KeyboardInterrupt as stop:
         return 128 + (stop.signum if isinstance(stop, Interrupted) else signal.SIGINT)

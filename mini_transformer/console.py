@@ -1,5 +1,6 @@
 """What the user sees. Markup is off, so a name or a path is printed as it is."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+warned: list[str] = []  # so that a study's worker can pass its warnings on
 LINE_SECONDS = 10  # between progress lines when the output is not a terminal
 
 
@@ -18,6 +20,7 @@ def say(text: str, style: str | None = None) -> None:
 
 
 def warn(text: str) -> None:
+    warned.append(text)
     say(f"Warning: {text}", "yellow")
 
 
@@ -57,3 +60,8 @@ def progress(label: str, total: int | None, start: int = 0) -> Iterator[Callable
                 say(f"{label} {detail}")
 
         yield update
+
+
+def refuse(error: Exception) -> None:
+    if not console.quiet:  # under torchrun, the first process speaks for all
+        print(f"Error: {error}", file=sys.stderr)

@@ -42,7 +42,8 @@ def export_run(run: Run, out: Path) -> str:
             raise InputError(f"{out} is not empty. Choose a new folder for the export.")
     tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
     write_atomic(out / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
-    write_atomic(out / "tokenizer.json", run.tokenizer.to_str())
+    plain = json.loads(run.tokenizer.to_str()) | {"post_processor": None}  # it would add tokens that training did not
+    write_atomic(out / "tokenizer.json", json.dumps(plain))
     write_atomic(out / "tokenizer_config.json", json.dumps(tokenizer, indent=2))
     ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
     write_atomic(out / "config.json", json.dumps(settings | ids, indent=2))

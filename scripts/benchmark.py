@@ -26,6 +26,7 @@ from mini_transformer.model.gpt import GPT
 from mini_transformer.model.registry import VARIANTS
 from mini_transformer.training.hardware import DTYPES, Hardware
 from mini_transformer.training.step import Trainer
+from mini_transformer.training.warm_up import warm_up
 
 Step = Callable[[], object]
 DEFAULT = ["experiment=nanogpt_cpu", "data.path=null"]  # the tokens are random, so no text is read
@@ -36,7 +37,10 @@ def random_tokens(config: Config) -> np.ndarray:
 
 
 def our_trainer(config: Config) -> Trainer:
-    return Trainer(config, Hardware(config), random_tokens(config), GPT(config, planned_vocab_size(config.tokenizer)))
+    model = GPT(config, planned_vocab_size(config.tokenizer))
+    trainer = Trainer(config, Hardware(config), random_tokens(config), model)
+    warm_up(trainer)
+    return trainer
 
 
 def our_step(trainer: Trainer) -> Step:

@@ -11,7 +11,7 @@ from scipy.signal import lfilter
 
 from mini_transformer.diagnostics.monitor import replay
 
-ALARMS = ("spike", "plateau", "diverged")
+ALARMS = ("spike", "plateau", "rise", "diverged")
 NOISES = ("normal", "heavy tails", "hard batches", "correlated")
 FAULTS = ("sudden spike", "slow climb", "stall", "flat from 1,000")
 

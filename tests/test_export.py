@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from helpers import run, scramble, tokens
 from mini_transformer import GPT, InputError, load_run
+from mini_transformer.data.tokenizer import train_bpe
 from mini_transformer.export import convert, export_run
 
 NO_NORM = "arch.qk_norm=false"
@@ -73,3 +75,13 @@ def test_the_exported_tokenizer_and_greedy_text_match(make, cli, tokenizer, arch
 def test_the_rest_are_refused_by_name(make, overrides, named):
     with pytest.raises(InputError, match=named):
         convert(GPT(make(*overrides.split()), 257))
+
+
+def test_the_exported_tokenizer_adds_no_token_that_training_did_not(make, cli):
+    tokenizer = train_bpe([], 257)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+    )
+    tokenizer.save("with_bos.json")
+    assert cli("export", run(make("tokenizer=pretrained", "tokenizer.name=with_bos.json")).path, "out")[0] == 0
+    assert AutoTokenizer.from_pretrained("out")("cat").input_ids == tokenizer.encode("cat").ids[1:]

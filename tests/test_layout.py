@@ -15,7 +15,12 @@ from mini_transformer.study.spec import StudyConfig
 
 PACKAGE = ROOT / "mini_transformer"
 LAYERS = [
-    *(["__init__", "errors", "console"], ["config"], ["storage"], ["model", "data", "diagnostics", "analysis"]),
+    *(
+        ["__init__", "errors", "console"],
+        ["config", "reading"],
+        ["storage"],
+        ["model", "data", "diagnostics", "analysis"],
+    ),
     *(["training"], ["study", "sample", "export"], ["report"], ["api"], ["cli"], ["__main__"]),
 ]
 
@@ -37,7 +42,12 @@ def test_imports_run_one_way():
 
 @pytest.mark.parametrize(
     ("library", "homes"),
-    [("datasets", {"sources.py"}), ("hydra", {"compose.py"}), ("wandb", {"tracking.py"}), ("transformers", set())],
+    [
+        ("datasets", {"sources.py"}),
+        ("hydra", {"compose.py", "spelling.py", "app.py"}),
+        ("wandb", {"tracking.py"}),
+        ("transformers", set()),
+    ],
 )
 def test_a_library_has_one_home(library, homes):
     assert {p.name for p in PACKAGE.rglob("*.py") if library in {m.split(".")[0] for m in imports(p)}} == homes

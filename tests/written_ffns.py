@@ -224,3 +224,10 @@ class Unprobeable(GELU):
     def forward(self, x):
         assert self.training or not torch.is_grad_enabled()
         return super().forward(x)
+
+
+@register_ffn("idle")
+class Idle(GELU):
+    def __init__(self, d_model, hidden, bias):
+        super().__init__(d_model, hidden, bias)
+        self.unused = nn.Parameter(torch.ones(3))

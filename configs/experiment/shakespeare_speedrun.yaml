@@ -1,12 +1,12 @@
 # @package _global_
 # The validation loss of nanogpt_cpu, on the same characters and split, in the least time. Give the text as data.path.
 defaults:
+  - override /ffn: swiglu
   - override /model: micro
   - override /tokenizer: char
 model:
   n_layers: 2
 ffn:
-  name: swiglu
   ratio: 3
 optim:
   lr: 0.035

@@ -21,7 +21,7 @@ class Interval(NamedTuple):
 
 
 @dataclass
-class Curve:
+class PowerLaw:
     """loss = floor + a * compute ** -exponent, written so that it stays smooth where the exponent is near 0.
 
     Each field has a row for each of several fits.
@@ -42,7 +42,7 @@ class Curve:
         return np.where(np.isnan(found), np.where(place > 0, np.inf, 0.0), found)
 
 
-def fit_curve(compute: Sequence[float], losses: Sequence[float] | np.ndarray) -> Curve:
+def fit_curve(compute: Sequence[float], losses: Sequence[float] | np.ndarray) -> PowerLaw:
     """Least squares, for each row of `losses`. Two points cannot tell the exponent, and get a usual one."""
     unit, y = float(np.exp(np.log(compute).mean())), np.atleast_2d(losses)[:, None]
     exponent, reach = np.full((len(y), 1), 0.25 if len(compute) > 2 else 0.1), 0.75 if len(compute) > 2 else 0.0
@@ -54,7 +54,7 @@ def fit_curve(compute: Sequence[float], losses: Sequence[float] | np.ndarray) ->
         best = (y - slope[..., None] * centred).var(-1).argmin(1)[:, None]
         exponent, reach = np.take_along_axis(tried, best, 1), reach / 4
     level = y.mean(-1) - slope * x.mean(-1)
-    return Curve(unit, np.take_along_axis(level, best, 1), np.take_along_axis(slope, best, 1), exponent)
+    return PowerLaw(unit, np.take_along_axis(level, best, 1), np.take_along_axis(slope, best, 1), exponent)
 
 
 def _t_draws(df: float, stream: int) -> np.ndarray:

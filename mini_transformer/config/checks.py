@@ -17,6 +17,7 @@ CHOICES = {
     "optim.schedule": ("wsd", "cosine", "constant"),
     "precision": ("auto", "fp32", "bf16", "fp16"),
     "compile": ("auto", "true", "false"),
+    "train.cuda_graph": ("auto", "true", "false"),
     "wandb.mode": ("disabled", "offline", "online"),
 }
 # No number may be negative. Beyond that:

@@ -1,24 +1,32 @@
-"""From overrides and YAML to a typed Config. No Hydra or OmegaConf object travels past this file."""
+"""From settings to a typed Config, with Hydra composing the presets."""
 
-import itertools
-import os
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mini_transformer.config.formats import read_json, stored_settings
 from mini_transformer.config.schema import Config, Settings, flatten
-from mini_transformer.config.typed import GROUPS, TEXT_KEYS, finish_config, read_yaml, structure
+from mini_transformer.config.typed import (
+    GROUPS,
+    TEXT_KEYS,
+    as_text,
+    file_settings,
+    finish_config,
+    literal,
+    read_yaml,
+    schema_defaults,
+    structure,
+)
 from mini_transformer.errors import InputError, first_line, unknown
 
 _PACKAGE = Path(__file__).parents[1]
@@ -30,39 +38,41 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) ->
     return build(parse(overrides), config_dir)
 
 
-def parse(overrides: Sequence[str]) -> Settings:
-    return sweep(overrides, multirun=False)[0]
+def split(override: str) -> tuple[str, str]:
+    key, equals, text = override.lstrip("+").partition("=")
+    if not equals:
+        raise InputError(f"'{override}' is not an override. Write key=value, such as ffn=swiglu.")
+    return key, text
 
 
-def sweep(overrides: Sequence[str], multirun: bool) -> list[Settings]:
-    """The settings of each job: one job, or in a multirun every combination of the swept values."""
-    axes = {}
-    for override in overrides:
-        key, equals, text = override.lstrip("+").partition("=")
-        if not equals:
-            raise InputError(f"'{override}' is not an override. Write key=value, such as ffn=swiglu.")
-        axes[key] = _values(key, text, multirun)
-    return [dict(zip(axes, values)) for values in itertools.product(*axes.values())]
+def unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
 
-def _values(key: str, text: str, multirun: bool) -> list[Any]:
-    if key in TEXT_KEYS and text != "null":
-        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-            return [text[1:-1]]
-        swept = multirun and key != "run_dir" and not os.path.exists(os.path.expanduser(text))
-        return [*text.split(",")] if swept else [text]
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def read_value(key: str, text: str, may_sweep: bool = False) -> Override:
     try:
         override = OverridesParser.create().parse_override(f"value={text}")
     except HydraException:
         raise InputError(f"Cannot read the value in {key}={text}. If it is text, put it in quotes.") from None
-    if not override.is_sweep_override():
-        return [override.value()]
-    if not multirun or not override.is_discrete_sweep():
+    if override.is_sweep_override() and not may_sweep:
         raise InputError(f"{key}={text} is a sweep. Run `train -m` with a list of values, or give one value.")
-    return [value.text if isinstance(value, QuotedString) else value for value in override.sweep_iterator()]
+    return override
+
+
+def parse(overrides: Sequence[str]) -> Settings:
+    return {
+        key: as_text(unquoted(text)) if key in TEXT_KEYS and text != "null" else read_value(key, text).value()
+        for key, text in map(split, overrides)
+    }
 
 
 def presets(group: str, config_dir: str | None) -> dict[str, Path]:
+    if config_dir and not Path(config_dir).is_dir():
+        raise InputError(f"--config-dir {config_dir} is not a folder. Check the path.")
     folders = [Path(config_dir), CONFIGS] if config_dir else [CONFIGS]
     return {path.stem: path for folder in folders for path in sorted((folder / group).glob("*.yaml"))}
 
@@ -74,26 +84,54 @@ def layer(file: Settings, typed: Settings) -> Settings:
     return {key: value for key, value in kept.items() if key not in typed} | typed
 
 
+def is_file(experiment: object) -> bool:
+    return str(experiment).lower().endswith((".yaml", ".yml"))
+
+
 def build(settings: Settings, config_dir: str | None = None) -> Config:
-    settings = dict(settings)
-    if str(settings.get("experiment")).lower().endswith((".yaml", ".yml")):
-        settings = layer(_experiment(Path(settings.pop("experiment")).expanduser()), settings)
-    chosen = tuple((group, str(settings[group])) for group in GROUPS if settings.get(group) is not None)
-    values = deepcopy(_compose(chosen, config_dir) if config_dir else _compose_shipped(chosen))
-    for key, value in settings.items():
-        if key not in GROUPS:
-            values["ffn.name" if key == "ffn" else key] = value
+    settings, file = dict(settings), {}
+    if is_file(settings.get("experiment")):
+        file = read_experiment(settings.pop("experiment"))
+    merged = layer(file, settings)
+    chosen = tuple((group, str(merged[group])) for group in GROUPS if merged.get(group) is not None)
+    values = deepcopy(composed(chosen, config_dir))
+    for key, value in merged.items():
+        if key == "ffn":  # as with any preset, the keys that stand beside it win
+            beside = settings if key in settings else merged
+            values |= {
+                k: v for k, v in ffn_preset(str(value), config_dir).items() if k == "ffn.name" or k not in beside
+            }
+        elif key not in GROUPS:
+            values[key] = value
     return finish_config(structure(Config, values))
 
 
-def _experiment(path: Path) -> Settings:
+def read_experiment(name: str) -> Settings:
     """A run's own config.yaml repeats that run: with what its format meant, and with its copy of the variant's code."""
+    path = Path(name).expanduser()
     if path.name != "config.yaml" or not path.with_name("run.json").is_file():
-        return flatten(read_yaml(path))
+        return file_settings(read_yaml(path))
     settings = stored_settings(path.parent)
     if settings["ffn.module"] or read_json(path.with_name("run.json")).get("code"):
-        settings["ffn.module"] = str(path.parent.absolute())
+        settings["ffn.module"] = literal(str(path.parent.absolute()))
     return settings
+
+
+def ffn_preset(name: str, config_dir: str | None) -> Settings:
+    """What `ffn=NAME` changes. A variant needs no file."""
+    if name not in presets("ffn", config_dir) or name in presets("ffn", None):
+        return {"ffn.name": name}
+    values, defaults = composed((("ffn", name),), config_dir), schema_defaults(Config)
+    changed = {key: value for key, value in values.items() if key.startswith("ffn.") and value != defaults.get(key)}
+    return {"ffn.name": defaults["ffn.name"]} | changed
+
+
+def composed(chosen: tuple[tuple[str, str], ...], config_dir: str | None) -> Settings:
+    """What the chosen presets say, without the schema's defaults."""
+    for group, name in chosen:
+        if name not in presets(group, config_dir):
+            raise unknown(group, name, presets(group, config_dir))
+    return _compose(chosen, config_dir) if config_dir else _compose_shipped(chosen)
 
 
 @cache
@@ -102,15 +140,11 @@ def _compose_shipped(chosen: tuple[tuple[str, str], ...]) -> Settings:
 
 
 def _compose(chosen: tuple[tuple[str, str], ...], config_dir: str | None) -> Settings:
-    for group, name in chosen:
-        if name not in presets(group, config_dir):
-            raise unknown(group, name, presets(group, config_dir))
-    overrides = [f"{group}='{name}'" for group, name in chosen]
+    overrides = [f"{group}={quoted(name)}" for group, name in chosen]
     if config_dir:
-        folder = QuotedString(f"file://{Path(config_dir).resolve()}", Quote.single).with_quotes()
-        overrides.append(f"hydra.searchpath=[{folder}]")
+        overrides.append(f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).resolve()}')}]")
     try:
         with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-            return flatten(cast(Settings, OmegaConf.to_container(compose("config", overrides))))
+            return flatten(cast(Settings, OmegaConf.to_container(compose("presets", overrides))))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(f"Cannot compose the config: {first_line(error)}.") from None

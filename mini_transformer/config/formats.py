@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from mini_transformer.config.schema import Config, Settings, flatten
-from mini_transformer.config.typed import TEXT_KEYS, finish_config, literal, structure
+from mini_transformer.config.typed import finish_config, literal, structure
 from mini_transformer.errors import InputError, first_line
 
 FORMAT = 2
@@ -27,7 +27,7 @@ _FORMAT_1 = flatten(
         "data": {
             **{"path": None, "val_path": None, "test_path": None, "hub": None, "subset": None, "cache_dir": None},
             **{"column": "text", "lines": False, "encoding": "utf-8", "max_tokens": None},
-            **{"val_fraction": 0.05, "test_fraction": 0.05},
+            **{"val_fraction": 0.05, "test_fraction": 0.05, "read_as_format_1": True},
         },
         "tokenizer": {"vocab_size": None, "name": None},
         "optim": {
@@ -38,14 +38,17 @@ _FORMAT_1 = flatten(
         "train": {
             **{"steps": 500, "batch_size": 8, "micro_batch_size": None, "checkpoint_every": 250},
             **{"eval_every": 100, "eval_tokens": None, "eval_by_context": True},
-            **{"activation_checkpointing": False, "diagnostics": True},
+            **{"activation_checkpointing": False, "diagnostics": True, "cuda_graph": "auto", "deterministic": False},
         },
         "wandb": {"mode": "disabled", "project": "mini-transformer", "group": None},
         **{"seed": 0, "device": "auto", "precision": "auto", "compile": "auto"},
         **{"run_dir": None, "overwrite": False, "init_from": None, "trust_code": False},
     }
 )
-MEANT = {1: _FORMAT_1, 2: _FORMAT_1 | {"train.eval_by_context": False}}
+MEANT = {
+    1: _FORMAT_1,
+    2: _FORMAT_1 | {"train.eval_by_context": False, "train.deterministic": True, "data.read_as_format_1": False},
+}
 
 FORMAT_1_VARIANTS = (
     *("relu", "gelu", "gelu_tanh", "silu", "relu2", "xielu", "polynorm", "linear", "none"),
@@ -63,7 +66,7 @@ def stored_settings(folder: Path) -> Settings:
     if format == 1 and settings["ffn.name"] == "moe" and settings["ffn.top_k"] == 1:
         settings.setdefault("ffn.options.normalise", True)
     settings |= {"run_dir": None, "overwrite": False, "trust_code": False}
-    return {key: value if key in TEXT_KEYS else literal(value) for key, value in settings.items()}
+    return literal(settings)
 
 
 def restore(folder: Path) -> Config:

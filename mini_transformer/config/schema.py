@@ -68,13 +68,14 @@ class DataConfig:
     test_path: str | None = None
     hub: str | None = None
     subset: str | None = None  # the Hub dataset's configuration
-    column: str = "text"
+    column: Any = "text"  # or a list of columns to join
     lines: bool = False  # rows are the lines of one document
     encoding: str = "utf-8"
     max_tokens: int | None = None  # in each split
     val_fraction: float = 0.05
     test_fraction: float = 0.05
     cache_dir: str | None = None  # None: mini-transformer under $XDG_CACHE_HOME or ~/.cache
+    read_as_format_1: bool | None = None  # None: only for a stored run or study that needs it
 
 
 @dataclass(kw_only=True)
@@ -113,6 +114,8 @@ class TrainConfig:
     checkpoint_every: int = 250  # 0: when stopped and at the end only
     activation_checkpointing: bool = False
     diagnostics: bool = True
+    cuda_graph: str = "auto"
+    deterministic: bool = True
 
 
 @dataclass(kw_only=True)

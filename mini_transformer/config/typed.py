@@ -1,8 +1,10 @@
 """From YAML and dotted keys to a checked dataclass, through OmegaConf."""
 
+import os
 import re
+from copy import deepcopy
 from dataclasses import asdict, fields, is_dataclass
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -11,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mini_transformer.config.checks import validate
-from mini_transformer.config.schema import Config, Settings
+from mini_transformer.config.schema import Config, Settings, flatten
 from mini_transformer.errors import InputError, first_line, unknown
 
 T = TypeVar("T")
@@ -56,6 +58,25 @@ def literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def as_text(value: Any) -> Any:
+    """A path or a name. In it `${...}` is text, unless it names a key or calls a resolver."""
+    names = re.findall(r"\$\{([^}]*)", value) if isinstance(value, str) else []
+    expands = names and all(name in schema_defaults(Config) or ":" in name for name in names)
+    return value if expands and not os.path.exists(value) else literal(value)
+
+
+def file_settings(tree: dict[str, Any]) -> Settings:
+    return {key: as_text(value) if key in TEXT_KEYS else value for key, value in flatten(tree).items()}
+
+
+def unflatten(settings: Settings) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, last = key.split(".")
+        reduce(lambda branch, section: branch.setdefault(section, {}), sections, tree)[last] = deepcopy(value)
+    return tree
+
+
 def to_yaml(config: Config) -> str:
     return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
 
@@ -71,6 +92,12 @@ def schema_defaults(schema: type) -> Settings:
     return defaults
 
 
+def require_key(key: str, schema: type, prefix: str = "") -> None:
+    keys = schema_defaults(schema)
+    if key not in keys and not key.startswith("ffn.options."):
+        raise unknown("key", prefix + key, [prefix + k for k in (*keys, *(() if prefix else (*GROUPS, "ffn")))])
+
+
 def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
     """Check values against a fresh schema, which catches the keys that Hydra's `+` would let through."""
     keys = schema_defaults(cast(Any, schema))
@@ -79,13 +106,10 @@ def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
         if is_dataclass(section.type):
             node[section.name] = OmegaConf.structured(section.type)
     for key, value in values.items():
+        require_key(key, schema, prefix)
         option = key.startswith("ffn.options.")
-        if key not in keys and not option:
-            raise unknown("key", prefix + key, [prefix + k for k in (*keys, *(() if prefix else (*GROUPS, "ffn")))])
         if isinstance(value, float) and value.is_integer() and not option:
             value = int(value)  # train.steps=1e3
-        if prefix + key in TEXT_KEYS:
-            value = literal(value)
         if not option and (type(value), value) == (type(keys[key]), keys[key]):
             continue  # the default, and updating is slow
         try:
@@ -101,7 +125,7 @@ def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
 
 
 def finish_config(config: Config) -> Config:
-    config.compile = config.compile.lower()
+    config.compile, config.train.cuda_graph = config.compile.lower(), config.train.cuda_graph.lower()
     if config.tokenizer.name and config.tokenizer.kind == "bpe":
         config.tokenizer.kind, config.tokenizer.vocab_size = "pretrained", None
     validate(config)

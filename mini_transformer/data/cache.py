@@ -1,11 +1,11 @@
 """The token cache: built once for a text and its settings, and memory-mapped by every run that uses it."""
 
-import hashlib
 import itertools
 import math
 import os
 import shutil
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
@@ -17,17 +17,16 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer
 
-from mini_transformer.config.formats import read_json
+from mini_transformer.config.formats import FORMAT, read_json
 from mini_transformer.config.schema import Config, digest
 from mini_transformer.console import progress, say, warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.sources import Source, local_source, training_source
 from mini_transformer.data.splits import Spool
 from mini_transformer.errors import InputError
-from mini_transformer.storage.files import to_json, write_atomic, writing
+from mini_transformer.storage.files import file_hash, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
 
-CACHE_FORMAT = 1
 SPLITS = ("train", "val", "test")
 CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5
 BATCH_CHARACTERS = 2**20
@@ -37,6 +36,7 @@ BATCH_CHARACTERS = 2**20
 class Corpus:
     path: Path
     meta: dict[str, Any]
+    read_as_format_1: bool = False
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -77,16 +77,25 @@ def prepare(config: Config) -> Corpus:
         config = replace(config, tokenizer=RunFolder(config.init_from).config.tokenizer)
     pretrained = tokenizing.load(tokenizing.pretrained_file(name)) if name else None
 
-    settings = {key: value for key, value in asdict(data).items() if not key.endswith(("path", "hub", "cache_dir"))}
+    settings = {
+        key: value for key, value in asdict(data).items() if not key.endswith(("path", "hub", "cache_dir", "format_1"))
+    }
     kind = pretrained.to_str() if pretrained else [config.tokenizer.kind, config.tokenizer.vocab_size]
-    folder = root / digest(CACHE_FORMAT, {split: source.content for split, source in sources.items()}, settings, kind)
+    folder = root / digest(
+        1 if data.read_as_format_1 else FORMAT,
+        {split: source.content for split, source in sources.items()},
+        settings,
+        kind,
+    )
     if not _intact(folder):
         with writing(folder), FileLock(folder.with_suffix(".lock")):
             if not _intact(folder):  # another process may have built it meanwhile
+                if folder.exists():
+                    warn(f"The cached tokens in {folder} are damaged, and are being made again.")
                 say(f"Preparing {sources['train'].name}")
                 _build(folder, config, sources, pretrained)
 
-    corpus = Corpus(folder, read_json(folder / "meta.json"))
+    corpus = Corpus(folder, read_json(folder / "meta.json"), bool(data.read_as_format_1))
     meta, counts = corpus.meta, corpus.meta["tokens"]
     say(
         f"Data: {sources['train'].name}. Documents: {meta['documents']:,}. Tokens: {counts['train']:,} train, "
@@ -95,7 +104,7 @@ def prepare(config: Config) -> Corpus:
     if meta["skipped_rows"]:
         say(f"Empty rows or files skipped: {meta['skipped_rows']:,}.")
     if skipped := [path.name for source in sources.values() for path in source.skipped_files]:
-        say(f"Files of other kinds skipped: {len(skipped):,} ({', '.join(skipped[:5])}{', ...' * (len(skipped) > 5)}).")
+        say(f"Files of other kinds skipped: {len(skipped):,} ({textwrap.shorten(', '.join(skipped), 200)}).")
     if meta["leaked_documents"]:
         warn(
             f"Held-out documents that also occur in the training split: {meta['leaked_documents']:,}. "
@@ -104,11 +113,21 @@ def prepare(config: Config) -> Corpus:
     return corpus
 
 
+def _fingerprint(folder: Path) -> str:
+    return digest([file_hash(folder / f"{split}.bin") for split in SPLITS])
+
+
+def _checksum(folder: Path, meta: dict[str, Any]) -> str:
+    return digest(file_hash(folder / "tokenizer.json"), meta | {"checksum": None})
+
+
 def _intact(folder: Path) -> bool:
     try:
-        sizes = read_json(folder / "meta.json")["file_sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, InputError):
+        meta = read_json(folder / "meta.json")
+        return meta["fingerprint"] == _fingerprint(folder) and (
+            meta["format"] == 1 or meta["checksum"] == _checksum(folder, meta)
+        )
+    except (OSError, KeyError, InputError):
         return False
 
 
@@ -133,7 +152,7 @@ def _build(folder: Path, config: Config, sources: dict[str, Source], pretrained:
                 )
             write_atomic(partial / "tokenizer.json", (pretrained or _fit_tokenizer(spool, config)).to_str())
             meta = _encode(spool, partial, config.data.max_tokens)
-        meta["file_sizes"] = {path.name: path.stat().st_size for path in sorted(partial.iterdir())}
+        meta["checksum"] = _checksum(partial, meta)
         write_atomic(partial / "meta.json", to_json(meta, 2))
         partial.rename(folder)
     finally:
@@ -184,7 +203,7 @@ def _encode(spool: Spool, folder: Path, max_tokens: int | None) -> dict[str, Any
     vocab_size, end = tokenizing.vocab_size(tokenizer), tokenizing.end_of_text(tokenizer)
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
     separator = [end] if end is not None and spool.documents > 1 else []
-    counts, hashers, done = dict.fromkeys(SPLITS, 0), {split: hashlib.sha256() for split in SPLITS}, 0
+    counts, done = dict.fromkeys(SPLITS, 0), 0
     cap = max_tokens or 2**63
     with ExitStack() as stack:
         update = stack.enter_context(progress("Tokenizing", spool.characters.total()))
@@ -194,17 +213,16 @@ def _encode(spool: Spool, folder: Path, max_tokens: int | None) -> dict[str, Any
             batch = [item for item in batch if counts[item[0]] < cap]
             encodings = tokenizer.encode_batch_fast([piece for _, piece, _ in batch], add_special_tokens=False)
             for (split, _, last), encoding in zip(batch, encodings):
-                ids = np.array((encoding.ids + separator * last)[: cap - counts[split]], dtype)
+                ids = np.array((encoding.ids + separator if last else encoding.ids)[: cap - counts[split]], dtype)
                 files[split].write(ids.tobytes())
-                hashers[split].update(ids.tobytes())
                 counts[split] += len(ids)
             update(done, f"{sum(counts.values()) / 1e6:.1f}M tokens")
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
     return {
-        "format": CACHE_FORMAT,
-        "fingerprint": digest([hasher.hexdigest() for hasher in hashers.values()]),
+        "format": FORMAT,
+        "fingerprint": _fingerprint(folder),
         "tokenizer": digest(tokenizer.get_vocab()),
         "vocab_size": vocab_size,
         "dtype": dtype,

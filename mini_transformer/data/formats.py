@@ -1,31 +1,28 @@
-"""One reader for each kind of file. A reader yields documents, or None for a row without text."""
+"""One reader for each kind of file. A reader yields documents; one without text is None or blank."""
 
-import csv
-import gzip
-import io
 import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from mini_transformer.config.schema import DataConfig
+from mini_transformer.data.records import Document, find_columns, from_records, require_columns
 from mini_transformer.errors import InputError, first_line
+from mini_transformer.reading.json_stream import json_values
+from mini_transformer.reading.table import Table
+from mini_transformer.reading.text import BLOCK, Encoding, decode, open_bytes, suffix
 
-Document = str | Iterator[str] | None  # a text file comes in blocks, as it may be of any size
-MAX_RECORD = 2**25  # characters in a row, line or JSON value
-BLOCK = 2**20
-LOOK_AHEAD = 1000  # rows without the column before a source is refused
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and what `surrogateescape` makes of a bad byte
 # Numbers stay as they are spelled, and pandas' NaN is a missing value.
 JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
-
-
-def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+# Between stories. In the middle of a sentence, or in quotes, the marker is only being talked about.
+MARKER = re.escape("<|endoftext|>")
+IN_A_SENTENCE = rf"""(?<=[^\n.!?"'”’] ){MARKER} +(?![ \n])"""
+IN_QUOTES = "|".join(f"(?<={quote}){MARKER}{quote}" for quote in "\"'`")
+SEPARATOR = re.compile(rf"\n* *(?!{IN_A_SENTENCE}|{IN_QUOTES}){MARKER} *\n*")
+HELD_BACK = 256  # characters at the end of a block, where a separator may have begun
 
 
 def read(path: Path, config: DataConfig) -> Iterator[Document]:
@@ -33,202 +30,117 @@ def read(path: Path, config: DataConfig) -> Iterator[Document]:
     return READERS.get(suffix(path), _plain)(path, config)
 
 
-def _open(path: Path) -> Any:
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
-
-
-def _too_long(path: Path, line: int) -> InputError:
-    return InputError(f"{path}, line {line}: a record is past the limit of {MAX_RECORD:,} characters. Split it.")
-
-
-def decode(path: Path, encoding: str, by_line: bool = False) -> Iterator[str]:
-    """A file's text in lines or blocks, without a BOM and with every line ending as LF."""
-    line = 1
+def _encoding(config: DataConfig) -> Encoding:
     remedy = "If it is text, name its encoding with data.encoding (such as latin-1 or utf-16); if not, leave it out."
-    try:
-        with io.TextIOWrapper(_open(path), encoding, errors="surrogateescape") as file:
-            take = partial(file.readline, MAX_RECORD + 1) if by_line else partial(file.read, BLOCK)
-            text = take().removeprefix("\ufeff")
-            while text:
-                if bad := NOT_TEXT.search(text):
-                    line += text.count("\n", 0, bad.start())
-                    what = "holds a NUL byte" if bad[0] == "\0" else f"is not valid {encoding}"
-                    raise InputError(f"{path}, line {line} {what}. {remedy}")
-                if len(text) > MAX_RECORD:
-                    raise _too_long(path, line)
-                yield text
-                line += text.count("\n")
-                text = take()
-    except LookupError:
-        raise InputError(f"data.encoding={encoding} is not a text encoding. Try utf-8, latin-1 or utf-16.") from None
-    except UnicodeError:
-        raise InputError(f"{path}, from line {line}, is not valid {encoding}. {remedy}") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {path} at line {line}: {first_line(error)}. Check or replace it.") from None
-
-
-def find_column(names: Iterable[str], wanted: str, where: object) -> str | None:
-    """The name that is `wanted`, whatever its case and the spaces round it."""
-    found = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
-    if len(found) > 1 and found.count(wanted) != 1:
-        raise InputError(f"{where}: the column '{wanted}' is ambiguous among {found}. Rename one, or set data.column.")
-    return wanted if wanted in found else next(iter(found), None)
-
-
-def no_column(names: Iterable[str], wanted: str, where: object) -> InputError:
-    listing = ", ".join(repr(name[:40]) for name in itertools.islice(names, 30))
-    return InputError(f"{where} has no column '{wanted}', only {listing}. Name the one with the text as data.column.")
-
-
-def from_records(records: Iterable[tuple[str, Any]], column: str, source: object) -> Iterator[Document]:
-    """The text of each (place, record), where a record is a mapping or the text itself."""
-    found, others = False, dict[str, None]()
-    for count, (place, value) in enumerate(records):
-        if isinstance(value, dict):
-            name = find_column(value, column, f"{source}, {place}")
-            found = found or name is not None
-            if not found:
-                others |= dict.fromkeys(value)
-                if count >= LOOK_AHEAD:
-                    break
-            value = None if name is None else value[name]
-        if isinstance(value, int | float):
-            value = None if value != value else str(value)
-        if not isinstance(value, str | None):
-            raise InputError(
-                f"{source}, {place}: found a {type(value).__name__} where text should be. "
-                "Name a column of strings as data.column."
-            )
-        if value and NOT_TEXT.search(value):
-            raise InputError(f"{source}, {place}: the text has a NUL or half a surrogate pair. Mend or drop the row.")
-        yield value and value.replace("\r\n", "\n").replace("\r", "\n")
-    if others and not found:
-        raise no_column(others, column, source)
+    return Encoding(config.encoding, remedy)
 
 
 def _plain(path: Path, config: DataConfig) -> Iterator[Document]:
-    yield decode(path, config.encoding)
+    blocks = decode(path, _encoding(config))
+    if config.read_as_format_1:
+        yield blocks
+        return
+    empty = True
+    for _, parts in itertools.groupby(_numbered(blocks), lambda part: part[0]):
+        empty = False
+        yield (text for _, text in parts)  # noqa: B031
+    if empty:
+        yield ""
+
+
+def _numbered(blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Pieces of text, each with the number of its story."""
+    story, text, at = 0, "", 0
+    for block in itertools.chain(blocks, [None]):
+        text += block or ""
+        end = len(text) if block is None else max(len(text) - HELD_BACK, at)
+        for found in SEPARATOR.finditer(text, at) if "<|endoftext|>" in text else ():
+            if found.end() > end:
+                end = min(end, found.start())
+                break
+            if found.start() > at:
+                yield story, text[at : found.start()]
+            story, at = story + 1, found.end()
+        if end > at:
+            yield story, text[at:end]
+        text, at = text[max(end - 2, 0) :], min(end, 2)  # SEPARATOR looks two characters back
 
 
 def _json_lines(path: Path, config: DataConfig) -> Iterator[Document]:
     def records() -> Iterator[tuple[str, Any]]:
-        for number, line in enumerate(decode(path, config.encoding, by_line=True), 1):
+        for number, line in enumerate(decode(path, _encoding(config), by_line=True), 1):
             try:
                 yield f"line {number}", JSON.decode(line) if line.strip() else None
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", "nested too deeply")
                 raise InputError(f"{path}, line {number} is not valid JSON ({reason}). Mend or remove it.") from None
 
-    return from_records(records(), config.column, path)
-
-
-def _json_values(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
-    """Streams (line, value) for the items of a top-level array, or for values that follow one another."""
-    blocks, gap = decode(path, encoding), re.compile(r"[^\s,]")
-    text, at, line, in_array, ended = "", 0, 1, False, False
-    while True:
-        start = found.start() if (found := gap.search(text, at)) else len(text)
-        line, at = line + text.count("\n", at, start), start
-        if text[at : at + 1] == ("]" if in_array else "["):
-            in_array, at = not in_array, at + 1
-            continue
-        if ended and at == len(text) and not in_array:
-            return
-        try:
-            value, end = JSON.raw_decode(text, at)
-            if ended or end < len(text):  # a number at the very end may go on in the next block
-                yield line, value
-                line, at = line + text.count("\n", at, end), end
-                continue
-        except RecursionError:
-            raise InputError(f"{path}, line {line} is nested too deeply. Mend or remove it.") from None
-        except json.JSONDecodeError as error:
-            cut_off = error.pos >= len(text) - 16 or error.msg.startswith("Unterminated")
-            if ended or not cut_off:
-                line += text.count("\n", at, error.pos)
-                raise InputError(f"{path}, line {line} is not valid JSON ({error.msg}). Mend it.") from None
-        if len(text) - at > MAX_RECORD:
-            raise _too_long(path, line)
-        more = next(blocks, "")
-        text, at, ended = text[at:] + more, 0, not more
+    return from_records(records(), config, path)
 
 
 def _json(path: Path, config: DataConfig) -> Iterator[Document]:
     def records() -> Iterator[tuple[str, Any]]:
-        for line, value in _json_values(path, config.encoding):
-            items = [value]
-            if isinstance(value, dict):  # {"text": [strings]} and {"data": [records]} wrap their rows
-                name = find_column(value, config.column, path)
-                lists = [value[key] for key in ([name] if name else value) if isinstance(value[key], list)]
-                if len(lists) == 1 and (name or all(isinstance(item, dict) for item in lists[0])):
-                    items = lists[0]
-            yield from ((f"line {line}", item) for item in items)
+        for line, value in json_values(path, _encoding(config), JSON):
+            yield from ((f"line {line}", item) for item in _unwrapped(value, config, path))
 
-    return from_records(records(), config.column, path)
+    return from_records(records(), config, path)
+
+
+def _unwrapped(value: Any, config: DataConfig, path: Path) -> list[Any]:
+    """{"text": [strings]} and {"data": [records]} wrap their rows. A conversation's turns are one row."""
+    if not isinstance(value, dict):
+        return [value]
+    names = list(find_columns(value, config, path).values())
+    lists = [value[key] for key in names or value if isinstance(value[key], list)]
+    if len(lists) != 1 or len(names) > 1:
+        return [value]
+    records = [item for item in lists[0] if isinstance(item, dict)]
+    is_chat = any({"role", "from"} & set(item) for item in records) and not config.read_as_format_1
+    return lists[0] if (names and not is_chat) or (not names and len(records) == len(lists[0])) else [value]
 
 
 def _table(path: Path, config: DataConfig) -> Iterator[Document]:
-    lines = decode(path, config.encoding, by_line=True)
-    number, first = next(((n, line) for n, line in enumerate(lines, 1) if line.strip(",;\t \n")), (0, ""))
-    if not first:
+    table = Table(path, _encoding(config), lambda names: bool(find_columns(names, config, path)))
+    if not table.header_line:
         return
-    csv.field_size_limit(MAX_RECORD)
-
-    def header_of(line: str) -> tuple[list[str], str]:
-        splits = [(next(csv.reader([line], delimiter=d, skipinitialspace=True), []), d) for d in ",;\t"]
-        return max(splits, key=lambda split: (find_column(split[0], config.column, path) is not None, len(split[0])))
-
-    header, delimiter = header_of(first)
-    name = find_column(header, config.column, path)
-    if name is None:
-        for later, line in enumerate(itertools.islice(lines, 20), number + 1):
-            if find_column(header_of(line)[0], config.column, path):
-                raise InputError(f"{path}: the header seems to be on line {later}. Remove the lines above it.")
-        raise no_column(header, config.column, f"{path}, line {number},")
-    delimiter = delimiter if len(header) > 1 else "\0"  # with one column there is none: `decode` lets no NUL through
-    second = next(lines, "")
-    spaced = all(line.partition(delimiter)[2].startswith(" ") for line in (first, second))  # typed as "a, b"
-    rows = csv.reader(itertools.chain([second], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    index, line_number = header.index(name), number + 1
-    needed = max(i for i, cell in enumerate(header) if cell.strip()) + 1
-    try:
-        for row in rows:
-            if any(cell.strip() for cell in row) and (len(row) < needed or any(c.strip() for c in row[needed:])):
-                raise csv.Error(f"{len(row)} cells under a header of {needed}")
-            yield row[index] if index < len(row) else None
-            line_number = number + rows.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise _too_long(path, line_number) from None
-        raise InputError(
-            f"{path}, line {line_number} is broken ({error}). "
-            "Put a cell in double quotes if it holds a delimiter, a line break or a (doubled) quote."
-        ) from None
+    columns = find_columns(table.header, config, path)
+    require_columns(table.header, columns, config, f"{path}, line {table.header_line},")
+    places = [table.header.index(name) for name in columns.values()]
+    for _, row in table.rows(quotes_always_join=bool(config.read_as_format_1)):
+        yield "\n".join(filter(None, (row[place] for place in places)))
 
 
-def _parquet(path: Path, config: DataConfig) -> Iterator[Document]:
+def _columnar(path: Path, config: DataConfig) -> Iterator[Document]:
+    import pyarrow.ipc
     import pyarrow.parquet
 
+    kind = "Parquet" if suffix(path) == ".parquet" else "Arrow"
     try:
-        with _open(path) as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
-            name = find_column(table.schema_arrow.names, config.column, path)
-            if name is None:
-                raise no_column(table.schema_arrow.names, config.column, path)
-            batches = table.iter_batches(64, columns=[name], use_threads=False)
-            values = (value for batch in batches for value in batch.column(0).to_pylist())
-            yield from from_records(((f"row {n}", value) for n, value in enumerate(values, 1)), name, path)
+        with open_bytes(path) as probe, open_bytes(path) as file:
+            if kind == "Parquet":
+                table = pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
+            else:
+                table = pyarrow.ipc.open_file(file) if probe.read(6) == b"ARROW1" else pyarrow.ipc.open_stream(file)
+            names = (table.schema_arrow if kind == "Parquet" else table.schema).names
+            columns = find_columns(names, config, path)
+            require_columns(names, columns, config, path)
+            rows = (row for batch in _batches(table, list(columns.values())) for row in batch.to_pylist())
+            yield from from_records(((f"row {n}", row) for n, row in enumerate(rows, 1)), config, path)
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
-        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}. Check or replace it.") from None
+        raise InputError(f"Cannot read {path} as {kind}: {first_line(error)}. Check or replace it.") from None
+
+
+def _batches(table: Any, columns: list[str]) -> Iterator[Any]:
+    if hasattr(table, "iter_batches"):
+        return table.iter_batches(64, columns=columns, use_threads=False)
+    batches = map(table.get_batch, range(table.num_record_batches)) if hasattr(table, "get_batch") else table
+    return (batch.select(columns) for batch in batches)
 
 
 READERS: dict[str, Callable[[Path, DataConfig], Iterator[Document]]] = {
-    ".txt": _plain,
-    ".md": _plain,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
+    **dict.fromkeys((".txt", ".md"), _plain),
+    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
     ".json": _json,
-    ".csv": _table,
-    ".tsv": _table,
-    ".parquet": _parquet,
+    **dict.fromkeys((".csv", ".tsv"), _table),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), _columnar),
 }

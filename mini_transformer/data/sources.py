@@ -1,7 +1,5 @@
 """Where text comes from: files, the standard library, or `datasets`, which no other file imports."""
 
-import glob
-import hashlib
 import os
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
@@ -14,12 +12,13 @@ from typing import Any
 from mini_transformer.config.schema import DataConfig, digest
 from mini_transformer.console import warn
 from mini_transformer.data import formats
-from mini_transformer.data.formats import Document
+from mini_transformer.data.folders import SPLIT_NAMES, find_files, walk
+from mini_transformer.data.records import Document, from_records
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.storage.files import write_atomic
+from mini_transformer.reading.text import suffix
+from mini_transformer.storage.files import file_hash, write_atomic
 
 Splits = dict[str, Iterable[Document]]
-SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
 NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 GENERATED = {"encodings", "pydoc_data"}  # machine-written tables, which would be a fifth of the text
 
@@ -38,58 +37,49 @@ def training_source(config: DataConfig, cache_dir: Path) -> Source:
     if config.hub:
         return _hub_source(config.hub, config, cache_dir)
     root = Path(sysconfig.get_path("stdlib"))
-    files = [path for path in _walk(root, NOT_LIBRARY | GENERATED) if path.suffix == ".py"]
+    files = [path for path in walk(root, lambda folder: folder.name in NOT_LIBRARY | GENERATED) if path.suffix == ".py"]
     files = [path for path in files if not path.name.startswith("_sysconfigdata") and "config-" not in path.parent.name]
-    return _file_source("the Python standard library", files, DataConfig())
+    return _file_source("the Python standard library", {"train": files}, DataConfig())
 
 
 def local_source(key: str, text: str, config: DataConfig) -> Source:
     path = Path(os.path.expanduser(text))
     if os.path.isfile(path):
-        return _file_source(text, [path], config)
+        return _file_source(text, {"train": [path]}, config)
     if any(os.path.isfile(path / marker) for marker in ("dataset_dict.json", "dataset_info.json")):
-        return Source(text, _hashes(_walk(path)), partial(_open_saved, path, config.column))
-    if os.path.isdir(path):
-        found = _walk(path)
-    else:
-        base = next((parent for parent in path.parents if os.path.isdir(parent)), Path())  # what exists is literal
-        matches = [base / name for name in glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)]
-        found = sorted({file for match in matches for file in (_walk(match) if match.is_dir() else [match])})
-        if not found:
-            raise InputError(f"{key}={text}: no such file or folder, and no file matches it. Check the path.")
-    files = [file for file in found if formats.suffix(file) in formats.READERS or file.suffix == path.suffix != ""]
-    if not files:
-        raise InputError(
-            f"{key}={text} holds no {', '.join(formats.READERS)} file. "
-            "For text with another suffix, give a glob such as 'folder/**/*.py'."
-        )
-    source = _file_source(text, files, config)
-    source.skipped_files = sorted(set(found) - set(files))
+        return Source(text, _hashes(walk(path)), partial(_open_saved, path, config))
+    splits, skipped = find_files(key, text, bool(config.read_as_format_1))
+    source = _file_source(text, splits, config)
+    source.skipped_files = skipped
     return source
-
-
-def _walk(root: Path, leave_out: Iterable[str] = ()) -> list[Path]:
-    """The files under `root` that are not hidden, in an order that does not depend on the file system."""
-    files = []
-    for folder, inner, names in os.walk(root):
-        inner[:] = [name for name in inner if not name.startswith(".") and name not in leave_out]
-        files += [Path(folder, name) for name in names if not name.startswith(".")]
-    return sorted(files)
 
 
 def _hashes(files: list[Path]) -> list[tuple[str, str]]:
     hashes = []
     for path in files:
         try:
-            with path.open("rb") as file:
-                hashes.append((formats.suffix(path), hashlib.file_digest(file, "sha256").hexdigest()))
+            hashes.append((suffix(path), file_hash(path)))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check it, or leave it out.") from None
     return hashes
 
 
-def _file_source(name: str, files: list[Path], config: DataConfig) -> Source:
-    return Source(name, _hashes(files), lambda: {"train": (d for path in files for d in formats.read(path, config))})
+def _file_source(name: str, splits: dict[str, list[Path]], config: DataConfig) -> Source:
+    def documents(files: list[Path]) -> Iterator[Document]:
+        for path in files:
+            yield from formats.read(path, config)
+
+    hashes = {split: _hashes(files) for split, files in splits.items()}
+    if len(splits) > 1:
+        name += (
+            " with its own splits (" + "; ".join(f"{split}: {_listed(files)}" for split, files in splits.items()) + ")"
+        )
+    content = hashes if len(splits) > 1 else hashes["train"]
+    return Source(name, content, lambda: {split: documents(files) for split, files in splits.items()})
+
+
+def _listed(files: list[Path]) -> str:
+    return files[0].name if len(files) == 1 else f"{len(files):,} files"
 
 
 @contextmanager
@@ -106,11 +96,11 @@ def _reading(name: object) -> Iterator[None]:
         ) from None
 
 
-def _splits(dataset: Any, name: object, column: str) -> Splits:
+def _splits(dataset: Any, name: object, config: DataConfig) -> Splits:
     def documents(split: str, rows: Any) -> Iterator[Document]:
         with _reading(name):
             records = ((f"{split} row {number}", row) for number, row in enumerate(rows, 1))
-            yield from formats.from_records(records, column, name)
+            yield from from_records(records, config, name)
 
     given = dataset if isinstance(dataset, dict) else {"train": dataset}
     if "train" not in given:
@@ -118,11 +108,11 @@ def _splits(dataset: Any, name: object, column: str) -> Splits:
     return {SPLIT_NAMES[split]: documents(split, rows) for split, rows in given.items() if split in SPLIT_NAMES}
 
 
-def _open_saved(path: Path, column: str) -> Splits:
+def _open_saved(path: Path, config: DataConfig) -> Splits:
     import datasets
 
     with _reading(path):
-        return _splits(datasets.load_from_disk(str(path)), path, column)
+        return _splits(datasets.load_from_disk(str(path)), path, config)
 
 
 def _hub_source(name: str, config: DataConfig, cache_dir: Path) -> Source:
@@ -135,10 +125,10 @@ def _hub_source(name: str, config: DataConfig, cache_dir: Path) -> Source:
         with _reading(name):
             where = name if revision else str(folder)
             dataset = datasets.load_dataset(where, config.subset, revision=revision, streaming=True)
-            return _splits(dataset, name, config.column)
+            return _splits(dataset, name, config)
 
     return Source(
-        name, [name, revision] if revision else [_hashes(_walk(folder)), [p.name for p in _walk(folder)]], stream
+        name, [name, revision] if revision else [_hashes(walk(folder)), [p.name for p in walk(folder)]], stream
     )
 
 

@@ -1,7 +1,7 @@
 """All the detectors behind one door: plain floats in, events out. Training and `diagnose` both use it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
@@ -11,7 +11,8 @@ from mini_transformer.diagnostics.plateaus import PlateauDetector
 from mini_transformer.diagnostics.spikes import FIRST_ROWS, Baseline, Episode, Remeasure, SpikeDetector
 from mini_transformer.storage.records import Event, StepRow
 
-EVENT_KINDS = ("spike", "outlier", "plateau", "overfit", "diverged", "skipped", "clipped")
+EVENT_KINDS = ("spike", "outlier", "plateau", "rise", "overfit", "diverged", "skipped", "clipped")
+STUCK_ROWS, NEAR_ZERO = 10, 0.01
 OVERFIT_RISE = 0.02  # nats
 SCORE_WINDOW, SCORE_SD = 1000, 7
 
@@ -23,6 +24,7 @@ class OverfitDetector:
     events: list[Event] = field(default_factory=list)
     best: list[Any] | None = None  # [step, validation loss, training loss]
     strikes: int = 0
+    recent: list[float] = field(default_factory=list)
 
     def update(self, step: int, val_loss: float, train_loss: float) -> list[Event]:
         if self.best is None or val_loss < self.best[1]:
@@ -30,7 +32,10 @@ class OverfitDetector:
                 self.events[-1]["end_step"] = step
             self.best, self.strikes = [step, val_loss, train_loss], 0
         rise, fall = val_loss - self.best[1], self.best[2] - train_loss
-        self.strikes = self.strikes + 1 if min(rise, fall) > OVERFIT_RISE else 0
+        self.recent = [*self.recent[-31:], val_loss]
+        # Other trainers sample their validation batches. Second differences remove the trend, and leave that noise.
+        noise = 0.6 * float(np.median(np.abs(np.diff(self.recent, 2)))) if len(self.recent) >= 8 else 0.0
+        self.strikes = self.strikes + 1 if fall > OVERFIT_RISE and rise > max(OVERFIT_RISE, 5 * noise) else 0
         if self.strikes < 2 or (self.events and self.events[-1]["end_step"] is None):
             return []
         event = Event(kind="overfit", step=self.best[0], end_step=None, called_at=step)
@@ -48,6 +53,7 @@ class Monitor:
         self.remeasure, self.patience, self.enabled = remeasure, patience, enabled
         self.spikes, self.plateaus, self.overfit = SpikeDetector(), PlateauDetector(), OverfitDetector()
         self.notes: list[Event] = []
+        self.zeros: list[int] = []  # the steps since the loss dropped to exactly 0
         self.diverged = False
 
     @property
@@ -70,6 +76,11 @@ class Monitor:
         """Takes one step's loss, and returns the events that it settles."""
         if not math.isfinite(loss):
             return self.diverge(step, "the loss is not finite")
+        learned = self.spikes.loss.count > 0 and self.spikes.loss.level < NEAR_ZERO
+        if loss == 0 and not learned:
+            self.zeros.append(step)
+            return self.finish() if len(self.zeros) >= STUCK_ROWS else []
+        self.zeros = []
         events = self.spikes.update(step, loss, worst, self.remeasure)
         episode = self.spikes.episode
         if episode is None:
@@ -83,6 +94,7 @@ class Monitor:
     def validate(self, step: int, val_loss: float) -> list[Event]:
         if not math.isfinite(val_loss):
             return self.diverge(step, "the validation loss is not finite")
+        self.plateaus.validate(step, val_loss)
         watching = self.spikes.episode is None
         return self.overfit.update(step, val_loss, self.spikes.loss.level) if watching else []
 
@@ -96,6 +108,8 @@ class Monitor:
 
     def finish(self) -> list[Event]:
         """At the end of a curve: it has diverged if three quarters of its last rows are far above its best."""
+        if len(self.zeros) >= 3 and not self.diverged:
+            return self.diverge(self.zeros[0], "the loss is stuck at exactly 0", end_step=self.zeros[-1])
         spikes = self.spikes
         rows = (spikes.calm + (spikes.episode.rows if spikes.episode else []))[-50:]
         blamed_on_data = spikes.episode and spikes.events[-1]["cause"] == "data"
@@ -108,7 +122,9 @@ class Monitor:
         return self.diverge(start, "the loss stays far above its best", end_step=rows[-1][0], level=level)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"notes": self.notes} | {name: asdict(getattr(self, name)) for name in ("spikes", "plateaus", "overfit")}
+        return {"notes": self.notes, "zeros": self.zeros} | {
+            name: asdict(getattr(self, name)) for name in ("spikes", "plateaus", "overfit")
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.spikes = SpikeDetector(
@@ -117,14 +133,14 @@ class Monitor:
         if episode := state["spikes"]["episode"]:
             self.spikes.episode = Episode(**episode)
         self.plateaus, self.overfit = PlateauDetector(**state["plateaus"]), OverfitDetector(**state["overfit"])
-        self.notes = state["notes"]
+        self.notes, self.zeros = state["notes"], state.get("zeros", [])
 
 
-def replay(rows: Sequence[StepRow]) -> list[Event]:
+def replay(rows: Iterable[StepRow]) -> list[Event]:
     """The events of a whole curve, from rows with `step` and `loss`, and `lr` and `val_loss` if they are known."""
     monitor = Monitor()
     for row in rows:
-        monitor.update(row["step"], math.nan if row["loss"] is None else row["loss"], row.get("lr"))
+        monitor.update(row["step"], row["loss"], row.get("lr"))
         if row.get("val_loss") is not None and not monitor.diverged:
             monitor.validate(row["step"], row["val_loss"])
         if monitor.diverged:
@@ -163,6 +179,8 @@ def describe(event: Event) -> str:
         detail = (
             f"loss {event['level']:.3f}, falling by at most {max(event['rate_at_most'], 0):.3f} a doubling of steps"
         )
+    elif kind == "rise":
+        detail = f"from {event['level']:.3f}, the loss climbs by {-event['rate']:.3f} a doubling of steps"
     elif kind == "overfit":
         detail = f"validation loss up {event['val_rise']:.3f} while training loss fell {event['train_fall']:.3f}"
     else:

@@ -1,4 +1,4 @@
-"""Plateaus: stretches where the loss, with confidence, falls by less than a stated rate for each doubling of steps."""
+"""Plateaus and slow rises: stretches where the loss, with confidence, falls by less than a stated rate, or climbs."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ RATE = 0.03  # nats for each doubling of the step count
 SLOWEST_RATE = 0.005
 BIN_GROWTH, BIN_ROWS = 1.02, 4  # rows are averaged in bins, whose means are nearly normal and independent
 MIN_BINS, MIN_SPAN = 12, math.log2(1.25)
-Z = 2.5
+Z, RISE_Z = 2.5, 4.0
 SCHEDULE_END = 0.2  # of the peak learning rate
 
 
@@ -21,8 +21,9 @@ class PlateauDetector:
     bins: list[list[float]] = field(default_factory=list)  # [first step, rows, mean log2(step), mean loss, mean lr]
     filling: list[float] = field(default_factory=list)  # the same, with sums
     since: int = 0  # the first bin that a plateau may include
-    open_at: int | None = None  # the first bin of the plateau in progress
+    open_at: int | None = None  # the first bin of the plateau or rise in progress
     peak_lr: float = 0.0
+    validation: list[list[float]] = field(default_factory=list)  # [step, loss] of the latest evaluations
 
     def update(self, step: int, loss: float, lr: float | None) -> list[Event]:
         self.peak_lr = max(self.peak_lr, lr or 0.0)
@@ -34,8 +35,48 @@ class PlateauDetector:
         self.filling = []
         if self.open_at is not None:
             self._follow()
+        if len(self.bins) - self.since < MIN_BINS:
             return []
-        return self._search(step, known_lr=lr is not None)
+        return self._rise(step) or ([] if self.open_at is not None else self._search(step, known_lr=lr is not None))
+
+    def validate(self, step: int, loss: float) -> None:
+        """Training loss can stand still while the model learns, as when the text gets harder."""
+        self.validation = [*self.validation[-255:], [step, loss]]
+        if (
+            self.open_at is not None
+            and self.events[-1]["kind"] == "plateau"
+            and self._still_learning(self.events[-1]["step"])
+        ):
+            self.events.pop()
+            self.open_at = None
+
+    def _still_learning(self, since: float) -> bool:
+        points = np.array([point for point in self.validation if point[0] >= since])
+        if len(points) < 2:
+            return False
+        rate, error = _fits(np.ones(len(points)), np.log2(points[:, 0] + 1), points[:, 1])
+        return rate[0] - error[0] > RATE
+
+    def _rise(self, step: int) -> list[Event]:
+        if self.open_at is not None and self.events[-1]["kind"] == "rise":
+            return []
+        first, rows, x, y, _ = np.array(self.bins[self.since :]).T
+        rate, error = _fits(rows, x, y)
+        count = np.arange(len(rate), 0, -1)
+        least = np.where(
+            (count >= MIN_BINS) & (x[-1] - x >= MIN_SPAN), -rate - RISE_Z * (1 + 2 / count) * error, -np.inf
+        )
+        if least[i := int(np.argmax(least))] <= SLOWEST_RATE or -rate[i] <= 2 * RATE:
+            return []
+        if self.open_at is not None:
+            self.events[-1]["end_step"] = max(int(first[i]), self.events[-1]["step"])
+        self.open_at = self.since + i
+        self.events.append(
+            Event(
+                kind="rise", step=int(first[i]), end_step=None, called_at=step, level=float(y[i]), rate=float(rate[i])
+            )
+        )
+        return self.events[-1:]
 
     def interrupt(self, step: int) -> None:
         """A spike began at `step`. What it undid is no plateau, so the search starts afresh after it."""
@@ -47,8 +88,6 @@ class PlateauDetector:
         self.since, self.open_at, self.filling = len(self.bins), None, []
 
     def _search(self, step: int, known_lr: bool) -> list[Event]:
-        if len(self.bins) - self.since < MIN_BINS:
-            return []
         first, rows, x, y, lr = np.array(self.bins).T
         rate, error = (column[self.since :] for column in _fits(rows, x, y))
         count = np.arange(len(rate), 0, -1)
@@ -63,7 +102,9 @@ class PlateauDetector:
         if not flat.any():
             return []
         i = int(np.argmin(np.where(flat, ceiling, np.inf)))
-        self.open_at = at = self.since + i
+        if self._still_learning(first[at := self.since + i]):
+            return []
+        self.open_at = at
         cause = "schedule" if np.average(lr[at:], weights=rows[at:]) < SCHEDULE_END * self.peak_lr else "stall"
         event: Event = {"kind": "plateau", "step": int(first[at]), "end_step": None, "called_at": step}
         event |= {"level": float(np.average(y[at:], weights=rows[at:])), "rate": float(rate[i])}

@@ -1,9 +1,8 @@
 """The pictures of one run or one curve."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,15 +10,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mini_transformer.diagnostics.curve import Curve, column
 from mini_transformer.storage.files import write_atomic
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Event, Probe, Result, StepRow
+from mini_transformer.storage.records import Probe, Result
 
 BLUE, GREY = "#0072B2", "#999999"
+STRETCHES = 5000
 MARKS = {
     "spike": ("#D55E00", "^"),
     "outlier": ("#E69F00", "."),
     "plateau": ("#009E73", "s"),
+    "rise": ("#882255", "v"),
     "overfit": ("#CC79A7", "D"),
     "diverged": ("#000000", "X"),
     "skipped": ("#56B4E9", "|"),
@@ -36,29 +38,38 @@ PROBES = {
 }
 
 
-def column(rows: Sequence[Mapping[str, Any]], key: str) -> np.ndarray:
-    """As floats: NaN where the row lacks the key, and the largest value where it holds a list."""
-    return np.array([max(value) if isinstance(value := row.get(key), list) else value for row in rows], float)
-
-
-def save_png(figure: Figure, path: Path) -> None:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100, pil_kwargs={"compress_level": 3})
+def save_figure(figure: Figure, path: Path) -> None:
+    """In the format that the suffix names, and otherwise as a PNG."""
+    buffer, kind = io.BytesIO(), path.suffix.lower()[1:]
+    if kind in ("pdf", "svg", "eps", "jpg", "jpeg"):
+        figure.savefig(buffer, format=kind, dpi=100)
+    else:
+        figure.savefig(buffer, format="png", dpi=100, pil_kwargs={"compress_level": 3})
     write_atomic(path, buffer.getvalue())
 
 
-def _draw_loss(axes: Axes, rows: Sequence[StepRow], events: Sequence[Event]) -> None:
-    steps, loss, val_loss = (column(rows, key) for key in ("step", "loss", "val_loss"))
-    axes.plot(steps, loss, color=BLUE, linewidth=0.6, label="training")
-    if (known := np.isfinite(val_loss)).any():
-        axes.plot(steps[known], val_loss[known], "o-", color="black", markersize=3, linewidth=1, label="validation")
+def _envelope(steps: np.ndarray, loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A long curve as the lowest and highest loss of each stretch, which looks the same."""
+    if len(steps) <= 4 * STRETCHES:
+        return steps, loss
+    starts = np.linspace(0, len(steps), STRETCHES, endpoint=False).astype(int)
+    return steps[starts].repeat(2), np.stack(
+        [np.fmin.reduceat(loss, starts), np.fmax.reduceat(loss, starts)], 1
+    ).ravel()
+
+
+def _draw_loss(axes: Axes, curve: Curve) -> None:
+    steps, loss, events = curve.steps, curve.loss, curve.events
+    axes.plot(*_envelope(steps, loss), color=BLUE, linewidth=0.6, label="training")
+    if curve.val_steps.size:
+        axes.plot(curve.val_steps, curve.val_loss, "o-", color="black", markersize=3, linewidth=1, label="validation")
     finite = np.isfinite(loss)
     for kind, (colour, marker) in MARKS.items():
         if (found := [event for event in events if event["kind"] == kind]) and finite.any():
             at = np.array([event.get("peak_step", event["step"]) for event in found])
             heights = np.interp(at, steps[finite], loss[finite])
             axes.plot(at, heights, marker, color=colour, label=f"{kind} ({len(found)})")
-        for event in found if kind in ("spike", "plateau", "overfit") else ():
+        for event in found if kind in ("spike", "plateau", "rise", "overfit") else ():
             axes.axvspan(event["step"], event["end_step"] or steps[-1], color=colour, alpha=0.15, linewidth=0)
     if finite.any() and loss[finite].max() > 20 * loss[finite].min() > 0:
         axes.set_yscale("log")
@@ -66,17 +77,17 @@ def _draw_loss(axes: Axes, rows: Sequence[StepRow], events: Sequence[Event]) -> 
     axes.legend(frameon=False, loc="upper right")
 
 
-def draw_curve(rows: Sequence[StepRow], events: Sequence[Event], path: Path) -> None:
+def draw_curve(curve: Curve, path: Path) -> None:
     figure = Figure((11, 4.5), layout="constrained")
-    _draw_loss(figure.subplots(), rows, events)
-    save_png(figure, path)
+    _draw_loss(figure.subplots(), curve)
+    save_figure(figure, path)
 
 
 def draw_run(folder: RunFolder, result: Result) -> None:
     rows, figure = folder.metrics, Figure((13, 4))
     spacing = {"left": 0.04, "right": 0.98, "bottom": 0.13, "top": 0.92, "wspace": 0.33}
     loss, norm, shares = figure.subplots(1, 3, width_ratios=[5, 3, 2], gridspec_kw=spacing)
-    _draw_loss(loss, rows, folder.events)
+    _draw_loss(loss, Curve.of_run(folder))
     norm.plot(column(rows, "step"), column(rows, "grad_norm"), color=BLUE, linewidth=0.6)
     norm.set(xlabel="Step", title="Gradient norm", ylim=(0, None))
     parts = {"embedding": "Embedding", "attention": "Attention", "ffn": "FFN", "norm": "Norms"}
@@ -85,7 +96,7 @@ def draw_run(folder: RunFolder, result: Result) -> None:
         shares.barh(list(parts.values()), percent, color=[GREY, GREY, BLUE, GREY]), fmt="%.1f%%", padding=2
     )
     shares.set(title="Share of parameters", xlim=(0, 1.35 * max(percent)), xticks=[], ylim=(3.6, -0.6))
-    save_png(figure, folder.path / "curves.png")
+    save_figure(figure, folder.path / "curves.png")
     if probes := folder.probes:
         draw_probes(probes, folder.path / "probes.png")
 
@@ -105,4 +116,4 @@ def draw_probes(probes: Sequence[Probe], path: Path) -> None:
             axes.plot(column(rows, "step"), column(rows, key), ".-", color=colour, label=None if cell else str(layer))
     if keys:
         figure.legend(title="Layer", loc="center right", frameon=False)
-    save_png(figure, path)
+    save_figure(figure, path)

@@ -1,5 +1,6 @@
 """Spikes, outliers and finite divergence, as episodes in a stream of losses. docs/diagnostics.md gives the rules."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -170,6 +171,7 @@ class SpikeDetector:
             spike = was_spike or episode.climbed or tall or (lasting and high)
         event["kind"] = "spike" if spike else "outlier"
 
+        later: list[Event] = []  # settled by rows that turn out to belong to the next episode
         # A long episode needs a longer calm to end, so that noise on its way down does not cut it in two.
         needed = min(max(CALM_ROWS, episode.count // 4), LEVEL_ROWS)
         recent = [row for row in episode.rows[-needed:] if row[0] > event["peak_step"]]
@@ -178,10 +180,34 @@ class SpikeDetector:
             back = next(i for i, row in enumerate(recent) if row[1] <= line)
             end = max((row[0] for row in episode.rows if row[0] < recent[back][0]), default=event["step"])
             event |= {"end_step": end, "recovered": True, "recovery_step": recent[back][0]}
-            self._close(recent[back:])
-        if self.episode and episode.count - episode.low_at >= SETTLED_ROWS and episode.far_from is None:
+            again = next((i for i in range(back, len(recent)) if self._leaps(recent[i : i + 3], baseline)), len(recent))
+            self._close(recent[back:again])
+            if recent[again:]:
+                self._open(recent[again : again + 1], baseline)
+                later = [new for step, loss in recent[again + 1 :] for new in self.update(step, loss, None, remeasure)]
+        elif spike and self._relapses():
+            rows = episode.rows[-3:]
+            event["end_step"] = episode.rows[-4][0]
+            self._open(rows, baseline)
+        elif episode.count - episode.low_at >= SETTLED_ROWS and episode.far_from is None:
             self._close(episode.rows)  # the loss has settled a little higher, and that is its level from now on
-        return [event] if (spike and not was_spike) or (not spike and self.episode is None) else []
+        settled = (spike and not was_spike) or (not spike and self.episode is not episode)
+        return [event, *later] if settled else later
+
+    def _leaps(self, rows: list[list[Any]], level: float, noise: float = 0.0) -> bool:
+        """Three rows on end that are far above `level`, which hard batches are not."""
+        line = level + max(JUMP_SD * max(noise, self.loss.noise), share(FAR_SHARE, level))
+        return len(rows) == 3 and all(loss > line for _, loss in rows)
+
+    def _relapses(self) -> bool:
+        """A new spike, while the loss is steadily on its way down from the last."""
+        assert self.episode is not None
+        event, rows = self.events[-1], self.episode.rows
+        calm = [loss for _, loss in rows[-3 - 2 * CALM_ROWS : -3]]
+        if len(calm) < 2 * CALM_ROWS or max(calm) > event["baseline"] + 0.75 * event["height"]:
+            return False
+        noise = median(abs(later - earlier) for earlier, later in itertools.pairwise(calm))
+        return calm[-1] <= max(calm[:CALM_ROWS]) and self._leaps(rows[-3:], max(calm[CALM_ROWS:]), noise)
 
     def _close(self, rows: list[list[Any]]) -> None:
         self.episode = None

@@ -38,6 +38,19 @@ class _NoDropout(TorchFunctionMode):
         return args[0] if func is F.dropout else func(*args, **(kwargs or {}))
 
 
+@contextmanager
+def _exact() -> Iterator[None]:
+    """Without TF32, whose rounding could pass for a leak, and with every kernel allowed."""
+    precision, deterministic = torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()
+    torch.set_float32_matmul_precision("highest")
+    torch.use_deterministic_algorithms(False)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+        torch.use_deterministic_algorithms(deterministic)
+
+
 @torch.no_grad()
 def require_causal(model: Any, trained: bool) -> None:
     """Changes the later positions of each layer's input, and watches the earlier ones of its output."""
@@ -55,7 +68,7 @@ def require_causal(model: Any, trained: bool) -> None:
                 torch.manual_seed(0)  # noise is allowed in training
             return block.run_ffn(block.ffn.train(training), given, tokens).float()
 
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), _exact():
         for (layer, block), training in itertools.product(enumerate(model.blocks), (False, True)):
             before = output(block, training, shape.context)
             allowed = TOLERANCE * before.square().mean().sqrt()

@@ -1,7 +1,7 @@
 """A decoder-only transformer."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,10 @@ def make_table(rows: int, width: int) -> nn.Embedding:
     return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)  # `initialise` fills it
 
 
+def _run_block(block: Block, x: Tensor, rotary: Tensor | None, tokens: Tensor) -> tuple[Tensor, Tensor | float]:
+    return block(x, rotary, tokens)
+
+
 class GPT(nn.Module):
     def __init__(
         self,
@@ -38,6 +42,7 @@ class GPT(nn.Module):
         d_model, base_width = config.model.d_model, config.arch.base_width or config.model.d_model
         variants = variants or find_variants(config)
         self.config, self.specs = config, block_specs(config, vocab_size, variants, widths)
+        self.variants, self.compiled = variants, cast(Any, None)
         self.widths = [spec.hidden for spec in self.specs]
         self.logit_scale = base_width / d_model  # muP's
 
@@ -63,6 +68,10 @@ class GPT(nn.Module):
             add_hidden_dropout(ffn, spec, self.config.ffn.hidden_dropout)
         return ffn
 
+    def use_compiler(self, on: bool) -> None:
+        """For training only. One compiled block serves every layer, in half the time that the whole model takes."""
+        self.compiled = [torch.compile(part, dynamic=False) for part in (_run_block, token_losses)] if on else None
+
     def forward(
         self, tokens: Tensor, targets: Tensor | None = None, z_loss: float = 0.0, recompute: bool = False
     ) -> Any:
@@ -75,10 +84,13 @@ class GPT(nn.Module):
             x = x + self.positions.weight[:length]
         x = self.dropout(x)
 
-        penalties = 0.0
+        run, losses_of = self.compiled if self.compiled and self.training else (_run_block, token_losses)
+        penalties: Tensor | float = 0.0
         for block in self.blocks:
             x, penalty = (
-                checkpoint(block, x, rotary, tokens, use_reentrant=False) if recompute else block(x, rotary, tokens)
+                checkpoint(run, block, x, rotary, tokens, use_reentrant=False)
+                if recompute
+                else run(block, x, rotary, tokens)
             )
             penalties = penalties + penalty / len(self.blocks)
 
@@ -87,7 +99,7 @@ class GPT(nn.Module):
             x = x * self.logit_scale
         if targets is None:
             return F.linear(x, head)
-        losses, z_penalty = token_losses(x, head, targets, z_loss)
+        losses, z_penalty = losses_of(x, head, targets, z_loss)
         return losses, z_penalty + penalties
 
     def tensors(self) -> dict[str, Tensor]:

@@ -17,8 +17,6 @@ class MixtureOfExperts(nn.Module):
     An option that is not given takes the value of the key of its name, such as ffn.top_k.
     """
 
-    reads_values = True  # the experts' batches change in size from step to step
-
     def __init__(
         self,
         d_model: int,

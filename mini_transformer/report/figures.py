@@ -10,7 +10,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, PercentFor
 
 from mini_transformer.analysis.comparison import Comparison, Outcome, Trial
 from mini_transformer.analysis.verdicts import DECIDED
-from mini_transformer.diagnostics.plots import PROBES, column
+from mini_transformer.diagnostics.curve import column
+from mini_transformer.diagnostics.plots import PROBES
 from mini_transformer.report.canvas import POINTS, STYLE, WIDTH, by_arm, canvas, look, with_legend
 from mini_transformer.report.cell_figures import gap_by_cell, ladder_loss, ladder_multiplier
 

@@ -9,7 +9,7 @@ from mini_transformer.analysis.comparison import Comparison, Summary
 from mini_transformer.analysis.ladder import Ladder, Rung
 from mini_transformer.report.prose import times
 
-Table = tuple[list[str], list[list[str]]]
+Grid = tuple[list[str], list[list[str]]]
 LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -30,7 +30,7 @@ def interval(low: float | None, high: float | None) -> str:
     return "" if low is None else f"{low:+.4f} to {high:+.4f}"
 
 
-def main_table(study: Comparison) -> Table:
+def main_table(study: Comparison) -> Grid:
     columns: dict[str, Callable[[Summary], str]] = {
         "Variant": lambda row: row.variant,
         "Parameters": lambda row: f"{row.params:,}",
@@ -48,7 +48,7 @@ def main_table(study: Comparison) -> Table:
     return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.arms]
 
 
-def ladder_table(ladder: Ladder) -> Table:
+def ladder_table(ladder: Ladder) -> Grid:
     columns: dict[str, Callable[[Rung], str]] = {
         "Variant": lambda row: row.variant,
         "Width": lambda row: str(row.d_model),
@@ -66,7 +66,7 @@ def ladder_table(ladder: Ladder) -> Table:
     return list(columns), [[cell(row) for cell in columns.values()] for rows in ladder.rungs.values() for row in rows]
 
 
-def cost_table(study: Comparison) -> Table:
+def cost_table(study: Comparison) -> Grid:
     columns: dict[str, Callable[[Summary], str]] = {
         "Variant": lambda row: row.variant,
         "FFN width": lambda row: str(row.ffn_hidden),
@@ -79,8 +79,8 @@ def cost_table(study: Comparison) -> Table:
     return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.arms]
 
 
-def event_table(study: Comparison) -> Table:
-    kinds = list(study.ended[0].result["events"])
+def event_table(study: Comparison) -> Grid:
+    kinds = list(dict.fromkeys(kind for trial in study.ended for kind in trial.result.events))
     rows = [
         [arm.name, stage, *(str(sum(trial.result["events"].get(kind, 0) for trial in trials)) for kind in kinds)]
         for arm in study.arms
@@ -100,7 +100,7 @@ def to_csv(rows: list[dict[str, object]]) -> str:
     return out.getvalue()
 
 
-def to_markdown(table: Table, notes: list[str]) -> str:
+def to_markdown(table: Grid, notes: list[str]) -> str:
     def escape(text: str) -> str:
         text = re.sub(r"([\\`*_\[\]|~$])", r"\\\1", " ".join(text.split()))
         return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
@@ -111,7 +111,7 @@ def to_markdown(table: Table, notes: list[str]) -> str:
     return "\n".join([*lines, *[""] * bool(notes), *(f"- Note: {escape(note)}" for note in notes), ""])
 
 
-def to_latex(table: Table, notes: list[str]) -> str:
+def to_latex(table: Grid, notes: list[str]) -> str:
     def line(row: list[str]) -> str:
         first, *rest = ("".join(LATEX.get(char, char) for char in " ".join(cell.split())) for cell in row)
         return " & ".join([first, *(re.sub(r"(?<!e)[-+](?=\d)", r"$\g<0>$", cell) for cell in rest)]) + r" \\"

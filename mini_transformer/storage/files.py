@@ -1,9 +1,11 @@
 """Atomic writes, locks and strict JSON."""
 
+import hashlib
 import json
 import math
 import os
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,7 +43,7 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_atomic(path: Path, content: str | bytes) -> None:
     """After a crash at any moment, `path` holds either what it held or all of `content`."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")  # several processes may write at once
     with writing(path):
         try:
             with partial.open("wb") as file:
@@ -81,3 +83,8 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
 
 def slug(text: str) -> str:
     return re.sub(r"[^\w.=,-]+", "_", text).strip("._")[:80] or "_"
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

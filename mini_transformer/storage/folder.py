@@ -109,7 +109,7 @@ class RunFolder:
                 f"{self.path} holds a different run: {'; '.join(found)}. "
                 "Choose another run_dir, or add overwrite=true to replace it."
             )
-        for path in [path for pattern in OWN_FILES for path in self.path.glob(f".{pattern}.partial")]:
+        for path in [path for pattern in OWN_FILES for path in self.path.glob(f".{pattern}*.partial")]:
             path.unlink()
         if not self.ended:
             stored = replace(config, run_dir=None, overwrite=False, trust_code=False)

@@ -10,7 +10,7 @@ from mini_transformer.storage.files import slug
 INCIDENTAL = (
     *("data.", "tokenizer.", "wandb.", "ffn.module", "init_from", "device", "compile"),
     *("run_dir", "overwrite", "trust_code", "train.micro_batch_size", "train.eval_every", "train.checkpoint_every"),
-    *("train.activation_checkpointing", "train.diagnostics"),
+    *("train.activation_checkpointing", "train.diagnostics", "train.cuda_graph", "train.deterministic"),
 )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mini_transformer.config.compose import build, parse
 from mini_transformer.config.schema import Config, ModelConfig, Settings, flatten
-from mini_transformer.config.typed import GROUPS, schema_defaults
+from mini_transformer.config.typed import GROUPS, file_settings, schema_defaults
 from mini_transformer.errors import InputError
 
 MAX_ARMS = 100
@@ -47,7 +47,7 @@ class Arm:
 
 def as_settings(overrides: Any) -> Settings:
     if isinstance(overrides, dict):
-        return flatten(overrides)
+        return file_settings(overrides)
     if isinstance(overrides, str):
         return parse(overrides.split()) if "=" in overrides else {"ffn": overrides}
     return parse([str(item) for item in overrides]) if isinstance(overrides, list) else {}

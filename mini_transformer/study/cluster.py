@@ -1,6 +1,8 @@
 """The same runs as Slurm job arrays, through submitit."""
 
+import re
 import signal
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -22,10 +24,11 @@ SLURM_ONLY = (
     "setup",
 )
 MAX_REQUEUES = 100
+QUEUE_SECONDS = 20  # between looks at the queue
 
 
-class Task:
-    def __call__(self, job: Job) -> str | None:
+class SlurmTask:
+    def __call__(self, job: Job) -> Ended:
         try:
             return run_job(job)
         except Interrupted as stop:
@@ -41,6 +44,14 @@ class Task:
         return DelayedSubmission(self, job)
 
 
+def _ask(*command: str) -> str | None:
+    """None if Slurm does not answer."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
 class Cluster:
     def __init__(self, plan: Plan) -> None:
         try:
@@ -48,10 +59,11 @@ class Cluster:
         except ImportError:
             raise InputError('study.launcher needs submitit. In the clone, run: pip install ".[slurm]"') from None
         self.pending: dict[Any, Job] = {}
-        given = plan.study.slurm or {}
-        options = {"name": "mini-transformer", **DEFAULTS} | {
-            f"slurm_{k}" if k in SLURM_ONLY else k: v for k, v in given.items()
-        }
+        self.slurm = plan.study.launcher == "slurm"
+        self.missing: set[Any] = set()  # from the queue, at the last look
+        self.looked = time.monotonic()
+        given = {f"slurm_{key}" if key in SLURM_ONLY else key: value for key, value in (plan.study.slurm or {}).items()}
+        options = {"name": "mini-transformer", **DEFAULTS} | given
         if plan.study.workers:
             options.setdefault("slurm_array_parallelism", plan.study.workers)
         try:
@@ -62,27 +74,45 @@ class Cluster:
             raise InputError(
                 f"Cannot use study.launcher={plan.study.launcher}: {' '.join(str(error).split())}"
             ) from None
+        limit = re.search(r"MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config") or "") if self.slurm else None
+        self.array_size = max(int(limit[1]), 1) if limit else 1000
 
     def run(self, jobs: list[Job]) -> Progress:
-        if not jobs:
-            return
-        try:
-            self.pending = dict(zip(self.executor.map_array(Task(), jobs), jobs))
-        except RuntimeError as error:
-            raise InputError(f"Slurm refused the jobs: {first_line(error)}. Check study.slurm.") from None
-        while self.pending:
-            time.sleep(1)
-            ended = [handle for handle in self.pending if handle.done()]
-            yield [self._outcome(handle) for handle in ended], list(self.pending.values())
+        for start in range(0, len(jobs), self.array_size):
+            array = jobs[start : start + self.array_size]
+            try:
+                self.pending = dict(zip(self.executor.map_array(SlurmTask(), array), array))
+            except RuntimeError as error:
+                raise InputError(f"Slurm refused the jobs: {first_line(error)}. Check study.slurm.") from None
+            while self.pending:
+                time.sleep(1)
+                lost = self._lost() if self.slurm else {handle for handle in self.pending if handle.done()}
+                over = [handle for handle in self.pending if handle in lost or handle.paths.result_pickle.exists()]
+                yield [(self.pending.pop(handle), _outcome(handle)) for handle in over], list(self.pending.values())
 
-    def _outcome(self, handle: Any) -> Ended:
-        job = self.pending.pop(handle)
-        try:
-            return job, handle.result()
-        except RuntimeError as error:
-            return job, f"{first_line(error)}. See {handle.paths.stderr}"
+    def _lost(self) -> set[Any]:
+        """The jobs that were missing from the queue at two looks in a row. One that is suspended or requeued is in it.
+
+        submitit's own test waits for ever on PREEMPTED, gives up on SUSPENDED, and needs accounting.
+        """
+        if time.monotonic() - self.looked < QUEUE_SECONDS:
+            return set()
+        self.looked = time.monotonic()
+        if (queue := _ask("squeue", "--noheader", "--all", "--array", "--me", "--format=%i")) is None:
+            return set()
+        before, self.missing = self.missing, {handle for handle in self.pending if handle.job_id not in queue.split()}
+        return before & self.missing
 
     def close(self) -> None:
         for handle in self.pending:
             with suppress(Exception):
                 handle.cancel(check=False)
+
+
+def _outcome(handle: Any) -> Ended:
+    if not handle.paths.result_pickle.exists():
+        return Ended(f"it left the queue unfinished: preempted, cancelled or killed. See {handle.paths.stderr}")
+    try:
+        return handle.result()
+    except RuntimeError as error:
+        return Ended(f"{first_line(error)}. See {handle.paths.stderr}")

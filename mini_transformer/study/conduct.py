@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.console import progress, say
+from mini_transformer.console import progress, say, warn, warned
 from mini_transformer.errors import Interrupted
 from mini_transformer.storage.files import locked
 from mini_transformer.storage.records import Placed, StudyRecord
@@ -48,6 +48,7 @@ class Study:
     def __init__(self, plan: Plan, launcher: Workers | Cluster, update: Callable[[int, str], None]) -> None:
         self.plan, self.launcher, self.update, self.record = plan, launcher, update, plan.record()
         self.failed: set[Path] = set()
+        warned.clear()
         self.finished = 0  # runs made by this process
         self.expected = sum(map(plan.run_count, plan.spec.arms))  # runs that are planned and not yet launched
         claim_report(plan.folder, "study.dir")
@@ -113,7 +114,9 @@ class Study:
         todo = {job.folder.path: job for job in jobs if not job.folder.ended or job.folder.status == "refused"}
         left = len(todo) + self.expected
         for outcomes, running in self.launcher.run(list(todo.values())):
-            for job, error in outcomes:
+            for job, (error, warnings) in outcomes:
+                for warning in set(warnings) - set(warned):
+                    warn(warning)
                 self.finished, left = self.finished + 1, left - 1
                 if error or (result := job.folder.result) is None:
                     self.failed.add(job.folder.path)

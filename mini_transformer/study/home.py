@@ -2,12 +2,16 @@
 
 import itertools
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mini_transformer.config.schema import Config
 from mini_transformer.console import say
-from mini_transformer.storage.files import writing
+from mini_transformer.errors import InputError
+from mini_transformer.storage.files import slug, writing
 from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.identity import study_name
 from mini_transformer.storage.records import StudyRecord
 from mini_transformer.storage.reports import new_earlier_folder, written
 
@@ -18,6 +22,16 @@ def relatives(default: Path) -> list[Path]:
     return list(
         itertools.takewhile(lambda folder: (folder / "study.json").exists(), itertools.chain([default], numbered))
     )
+
+
+def sample_runs(given: str | None, name: str, shared: Config) -> list[RunFolder]:
+    """A run of each stored study that this one may be, before its text has been read."""
+    runs = []
+    for folder in [Path(given).expanduser()] if given else Path("studies").glob(f"{slug(name)}-*"):
+        with suppress(InputError):
+            for run in [RunFolder(path.parent) for path in itertools.islice(folder.glob("runs/*/config.yaml"), 1)]:
+                runs += [run] if given or folder.name == study_name(name, shared, run.identity.data) else []
+    return runs
 
 
 def choose_folder(default: Path, arms: list[str]) -> Path:

@@ -11,7 +11,7 @@ import torch
 from mini_transformer.analysis.verdicts import look_counts
 from mini_transformer.config.schema import Config, digest
 from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
-from mini_transformer.data.cache import Corpus, prepare
+from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import InputError
 from mini_transformer.model.accounting import measure, sizes_of, sketch
@@ -24,7 +24,7 @@ from mini_transformer.study import home
 from mini_transformer.study.arms import Arm
 from mini_transformer.study.spec import Spec
 from mini_transformer.training.hardware import SMALL_MODEL, Hardware, pick_device
-from mini_transformer.training.identify import identify, resolved, settle
+from mini_transformer.training.identify import corpus_for, identify, resolved, settle
 
 RUNS_PER_GPU = 4  # for small models
 
@@ -53,9 +53,11 @@ class Plan:
             if arm.resize:
                 resize(arm, spec.baseline_of(arm))
             sizes = measure(arm.config, planned_vocab_size(arm.config.tokenizer), arm.variants)
-            Hardware(arm.config, arm.variants).require_memory(sizes)
+            if self.study.launcher != "slurm":  # a login node says nothing about the others
+                Hardware(arm.config).require_memory(sizes)
         by_text = {text_key(arm.config): arm.config for arm in spec.arms}
-        prepared = {key: prepare(config) for key, config in by_text.items()}
+        stored = home.sample_runs(self.study.dir, self.study.name, spec.shared)
+        prepared = {key: corpus_for(config, stored) for key, config in by_text.items()}
         self.corpora = {arm.name: prepared[text_key(arm.config)] for arm in spec.arms}
         self.sizes = {
             arm.name: measure(arm.config, self.corpora[arm.name].meta["vocab_size"], arm.variants) for arm in spec.arms
@@ -65,7 +67,9 @@ class Plan:
             self._set_steps()
         self._find_folder()
         self._require_same_evaluation()
-        self._share_machine()
+        self.gpus, self.workers, self.threads = 0, 1, 1
+        if self.study.launcher != "slurm":
+            self._share_machine()
 
     def _set_steps(self) -> None:
         """Every arm of a rung gets the tokens that its baseline's blocks and head call for."""

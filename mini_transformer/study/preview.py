@@ -63,6 +63,9 @@ def _show_rungs(plan: Plan) -> None:
 
 def show_estimate(plan: Plan) -> None:
     """Times a few real steps of each arm, as one worker would run them."""
+    if plan.study.launcher == "slurm":
+        say("For an estimate of the time, repeat this on a compute node with study.launcher=local.")
+        return
     threads, seconds = torch.get_num_threads(), defaultdict[str, float](float)
     torch.set_num_threads(plan.threads)
     try:
@@ -78,7 +81,7 @@ def show_estimate(plan: Plan) -> None:
 
 def _run_seconds(arm: Arm, corpus: Corpus) -> float:
     config = replace(arm.config, compile="false")
-    hardware, train, times = Hardware(config, arm.variants), config.train, []
+    hardware, train, times = Hardware(config), config.train, []
     with hardware.activate(), arm.variants.blame():
         trainer = Trainer(
             config, hardware, corpus.tokens("train"), GPT(config, corpus.meta["vocab_size"], arm.variants)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mini_transformer.config.compose import build, layer, presets
 from mini_transformer.config.schema import Config, Settings, flatten
-from mini_transformer.config.typed import read_yaml, schema_defaults, structure
+from mini_transformer.config.typed import TEXT_KEYS, literal, read_yaml, schema_defaults, structure
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.study.arms import Arm, as_settings, make_arms, points, read_variants, rung
@@ -96,7 +96,8 @@ def _read(name: str, config_dir: str | None) -> tuple[Settings, Settings]:
     nested = isinstance(tree.get("study"), dict)  # laid out as a whole config, with the study as one section
     own = tree.pop("study") if nested else tree
     shared = as_settings(tree if nested else {}) | as_settings(own.pop("overrides", None))
-    return {"name": path.stem} | own, shared
+    own = {"name": path.stem} | own
+    return {key: literal(value) if f"study.{key}" in TEXT_KEYS else value for key, value in own.items()}, shared
 
 
 def _study_config(own: Settings, typed: Settings) -> StudyConfig:

@@ -9,32 +9,39 @@ import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from mini_transformer.console import console
+from mini_transformer.console import console, warned
 from mini_transformer.errors import InputError
 from mini_transformer.model.registry import names_in_use
 from mini_transformer.model.variants import variants_from_code
 from mini_transformer.study.plan import Job, Plan
 from mini_transformer.training.run import train
 
-Ended = tuple[Job, str | None]  # with the error, if the run failed
-Progress = Iterator[tuple[list[Ended], list[Job]]]  # about once a second: the runs that ended, and those under way
+
+class Ended(NamedTuple):
+    error: str | None = None  # if the run failed
+    warnings: tuple[str, ...] = ()
+
+
+Progress = Iterator[tuple[list[tuple[Job, Ended]], list[Job]]]  # each second or so: the runs that ended, and the rest
 SECONDS_TO_SAVE = 60
 
 
-def run_job(job: Job) -> str | None:
+def run_job(job: Job) -> Ended:
     """Waits for a folder that is in use: a run left over from a study that was killed may still be saving."""
+    failure = None
+    warned.clear()
     try:
         variants = variants_from_code(names_in_use(job.config.ffn), job.code)
         train(job.config, corpus=job.corpus, wait=True, plots=False, variants=variants)
     except InputError as error:
-        return str(error)
+        failure = str(error)
     except Exception:
-        return traceback.format_exc(limit=-3)
-    return None
+        failure = traceback.format_exc(limit=-3)
+    return Ended(failure, tuple(warned))
 
 
 def _serve(pipe: Connection, threads: int, gpu: int | None, environment: dict[str, str]) -> None:
@@ -88,13 +95,13 @@ class Workers:
             ended = [slot for slot in busy if self.slots[slot][1] in ready]
             yield [(busy.pop(slot), self._answer(slot)) for slot in ended], list(busy.values())
 
-    def _answer(self, slot: int) -> str | None:
+    def _answer(self, slot: int) -> Ended:
         process, pipe = self.slots[slot]
         try:
             return pipe.recv()
         except (EOFError, ConnectionError):
             process.join()
-            return f"its process ended with status {process.exitcode}. If memory ran out, lower study.workers."
+            return Ended(f"its process ended with status {process.exitcode}. If memory ran out, lower study.workers.")
 
     def close(self) -> None:
         """A worker that is training saves first."""

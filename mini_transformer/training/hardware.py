@@ -9,18 +9,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mini_transformer.config.schema import Config
-from mini_transformer.console import say
+from mini_transformer.console import say, warn, warned
 from mini_transformer.errors import InputError, out_of_memory
 from mini_transformer.model.accounting import Sizes
-from mini_transformer.model.variants import Variants, find_variants
 from mini_transformer.training.parallel import Processes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -28,10 +27,32 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
 SMALL_MODEL = 50_000_000  # parameters; below this a GPU waits mostly for kernel launches
 COMPILE_FROM_STEPS = 1000
-CUDA_GRAPHS = "reduce-overhead"
+
+
+def has_kernels(index: int) -> bool:
+    """A build of torch runs on the GPUs that it was compiled for, and through PTX on later ones."""
+    major, minor = torch.cuda.get_device_capability(index)
+    built = [
+        found.groups() for arch in torch.cuda.get_arch_list() if (found := re.match(r"(sm|compute)_(\d+)(\d)", arch))
+    ]
+    return not built or any(
+        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major) for kind, a, b in built
+    )
 
 
 def pick_device(name: str) -> torch.device:
+    device = _named_device(name)
+    if device.type != "cuda" or has_kernels(device.index):
+        return device
+    lacks = f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}"
+    if name != "auto":
+        raise InputError(f"device={name} cannot be used: {lacks}. Install a build that has, or use device=cpu.")
+    if (text := f"Using the CPU, since {lacks}. Install a build that has.") not in warned:
+        warn(text)
+    return torch.device("cpu")
+
+
+def _named_device(name: str) -> torch.device:
     counts = {"cuda": torch.cuda.device_count() * torch.cuda.is_available(), "mps": torch.mps.device_count(), "cpu": 1}
     kind, _, index = (next(kind for kind in counts if counts[kind]) if name == "auto" else name).partition(":")
     if kind not in counts or (index and not index.isdecimal()):
@@ -62,14 +83,14 @@ def keep_freed_memory() -> None:
 
 
 class Hardware:
-    def __init__(self, config: Config, variants: Variants | None = None) -> None:
-        self.config, self.variants = config, variants or find_variants(config)
+    def __init__(self, config: Config) -> None:
+        self.config = config
         self.device = pick_device(config.device)
         self.cuda = self.device.type == "cuda"
         self.precision = native_precision(self.device) if config.precision == "auto" else config.precision
         self.processes = Processes(config.train)
         self.read_every = 1 if self.device.type == "cpu" else 10  # steps between waits for the device's figures
-        self.compiled = self._should_compile()
+        self.compiled, self.deterministic = self._should_compile(), config.train.deterministic
 
     def _should_compile(self) -> bool:
         config = self.config
@@ -79,8 +100,7 @@ class Hardware:
             raise InputError(
                 "compile=true needs a C++ compiler, and Triton on a GPU. Install it, or set compile=false."
             )
-        steady = not any(getattr(cls, "reads_values", False) for cls in self.variants.classes.values())
-        pays = self.cuda and config.train.steps >= COMPILE_FROM_STEPS and steady
+        pays = self.cuda and config.train.steps >= COMPILE_FROM_STEPS
         if config.compile == "auto" and pays and not able:
             say("Running eagerly: torch.compile needs a C++ compiler and Triton.")
         return config.compile == "true" or (config.compile == "auto" and pays and able)
@@ -105,8 +125,11 @@ class Hardware:
     @contextmanager
     def activate(self) -> Iterator[None]:
         """Sets the process up for one run, and leaves nothing that would affect the next."""
-        matmul_precision = torch.get_float32_matmul_precision()
+        matmul_precision, settings = torch.get_float32_matmul_precision(), cast(Any, torch.utils.deterministic)
+        was_deterministic, filled = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+        settings.fill_uninitialized_memory = False
         if self.cuda:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is repeatable only with this
             torch.cuda.set_device(self.device)
             torch.cuda.reset_peak_memory_stats()
             torch.set_float32_matmul_precision("highest" if self.config.precision == "fp32" else "high")  # TF32
@@ -124,22 +147,21 @@ class Hardware:
             ) from None
         finally:
             torch.set_float32_matmul_precision(matmul_precision)
+            torch.use_deterministic_algorithms(was_deterministic)
+            settings.fill_uninitialized_memory = filled
             if self.compiled:
                 torch.compiler.reset()
 
-    def wrap(self, model: nn.Module) -> Any:
-        """The model to train through. Evaluation, probes and checkpoints use the bare one."""
-        small = sum(p.numel() for p in model.parameters()) < SMALL_MODEL
-        model = self.processes.wrap(model, self.device)
-        if not self.compiled:
-            return model
-        # A replayed graph overwrites its outputs, so it cannot serve gradient accumulation.
-        graphs = self.cuda and small and self.processes.micro_batch == self.config.train.batch_size
-        return torch.compile(model, mode=CUDA_GRAPHS if graphs else None, dynamic=False)
+    def set_deterministic(self, on: bool) -> None:
+        """Strictly: with `warn_only`, fused attention keeps a backward pass that is not repeatable."""
+        self.deterministic = on
+        torch.use_deterministic_algorithms(on)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        mixed = self.precision != "fp32"
-        return torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, enabled=mixed)
+        mixed, cache = self.precision != "fp32", self.config.train.cuda_graph != "true"  # a graph must cast anew
+        return torch.autocast(
+            self.device.type, DTYPES[self.precision] if mixed else None, enabled=mixed, cache_enabled=cache
+        )
 
     def seed(self, seed: int) -> None:
         if self.cuda:

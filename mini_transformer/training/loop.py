@@ -98,6 +98,8 @@ class Loop:
     def _read(self, pending: list[Figures], signals: list[int], clock: float) -> list[Reading]:
         """The one place where the host waits for the device. All processes get the same readings and signal."""
         gather = self.processes.gather
+        if self.processes.orphaned:
+            signals.append(signal.SIGTERM)
         figures = Figures(*(gather(torch.stack(values)).cpu().double() for values in zip(*pending)))  # (process, step)
         self.stopped_by = int(gather(torch.tensor(signals[0] if signals else 0, device=self.hardware.device)).max())
         seconds = (time.perf_counter() - clock) / len(pending)

@@ -35,8 +35,9 @@ def orthogonalise(x: Tensor) -> Tensor:
     a, b, c = NEWTON_SCHULZ
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
     # In fp32 a wide matrix can be iterated through its small Gram matrix, with the factors applied once at the end.
-    # 16 bits are too coarse for that.
-    if x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+    # 16 bits are too coarse for that, and so is TF32.
+    exact = x.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    if exact and x.shape[2] >= 2 * x.shape[1]:
         gram, product = x @ x.mT, None
         for i in range(NEWTON_SCHULZ_STEPS):
             factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -74,7 +75,7 @@ class Optimizer:
                 self.adam[role.lr, role.decays].append(name)
 
     @torch.no_grad()
-    def step(self, lr: float, skip: Tensor) -> None:
+    def step(self, lr: Tensor, skip: Tensor) -> None:
         """`skip` is 1.0 to leave the weights and the state as they are, else 0.0."""
         if skip.is_mps and skip:  # its fused kernel ignores `found_inf` in torch 2.11
             return
@@ -105,7 +106,7 @@ class Optimizer:
         weights: list[Tensor] = [self.weights[name] for name in names]
         return weights, [weight.grad for weight in weights if weight.grad is not None]
 
-    def _muon(self, names: list[str], lr: float, multiple: float, go: Tensor) -> None:
+    def _muon(self, names: list[str], lr: Tensor, multiple: float, go: Tensor) -> None:
         def wide(tensors: list[Tensor]) -> list[Tensor]:
             matrices = [matrix for name, tensor in zip(names, tensors) for matrix in self.roles[name].matrices(tensor)]
             return [matrix.mT if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]

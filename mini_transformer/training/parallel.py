@@ -12,6 +12,7 @@ from mini_transformer.config.schema import TrainConfig
 from mini_transformer.errors import InputError
 
 T = TypeVar("T")
+PARENT = os.getppid()
 
 
 class Processes:
@@ -23,14 +24,20 @@ class Processes:
         self.share = config.batch_size // self.world
         self.micro_batch = min(config.micro_batch_size or self.share, self.share)
 
+    @property
+    def orphaned(self) -> bool:
+        """torchrun dies of a signal that it does not forward, such as SIGUSR1, and leaves its processes running."""
+        return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != PARENT
+
     def connect(self, device: torch.device) -> None:
         if self.world > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
-    def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
+    def wrap(self, model: nn.Module, device: torch.device, may_leave_unused: bool) -> nn.Module:
         if self.world == 1:
             return model
-        return nn.parallel.DistributedDataParallel(model, device_ids=[device] if device.type == "cuda" else None)
+        devices = [device] if device.type == "cuda" else None
+        return nn.parallel.DistributedDataParallel(model, devices, find_unused_parameters=may_leave_unused)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every process's tensor, along a new first axis."""

@@ -65,6 +65,8 @@ def conclude(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Result:
             "hardware": hardware.describe(),
             "precision": hardware.precision,
             "compiled": hardware.compiled,
+            "cuda_graph": loop.trainer.replay is not None,
+            "deterministic": hardware.deterministic,
             "versions": _versions(),
         }
     )

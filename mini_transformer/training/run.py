@@ -8,7 +8,7 @@ from pathlib import Path
 from mini_transformer.config.checks import validate
 from mini_transformer.config.schema import Config
 from mini_transformer.console import console, say, warn
-from mini_transformer.data.cache import Corpus, prepare
+from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, VariantError
 from mini_transformer.model.accounting import measure, role_notes, show_sizes, sizes_of
@@ -21,12 +21,13 @@ from mini_transformer.storage.folder import REPLACED, RunFolder
 from mini_transformer.storage.records import Result
 from mini_transformer.training import checkpoint
 from mini_transformer.training.hardware import Hardware
-from mini_transformer.training.identify import identify, resolved, settle, weights_file
+from mini_transformer.training.identify import corpus_for, identify, resolved, resumable, settle, weights_file
 from mini_transformer.training.load import stored_widths
 from mini_transformer.training.loop import Loop, deferred_signals
 from mini_transformer.training.result import Ending, conclude, show_result
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.tracking import Tracker
+from mini_transformer.training.warm_up import warm_up
 from mini_transformer.training.watch import Watcher
 
 RUNS = "runs"
@@ -47,11 +48,11 @@ def train(
     """
     validate(config)
     variants = variants or find_variants(config)
-    hardware = Hardware(config, variants)
+    hardware = Hardware(config)
     on_main = hardware.processes.on_main
     console.quiet = console.quiet or hardware.processes.rank > 0
     hardware.require_memory(measure(config, planned_vocab_size(config.tokenizer), variants))
-    corpus = corpus or prepare(config)
+    corpus = corpus or corpus_for(config, resumable(config, Path(parent)))
     corpus.require(config.model.context)
     config, identity = resolved(config, corpus, variants), identify(config, corpus, variants)
 
@@ -70,7 +71,7 @@ def train(
             say("This run has already ended. To redo it, add overwrite=true.")
         else:
             with _undone_on_failure(folder, hardware), variants.blame():
-                _train(config, hardware, corpus, folder, plots)
+                _train(config, hardware, variants, corpus, folder, plots)
         result = on_main(lambda: folder.result)
     assert result is not None
     if result.status == "refused":
@@ -107,23 +108,26 @@ def _new_model(config: Config, variants: Variants, vocab_size: int, folder: RunF
     return model
 
 
-def _train(config: Config, hardware: Hardware, corpus: Corpus, folder: RunFolder, plots: bool) -> None:
+def _train(
+    config: Config, hardware: Hardware, variants: Variants, corpus: Corpus, folder: RunFolder, plots: bool
+) -> None:
     model, on_main = (
-        _new_model(config, hardware.variants, corpus.meta["vocab_size"], folder),
+        _new_model(config, variants, corpus.meta["vocab_size"], folder),
         hardware.processes.on_main,
     )
     sizes = sizes_of(model)
     show_sizes(config, sizes)
     for note in role_notes(model):
         warn(note)
-    mode = "compiled" if hardware.compiled else "eager"
-    say(f"Device: {hardware.device}, {hardware.precision}, {mode}. Run: {folder.path}")
     if (epochs := config.train.steps * config.tokens_per_step / corpus.meta["tokens"]["train"]) > 1:
         warn(f"This run will repeat its data: {epochs:.2f} passes over the training split.")
 
     trainer = Trainer(config, hardware, corpus.tokens("train"), model)
     loop = Loop(trainer, Watcher(trainer, corpus), folder)
     loop.resume()
+    warm_up(trainer)
+    mode = ("compiled" if hardware.compiled else "eager") + (", as a CUDA graph" if trainer.replay else "")
+    say(f"Device: {hardware.device}, {hardware.precision}, {mode}. Run: {folder.path}")
     on_main(lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes()))
     tracker = Tracker(config, folder, asdict(sizes), enabled=hardware.processes.rank == 0)
     result, exit_code = Result(), 1
@@ -149,7 +153,7 @@ def _ending(loop: Loop) -> Ending:
     loop.monitor.finish()
     if loop.monitor.diverged:
         return Ending("diverged")
-    if loop.hardware.variants.code:
+    if loop.trainer.model.variants.code:
         try:
             require_causal(loop.trainer.model, trained=True)
         except VariantError as error:

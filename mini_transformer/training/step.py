@@ -1,8 +1,9 @@
 """The training step, and the state that it changes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,41 +33,60 @@ class Trainer:
         self.config, self.tokens = config, tokens
         self.hardware, self.processes = hardware, hardware.processes
         self.model = model.to(hardware.device)
-        self.wrapped = hardware.wrap(self.model)
-        self.optimizer = Optimizer(
-            self.model, config, torch.bfloat16 if hardware.precision == "bf16" else torch.float32
-        )
+        self.wrapped: Any = self.model  # `warm_up` wraps it for several processes
+        self.optimizer = Optimizer(model, config, torch.bfloat16 if hardware.precision == "bf16" else torch.float32)
         self.guard = Guard(config.optim, hardware.device)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self.weights = list(self.model.parameters())
+        self.weights = list(model.parameters())
+        self.replay: Callable[[Tensor, Tensor], Figures] | None = None  # `update`, as a captured graph
 
     def train_step(self, step: int) -> Figures:
-        hardware, processes = self.hardware, self.processes
-        first, end = processes.rank * processes.share, (processes.rank + 1) * processes.share
-        batch = hardware.put(training_batch(self.tokens, self.config, step)[first:end])
+        batch, lr = self.inputs(step)
+        if self.replay is None:
+            return self.update(batch, lr, partial(self.seed, step))
+        self.seed(step, 0)
+        return self.replay(batch, lr)
+
+    def inputs(self, step: int) -> tuple[Tensor, Tensor]:
+        """This process's share of the batch, and the learning rate."""
+        first = self.processes.rank * self.processes.share
+        batch = training_batch(self.tokens, self.config, step)[first : first + self.processes.share]
+        return self.hardware.put(batch), torch.full((), learning_rate(self.config, step), device=self.hardware.device)
+
+    def seed(self, step: int, row: int) -> None:
+        self.hardware.seed(
+            derive_seed(self.config.seed, "dropout", step, self.processes.rank * self.processes.share + row)
+        )
+
+    def update(self, batch: Tensor, lr: Tensor, seed: Callable[[int], None] | None = None) -> Figures:
+        """Tensors in and tensors out, with all state changed in place. `seed` is called ahead of each micro-batch."""
+        losses, penalty = self.gradients(batch, seed)
+        self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
+        norm, skip, clipped = self.guard([weight.grad for weight in self.weights if weight.grad is not None])
+        self.optimizer.step(lr, skip)
+        self.scaler.update()
+        return Figures(losses, penalty, norm, skip, clipped)
+
+    def gradients(self, batch: Tensor, seed: Callable[[int], None] | None = None) -> tuple[Tensor, Tensor]:
+        """Fills each weight's `grad`. Returns each sequence's loss, and the penalty."""
         z_loss, recompute = self.config.optim.z_loss, self.config.train.activation_checkpointing
         sequence_losses, penalties = [], []
         for weight in self.weights:
             weight.grad = None
-        if hardware.compiled:
-            torch.compiler.cudagraph_mark_step_begin()
-
-        for row, rows in zip(range(first, end, processes.micro_batch), batch.split(processes.micro_batch)):
-            hardware.seed(derive_seed(self.config.seed, "dropout", step, row))
-            more_to_come, part = processes.world > 1 and row + len(rows) < end, len(rows) / processes.share
-            with self.wrapped.no_sync() if more_to_come else nullcontext():
-                inputs, targets = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
-                with hardware.autocast():
-                    losses, penalty = self.wrapped(inputs, targets, z_loss, recompute)
+        for row in range(0, len(batch), self.processes.micro_batch):
+            if seed:
+                seed(row)
+            rows = batch[row : row + self.processes.micro_batch]
+            more_to_come, part = row + len(rows) < len(batch), len(rows) / len(batch)
+            with self.wrapped.no_sync() if more_to_come and self.wrapped is not self.model else nullcontext():
+                with self.hardware.autocast():
+                    losses, penalty = self.wrapped(
+                        rows[:, :-1].contiguous(), rows[:, 1:].contiguous(), z_loss, recompute
+                    )
                 sequence_losses.append(losses.detach().mean(1))
                 penalties.append(penalty.detach() * part)
                 self.scaler.scale((losses.mean() + penalty) * part).backward()
-
-        self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
-        norm, skip, clipped = self.guard([weight.grad for weight in self.weights if weight.grad is not None])
-        self.optimizer.step(learning_rate(self.config, step), skip)
-        self.scaler.update()
-        return Figures(torch.cat(sequence_losses), torch.stack(penalties).sum(), norm, skip, clipped)
+        return torch.cat(sequence_losses), torch.stack(penalties).sum()
 
     @torch.no_grad()
     def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -80,14 +100,21 @@ class Trainer:
         return processes.sum(sums).cpu().double().numpy()
 
     @contextmanager
-    def observing(self) -> Iterator[None]:
-        """Evaluation mode, in which a user's variant cannot change its own state."""
+    def ffns_untouched(self) -> Iterator[None]:
+        """A user's variant may keep state of its own, which only training may change."""
         with ExitStack() as stack:
-            stack.callback(self.model.train)
-            for block in self.model.blocks if self.hardware.variants.code else ():
+            for block in self.model.blocks if self.model.variants.code else ():
                 stack.enter_context(untouched(block.ffn))
-            self.model.eval()
             yield
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        with self.ffns_untouched():
+            try:
+                self.model.eval()
+                yield
+            finally:
+                self.model.train()
 
     def tensors(self) -> dict[str, Tensor]:
         """With the scaler, all that a resumed run needs: batches and dropout follow from (seed, step)."""

@@ -1,7 +1,8 @@
 """The Weights & Biases mirror of a run. Whatever goes wrong with it, training goes on."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +12,8 @@ from mini_transformer.errors import first_line
 from mini_transformer.storage.files import to_json
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Event, Probe, StepRow
+
+SECONDS, SECONDS_IF_STOPPED = 600, 10
 
 
 class Tracker:
@@ -41,8 +44,8 @@ class Tracker:
             yield
         except Exception as error:
             warn(f"W&B failed ({first_line(error)}). Training goes on, and the run folder keeps the record.")
-            with suppress(Exception):
-                self.run.finish(exit_code=1)
+            if self.run:
+                threading.Thread(target=self.run.finish, kwargs={"exit_code": 1}, daemon=True).start()
             self.run = None
 
     def log(self, row: StepRow, events: list[Event], probes: list[Probe]) -> None:
@@ -53,12 +56,21 @@ class Tracker:
                 self.run.log({**row, **marks, **layers}, step=row["step"])
 
     def finish(self, result: Settings, events: list[Event], exit_code: int) -> None:
+        """Waits only so long for the upload, and briefly after a signal: a job must live to requeue itself."""
         if self.run:
-            with self._guarded():
-                import wandb
+            closing = threading.Thread(target=self._close, args=(result, events, exit_code), daemon=True)
+            closing.start()
+            closing.join(SECONDS_IF_STOPPED if exit_code > 128 else SECONDS)
+            if closing.is_alive():
+                warn(
+                    "W&B has not finished uploading. The run folder keeps the record, and `wandb sync` sends the rest."
+                )
 
-                rows = [[event["kind"], event["step"], event["end_step"], to_json(event)] for event in events]
-                self.run.summary.update(flatten(result))
-                self.run.log({"event_list": wandb.Table(["kind", "step", "end_step", "figures"], data=rows)})
-                self.run.finish(exit_code=exit_code)
-            self.run = None
+    def _close(self, result: Settings, events: list[Event], exit_code: int) -> None:
+        with self._guarded():
+            import wandb
+
+            rows = [[event["kind"], event["step"], event["end_step"], to_json(event)] for event in events]
+            self.run.summary.update(flatten(result))
+            self.run.log({"event_list": wandb.Table(["kind", "step", "end_step", "figures"], data=rows)})
+            self.run.finish(exit_code=exit_code)

@@ -87,8 +87,15 @@ def test_the_key_is_the_content_and_a_damaged_cache_is_rebuilt():
     Path("a.txt").write_text("b" * 200)
     os.utime("a.txt", ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert text_of(corpus_of("data.path=a.txt"), "val") == "b" * 10
-    (first.path / "train.bin").write_bytes(b"")
-    assert text_of(corpus_of("data.path=copy.txt"), "train") == "a" * 180
+    for name, old, new in (
+        ("train.bin", b"A", b"B"),
+        ("meta.json", b'"<u2"', b'"<u4"'),
+        ("tokenizer.json", b'"a"', b'"aa"'),
+    ):
+        content = (first.path / name).read_bytes()
+        assert old in content
+        (first.path / name).write_bytes(content.replace(old, new))
+        assert text_of(corpus_of("data.path=copy.txt"), "train") == "a" * 180
 
 
 def test_several_processes_build_one_cache_once(text_file):

@@ -18,6 +18,7 @@ from mini_transformer import InputError, load_config
 from mini_transformer.config.schema import DataConfig
 from mini_transformer.data import formats
 from mini_transformer.data.cache import prepare
+from mini_transformer.reading import text as text_reading
 
 TEXTS = ["NA", "007", "null", 'a "quoted", part; é 世界', "two\nlines", "=1+1", "1.50", " padded ", "long " * 40_000]
 TEXTS += [f"document {i}" for i in range(40)]
@@ -40,6 +41,13 @@ def as_jsonl(key="text", rows=TEXTS):
 def as_parquet(rows=TEXTS):
     out = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table({"n": range(len(rows)), "Text": rows}), out, row_group_size=7)
+    return out.getvalue()
+
+
+def as_arrow(new):
+    out, table = io.BytesIO(), pyarrow.table({"text": TEXTS})
+    with new(out, table.schema) as writer:
+        writer.write_table(table, 7)
     return out.getvalue()
 
 
@@ -66,6 +74,9 @@ SAVED = {
     "wrapped.json": json.dumps({"version": 1, "data": [{"text": text} for text in TEXTS]}).encode(),
     "table.parquet": as_parquet([None, *TEXTS]),
     "table.parquet.gz": gzip.compress(as_parquet()),
+    "packed.jsonl.zst": pyarrow.compress(as_jsonl(), "zstd", asbytes=True),
+    "stream.arrow": as_arrow(pyarrow.ipc.new_stream),
+    "file.arrow": as_arrow(pyarrow.ipc.new_file),
     "my tëxts, [v1] (final).jsonl": as_jsonl(),
 }
 
@@ -132,6 +143,8 @@ BROKEN = {
     "binary.txt": (b"PK\x03\x04\0\0", "NUL byte"),
     "cut.txt.gz": (gzip.compress(b"text " * 1000)[:-12], "Cannot read"),
     "fake.parquet": (b"not parquet at all", "as Parquet"),
+    "train.bin": (b"\x0f\0\x21\0", "token ids.*Give the text"),
+    "keys.jsonl": (b'{"content": "a"}\n{"text": "b"}\n', r"line 1 has its text under 'content'.*\[text,content\]"),
     "empty.txt": (b"", "Too little text"),
 }
 
@@ -147,8 +160,8 @@ def test_gets_a_message_that_names_the_file_and_the_place(name):
 
 @pytest.mark.parametrize("name", ["plain.csv", "nulls.jsonl", "strings.json"])
 def test_a_record_past_the_limit_is_refused(monkeypatch, name):
-    monkeypatch.setattr(formats, "MAX_RECORD", 5000)
-    monkeypatch.setattr(formats, "BLOCK", 1000)
+    monkeypatch.setattr(text_reading, "MAX_RECORD", 5000)
+    monkeypatch.setattr(text_reading, "BLOCK", 1000)
     Path(name).write_bytes(SAVED[name])
     with pytest.raises(InputError, match="past the limit"):
         list(formats.read(Path(name), DataConfig()))
@@ -161,8 +174,40 @@ def test_streamed_json_equals_the_whole_file_wherever_blocks_end(monkeypatch, se
     Path("a.json").write_text(
         json.dumps([{"n": -1.5e7, "ok": True, "text": t} for t in texts], indent=seed % 3 or None)
     )
-    monkeypatch.setattr(formats, "BLOCK", draw.randint(1, 50))
+    monkeypatch.setattr(text_reading, "BLOCK", draw.randint(1, 50))
     assert list(formats.read(Path("a.json"), DataConfig())) == texts
+
+
+def documents(name, content, **settings):
+    Path(name).write_text(content)
+    return ["".join(document or "") for document in formats.read(Path(name), DataConfig(**settings))]
+
+
+@pytest.mark.parametrize("block", [1, 7, 300, 2**20])
+def test_the_marker_parts_stories_unless_it_is_talked_about(monkeypatch, block):
+    monkeypatch.setattr(text_reading, "BLOCK", block)
+    stories = ["a" * 290, "b\n\nb", 'the <|endoftext|> marker, or "<|endoftext|>"', "d" * 600, "e"]
+    assert documents("a.txt", "The end. <|endoftext|> Once") == ["The end.", "Once"]
+    for joint in "\n<|endoftext|>\n", "<|endoftext|>", " <|endoftext|>\n\n":
+        assert documents("a.txt", joint.join(stories) + joint) == stories
+
+
+def test_chat_turns_and_several_columns_are_joined():
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": [{"type": "text", "text": "Hello"}]}]
+    for name in "a.jsonl", "a.json":
+        assert documents(name, json.dumps({"messages": turns})) == ["user: Hi\nassistant: Hello"]
+    assert documents("a.jsonl", '{"conversations": [{"from": "human", "value": "Hi"}]}') == ["human: Hi"]
+    for name, content in ("a.csv", "q,extra,a\nWhy,,So\n"), ("a.json", '[{"q": "Why", "extra": "", "a": "So"}]'):
+        assert (
+            documents(name, content, column="[q,extra,a]") == documents(name, content, column=["q", "a"]) == ["Why\nSo"]
+        )
+        with pytest.raises(InputError, match="no column 'answer'"):
+            documents(name, content, column="[q,answer]")
+
+
+def test_a_quote_in_a_tsv_joins_no_rows():
+    texts = ['"Come in, he said', "and", 'sit down."', '"No," she said.']
+    assert documents("a.tsv", "id\ttext\n" + "".join(f"{i}\t{text}\n" for i, text in enumerate(texts))) == texts
 
 
 def test_real_files():

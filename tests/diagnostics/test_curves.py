@@ -1,9 +1,10 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
-from helpers import run
+from helpers import run, shared
 
 LOSSES = {
     step: round(2 + 20 / step**0.5 + 0.01 * (step * 7 % 5) + 3 * (600 <= step < 660), 4) for step in range(3, 1200, 3)
@@ -22,6 +23,18 @@ SAVED = {
     ),
     "tensorboard": table("Wall time,Step,Value", "1.7e9,{},{}"),
     "gaps": table("_step,val_loss,train_loss", "{0},,{1}\n{0},9,\n,,") + "1,,NaN\n2,,inf\n",
+    "decimal commas": table("step;loss", "{};{}").replace(".", ","),
+    "scale and rate": table("step,loss_scale,lr,train_loss_epoch,train_loss_step", "{0},65536,0.1,,{1}"),
+    "global step": table("_step,trainer/global_step,train/loss", "7,{},{}"),
+    "long": table("step,tag,value", "{0},train/loss,{1}\n{0},lr,0.1"),
+    "phases": table("step,phase,loss", "{0},train,{1}\n{0},eval,1.0"),
+    "two parts": "Step,a - loss,b - loss\n"
+    + "".join(f"{s},{y},\n" if s < 630 else f"{s},,{y}\n" for s, y in LOSSES.items()),
+    "epochs": "epoch,step,loss\n" + "".join(f"{s // 300},{s % 300},{y}\n" for s, y in LOSSES.items()),
+    "stray quotes": table("step,loss,note", "{},{},").replace(",\n300,", ',"a\n300,').replace(",\n900,", ',b"\n900,'),
+    "restarted": CLEAN[: CLEAN.index("\n300,")]
+    + "\n300,9\n301,9\n1500,nan\nstep,loss"
+    + CLEAN[CLEAN.index("\n150,") :],
     "backwards": "step,loss\n" + "".join(reversed(CLEAN.splitlines(keepends=True)[1:])),
 }
 
@@ -40,7 +53,14 @@ def test_a_csv_as_tools_save_it(cli, name):
     [
         ("step,a - loss,b - loss\n1,2,3\n", "--loss-column"),
         ("step,accuracy\n1,2\n", "'accuracy'"),
-        ("step;loss\n1;2,5\n", "line 2"),
+        ("step;loss\n1,000;2,5\n", "line 2"),
+        ("step,loss_scale\n1,2\n", "--loss-column"),
+        ("Wall time,Step,Value\n1,1,0.0003\n2,2,0.0002\n", "another metric"),
+        ("Wall time,Step,Value\n1,1,0.3\n2,2,0.9\n", "another metric"),
+        ("0,10.5\n1,8.5\n", "no header"),
+        ("run,step,loss\na,1,3\na,2,2\nb,1,3\nb,2,2\n", "several runs"),
+        (table("who,step,loss", "a,{0},{1}\nb,{0},1"), "several runs"),
+        ('step,loss,note\n1,2,"a\n2,1,\n', "stray quote"),
         ("step,loss\n", "no losses"),
     ],
 )
@@ -48,6 +68,66 @@ def test_a_csv_that_cannot_be_read(cli, content, said):
     Path("a.csv").write_text(content)
     status, _, error = cli("diagnose", "a.csv")
     assert status == 2 and said in error
+
+
+PRINTED = {
+    "nanogpt.log": table("start, with lr 0.1", "iter {}: loss {}, time 41.0ms, mfu 3.1%"),
+    "megatron.out": table("", " iteration  {:,}/ 5000 | learning rate: 3.0E-04 | lm loss: {:.6E} | loss scale: 1.0 |"),
+    "logger.txt": table("", "2026-01-01 12:00:01 \x1b[32mINFO\x1b[0m step={0} loss={1}\n[eval] step={0} loss=1.0"),
+    "dicts.log": table("", "{{'loss': '{1}', 'grad_norm': 1.0, 'step': {0}}}"),
+    "two_lines.log": table("", "step {}\n  train loss: {}"),
+    "nested.jsonl": table("", '{{"step": {}, "train": {{"loss": {}}}}}') + '{"step": 12',
+    "ckpt/trainer_state.json": json.dumps(
+        {"log_history": [*({"loss": y, "step": s} for s, y in LOSSES.items()), {"train_loss": 3, "step": 1197}]},
+        indent=2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRINTED)
+def test_logs_that_are_not_tables_and_the_folder_of_one(cli, name):
+    path = Path("logs", name)
+    path.parent.mkdir(parents=True)
+    path.write_text(PRINTED[name])
+    Path("logs/config.json").write_text('{"layers": 2}')
+    for source in path, "logs":
+        status, out, said = cli("diagnose", source, "--json")
+        assert status == 0 and [(e["kind"], e["step"], e["end_step"]) for e in json.loads(out)] == [("spike", 600, 657)]
+        assert re.search(r"loss from (train |lm |train/)?loss", said) and "Rows left out" in said
+    Path("logs/other.csv").write_text(CLEAN)
+    assert "several logs" in cli("diagnose", "logs")[2]
+
+
+def test_tensorboards_events_are_refused_by_name(cli):
+    Path("events.out.tfevents.0").write_bytes(b"\x18\0\0\0brain.Event:2")
+    assert all(
+        "Export the loss from TensorBoard" in cli("diagnose", source)[2] for source in (".", "events.out.tfevents.0")
+    )
+
+
+def test_a_plot_as_pdf_or_into_a_folder(cli):
+    Path("a.csv").write_text(CLEAN)
+    Path("plots").mkdir()
+    assert cli("diagnose", "a.csv", "--plot=x.pdf")[0] == cli("diagnose", "a.csv", "--plot=plots")[0] == 0
+    assert Path("x.pdf").read_bytes().startswith(b"%PDF") and Path("plots/a.csv.diagnosis.png").exists()
+    assert cli("diagnose", "a.csv", "--plot=a.csv")[0] == 2 and Path("a.csv").read_text() == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        *((name, [("spike", 200)]) for name in ("console.log", "log.jsonl", "ckpt", "lightning", "wandb_segments.csv")),
+        *((name, [("spike", 200)]) for name in ("epoch_steps.csv", "long_form.csv", "stray_quote.csv")),
+        ("wandb_history.csv", [("spike", 10_050)]),
+        ("overfit.csv", [("overfit", 2000)]),
+        ("zero_loss.csv", [("diverged", 250)]),
+        ("spike_after_spike.csv", [("spike", 300), ("spike", 421)]),
+        *((name, []) for name in ("drift_plateau.csv", "restart.csv")),
+    ],
+)
+def test_the_shared_cases(cli, name, expected):
+    events = json.loads(cli("diagnose", shared(f"cases/{name}"), "--json")[1])
+    assert [(event["kind"], event["step"]) for event in events if event["kind"] != "outlier"] == expected
 
 
 def test_named_columns_and_the_plot(cli):

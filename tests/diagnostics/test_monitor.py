@@ -21,11 +21,11 @@ def kinds(events):
 
 @pytest.mark.parametrize("name", ["llmc_gpt2_124m", "modded_adamw_124m", "modded_opt_adam", "modded_1p5b_noisy"])
 def test_no_alarm_on_healthy_public_curves(name):
-    assert not set(kinds(read_curve(shared(f"curves/{name}.csv"), None, None, None)[1])) & set(ALARMS)
+    assert not set(kinds(read_curve(shared(f"curves/{name}.csv"), None, None, None).events)) & set(ALARMS)
 
 
 def test_k2s_spikes():
-    events = read_curve(shared("curves/k2_65b_sampled.csv"), None, None, None)[1]
+    events = read_curve(shared("curves/k2_65b_sampled.csv"), None, None, None).events
 
     def near(step):
         return kinds(event for event in events if event["step"] - 100 <= step <= event["end_step"] + 100)
@@ -99,3 +99,40 @@ def test_the_peer_in_the_docs_table_is_torchs_rule():
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
     rates = [scheduler.step(loss) or optimizer.param_groups[0]["lr"] for loss in healthy()]
     assert reduce_on_plateau_step(healthy()) == rates.count(1.0) + 1
+
+
+def test_a_loss_stuck_at_zero_has_diverged_and_one_that_learned_its_way_there_has_not():
+    assert [(e["kind"], e["step"]) for e in events_of(np.append(healthy(), np.zeros(50)))] == [("diverged", 3001)]
+    assert "diverged" not in kinds(events_of(np.round(5 * np.exp(-np.arange(2000) / 100), 4)))
+
+
+def test_a_long_slow_rise():
+    steps = np.arange(100_000, 145_000, 50)
+    loss = 3.5 + 0.14 * np.log2(steps / 100_000) + 0.03 * np.random.default_rng(0).normal(size=len(steps))
+    (event,) = replay([{"step": step, "loss": value} for step, value in zip(steps.tolist(), loss.tolist())])
+    assert event["kind"] == "rise" and event["rate"] == pytest.approx(-0.14, abs=0.04)
+
+
+def test_a_new_spike_during_a_slow_recovery_is_its_own():
+    loss = healthy()
+    loss[999:] += 4 * np.exp(-np.arange(2001) / 200)
+    loss[1299:1309] += 2
+    assert [(event["kind"], event["step"]) for event in events_of(loss)] == [("spike", 1000), ("spike", 1300)]
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(0.2, []), (0, ["plateau"])])
+def test_validation_loss_that_still_falls_rules_out_a_plateau(rate, expected):
+    loss = healthy()
+    loss[600:] += healthy(sd=0)[600] - healthy(sd=0)[600:]
+    rows = [{"step": step, "loss": value} for step, value in enumerate(loss, 1)]
+    for row in rows[249::250]:
+        row["val_loss"] = 5 - rate * math.log2(row["step"])
+    assert kinds(replay(rows)) == expected
+
+
+def test_noisy_validation_loss_is_not_overfitting():
+    noise = 0.03 * np.random.default_rng(1).normal(size=3000)
+    rows = [{"step": step, "loss": loss} for step, loss in enumerate(healthy(), 1)]
+    for row, value in zip(rows[49::50], (healthy(sd=0) + noise)[49::50]):
+        row["val_loss"] = value
+    assert "overfit" not in kinds(replay(rows))

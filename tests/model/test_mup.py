@@ -14,7 +14,7 @@ def sizes_after_training(config):
     for _ in range(10):
         model.zero_grad()
         model(x[:, :-1], x[:, 1:])[0].mean().backward()
-        optimizer.step(0.003, torch.tensor(0.0))
+        optimizer.step(torch.tensor(0.003), torch.tensor(0.0))
     for name, part in ("attention", model.blocks[1].attention), ("ffn", model.blocks[1].ffn), ("logits", model):
         part.register_forward_hook(lambda _, given, made, name=name: sizes.update({name: made.abs().mean().item()}))
     model(x[:, :-1])

@@ -30,7 +30,7 @@ def train_briefly(model):
         model.zero_grad()
         loss = model(x[:, :-1], x[:, 1:])[0].mean()
         loss.backward()
-        optimizer.step(0.02, torch.tensor(0.0))
+        optimizer.step(torch.tensor(0.02), torch.tensor(0.0))
     return loss.item()
 
 

@@ -15,7 +15,7 @@ STUDY = ["study.variants=[relu,swiglu]", "study.lrs=0.01", "study.seeds=2", "tra
 
 @pytest.fixture
 def project():
-    """A working folder as c4efb60 left it: a study, and three runs stopped at step 6 of 12."""
+    """A working folder as c4efb60 left it: a study, and four runs stopped at step 6 of 12."""
     shutil.copytree(STORED / "format-1" / "project", ".", dirs_exist_ok=True)
     shutil.copy(STORED / "format-1" / "text.txt", ".")
 
@@ -53,3 +53,12 @@ def test_repeating_a_study_trains_nothing_and_a_new_arm_is_scored_alike(project,
         assert all(new[key] == old[key] or float(new[key]) == pytest.approx(float(old[key])) for key in old)
     assert cli("study", *STUDY, "study.variants=[relu,swiglu,gelu]")[0] == 0
     assert [arm.config.train.eval_by_context for arm in load_study(folder).arms] == [True] * 3
+
+
+def test_a_run_on_text_that_is_now_read_differently_resumes_on_its_tokens(project, capsys):
+    (stopped,) = Path("runs").glob("gelu-*")
+    settings = [*COMMON, "train.steps=12", "data.path=own_splits"]
+    folder = run(load_config(settings))
+    assert folder.path == stopped and folder.result.test_loss == pytest.approx(2.860307, abs=1e-4)
+    assert "now read differently" in capsys.readouterr().out
+    assert run(load_config(settings)).identity.data != folder.identity.data  # once it has ended, the new reading

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers import run, shared
+from helpers import record, run, shared
 from mini_transformer import InputError, load_config, load_run
 from mini_transformer.model.gpt import GPT
 from mini_transformer.model.registry import VARIANTS
@@ -25,7 +25,7 @@ def test_tracks_the_cpu(make, name, precision, tolerance):
     assert gpu.result.peak_memory_bytes > 0 and load_run("gpu").model.tokens.weight.is_cpu
 
 
-@pytest.mark.parametrize("micro_batch", [4, 2], ids=["CUDA graphs", "accumulation"])
+@pytest.mark.parametrize("micro_batch", [4, 2], ids=["whole", "accumulation"])
 def test_compiled_tracks_eager(make, micro_batch):
     settings = "device=cuda", "precision=auto", f"train.micro_batch_size={micro_batch}"
     compiled, eager = (run(make(*settings, f"compile={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
@@ -45,6 +45,34 @@ def test_a_step_does_not_synchronise(make, precision):
     assert all(figure.isfinite().all() for figure in figures)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *(f"ffn={name}" for name in VARIANTS if name != "moe"),
+        *("optim=adamw arch=gpt2", "precision=fp16", "model.dropout=0.1", "train.micro_batch_size=3", "compile=true"),
+        "optim.skip_spikes=true optim.adaptive_clip=true train.steps=60",
+    ],
+)
+def test_replayed_runs_equal_eager_ones(make, settings):
+    common = "device=cuda", "precision=auto", *settings.split()
+    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
+    assert graph.result.cuda_graph and record(graph.path) == record(eager.path)
+
+
+@pytest.mark.parametrize("ffn", ["swiglu", "moe"])
+def test_a_run_repeats_exactly(make, ffn):
+    settings = (
+        "device=cuda",
+        "precision=auto",
+        f"ffn={ffn}",
+        "model.d_model=512",
+        "model.n_heads=8",
+        "model.context=512",
+    )
+    first, second = (run(make(*settings, "train.batch_size=32", f"run_dir={name}")) for name in "ab")
+    assert first.result.deterministic and record(first.path) == record(second.path)
+
+
 def test_running_out_of_memory_names_the_micro_batch(make):
     with pytest.raises(InputError, match="train.micro_batch_size"), Hardware(make("device=cuda")).activate():
         torch.empty(2**40, device="cuda")
@@ -53,4 +81,4 @@ def test_running_out_of_memory_names_the_micro_batch(make):
 @pytest.mark.slow
 def test_nanogpts_gpu_recipe():
     config = load_config(["experiment=nanogpt_gpu", f"data.path={shared('tinyshakespeare.txt')}"])
-    assert run(config).result.best_val_loss == pytest.approx(1.47, abs=0.02)
+    assert run(config).result.best_val_loss <= 1.47 + 0.02

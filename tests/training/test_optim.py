@@ -3,6 +3,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import tokens
 from mini_transformer import GPT
@@ -32,7 +33,7 @@ def test_updates_equal_torchs(make, name):
         backward(ours, step)
         for mine, other in zip(ours.parameters(), theirs.parameters()):
             other.grad = mine.grad.clone()
-        optimizer.step(0.01, torch.tensor(0.0))
+        optimizer.step(torch.tensor(0.01), torch.tensor(0.0))
         for reference in references:
             reference.step()
     for mine, other, was in zip(ours.parameters(), theirs.parameters(), before.parameters()):
@@ -54,11 +55,11 @@ def test_a_skipped_update_changes_nothing_even_with_nan(make):
     model = GPT(config, 257)
     optimizer = Optimizer(model, config, torch.float32)
     backward(model, 0)
-    optimizer.step(0.01, torch.tensor(0.0))
+    optimizer.step(torch.tensor(0.01), torch.tensor(0.0))
     before = deepcopy((model.state_dict(), optimizer.state))
     for weight in model.parameters():
         weight.grad.fill_(math.nan)
-    optimizer.step(0.01, torch.tensor(1.0))
+    optimizer.step(torch.tensor(0.01), torch.tensor(1.0))
     torch.testing.assert_close((model.state_dict(), optimizer.state), before, atol=0, rtol=0)
 
 
@@ -91,3 +92,24 @@ def test_clipping_and_the_remedies(make):
     assert not guarded(make("optim.skip_spikes=true"), steady + [3] * 100)[-1][1]  # a lasting rise is accepted
     zclip = 1.0015 + 2.5**2 * 0.1 / 10
     assert guarded(make("optim.clip=0", "optim.adaptive_clip=true"), [*steady, 2])[-1] == (zclip, False, True)
+
+
+class TF32(TorchDispatchMode):
+    """Products whose operands keep ten bits of mantissa."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("bmm", "baddbmm"):
+            args = (
+                *args[:-2],
+                *(((x.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32) for x in args[-2:]),
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def test_orthogonalising_survives_tf32(monkeypatch):
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: "high")
+    draw = torch.Generator().manual_seed(0)
+    x = torch.randn(4, 64, 2, generator=draw) @ torch.randn(4, 2, 256, generator=draw)  # as gradients are, of low rank
+    with TF32():
+        result = orthogonalise(x + 1e-3 * torch.randn(4, 64, 256, generator=draw))
+    assert torch.linalg.svdvals(result).max() < 1.25

@@ -1,13 +1,17 @@
 """The real W&B client, offline. Its log is read back from disk."""
 
 import json
+import signal
 import struct
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 from wandb.proto.wandb_internal_pb2 import Record
 
 from helpers import finish, run, start
 from mini_transformer.storage.folder import RunFolder
+from mini_transformer.training import tracking
 
 
 def logged(folder):
@@ -46,3 +50,18 @@ def test_each_job_of_a_multirun_is_mirrored_with_its_true_exit_code(tiny):
 def test_training_goes_on_when_wandb_fails(make, capsys):
     assert run(make("wandb.mode=offline", "wandb.project=not/allowed")).result.status == "finished"
     assert "W&B failed" in capsys.readouterr().out
+
+
+def test_a_study_passes_on_its_workers_warning_once(cli, tiny):
+    study = "study.variants=[relu]", "study.lrs=0.01", "study.seeds=2", "study.workers=1"
+    status, out, _ = cli("study", *study, *tiny, "wandb.mode=offline", "wandb.project=not/allowed")
+    assert status == 0 and out.count("W&B failed") == 1
+
+
+def test_a_stopped_run_does_not_wait_for_an_upload_that_hangs(make, monkeypatch, capsys):
+    monkeypatch.setattr(tracking, "SECONDS_IF_STOPPED", 0.01)
+    tracker, released = tracking.Tracker(make(), None, {}, enabled=False), threading.Event()
+    tracker.run = SimpleNamespace(summary={}, log=print, finish=lambda exit_code: released.wait())
+    tracker.finish({}, [], 128 + signal.SIGUSR2)
+    released.set()
+    assert "has not finished uploading" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """What may not change a run's result, and what must end it."""
 
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import ROOT, finish, record, run, shared, steps_logged, wait_for
+from helpers import ROOT, WRITTEN, finish, record, run, shared, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run
 from mini_transformer.model.gpt import GPT
 from mini_transformer.storage.folder import RunFolder
@@ -36,7 +37,9 @@ def test_watching_changes_no_weight(make, ffn):
         ("ffn=moe", "train.micro_batch_size=1"),
         ("model.dropout=0.1", "train.activation_checkpointing=true"),
         pytest.param(
-            "model.n_layers=1", "compile=true", marks=pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+            "model.n_layers=1",
+            "compile=true",
+            marks=[pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")],
         ),
     ],
 )
@@ -120,7 +123,7 @@ def torchrun(*overrides):
 
 
 def test_two_ranks_match_one_process(make, tiny):
-    settings = "ffn=moe", "train.micro_batch_size=1", "model.dropout=0.1"
+    settings = WRITTEN, "ffn.layers=[moe,idle]", "train.micro_batch_size=1", "model.dropout=0.1"
     out = finish(torchrun(*tiny, *settings, "data.cache_dir=cache"))
     assert out.count("Preparing") <= 1 and out.count("Finished") == 1
     (two,) = map(RunFolder, Path("runs").iterdir())
@@ -128,11 +131,13 @@ def test_two_ranks_match_one_process(make, tiny):
     assert losses(two) == pytest.approx(losses(run(make(*settings, "run_dir=one"))), abs=1e-3)
 
 
-def test_a_run_stopped_on_two_ranks_resumes_on_one(make, tiny):
+@pytest.mark.parametrize("signum", [signal.SIGUSR1, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_a_run_stopped_on_two_ranks_resumes_on_one(make, tiny, signum):
+    """torchrun forwards SIGTERM, and dies of SIGUSR1."""
     settings = "train.steps=150", "optim.lr=0.002"
     process = torchrun(*tiny, *settings, "run_dir=two")
     wait_for(lambda: steps_logged("two") >= 10, process)
-    process.terminate()
+    process.send_signal(signum)
     process.communicate(timeout=60)
     assert RunFolder("two").result.status == "interrupted"
     assert losses(run(make(*settings, "run_dir=two"))) == pytest.approx(losses(run(make(*settings))), abs=2e-3)

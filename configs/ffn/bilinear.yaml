@@ -1,0 +1,2 @@
+# down(gate(x) * up(x))
+name: bilinear

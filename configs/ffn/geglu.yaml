@@ -1,0 +1,2 @@
+# down(gelu(gate(x)) * up(x))
+name: geglu

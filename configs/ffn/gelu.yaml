@@ -1,0 +1,2 @@
+# down(gelu(up(x)))
+name: gelu

@@ -1,0 +1,2 @@
+# down(sigmoid(gate(x)) * up(x))
+name: glu

@@ -1,0 +1,2 @@
+# The control for the nonlinearity: down(up(x))
+name: linear

@@ -1,0 +1,2 @@
+# The control for the FFN itself: attention only.
+name: none

@@ -1,0 +1,2 @@
+# A learned mix of normalised powers of up(x).
+name: polynorm

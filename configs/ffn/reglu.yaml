@@ -1,0 +1,2 @@
+# down(relu(gate(x)) * up(x))
+name: reglu

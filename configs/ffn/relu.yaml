@@ -1,0 +1,2 @@
+# down(relu(up(x)))
+name: relu

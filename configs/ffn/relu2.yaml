@@ -1,0 +1,2 @@
+# down(relu(up(x))^2)
+name: relu2

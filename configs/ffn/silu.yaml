@@ -1,0 +1,2 @@
+# down(silu(up(x)))
+name: silu

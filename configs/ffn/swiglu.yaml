@@ -1,0 +1,2 @@
+# down(silu(gate(x)) * up(x))
+name: swiglu

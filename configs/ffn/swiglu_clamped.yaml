@@ -1,0 +1,2 @@
+# gpt-oss's SwiGLU, clamped at 7.
+name: swiglu_clamped

@@ -1,0 +1,135 @@
+"""Which files of a folder or a glob are the text, and to which split each belongs."""
+
+import glob
+import mimetypes
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+
+from mini_transformer.data.formats import READERS
+from mini_transformer.errors import InputError
+from mini_transformer.reading.text import binary_kind, suffix
+from mini_transformer.storage.folder import OWN_FILES
+from mini_transformer.storage.reports import REPORT_FILES
+
+SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
+OUR_MARKS = ("run.json", "study.json", ".report.json", "multirun.yaml", "pyvenv.cfg")
+NOTES = re.compile(r"(readme|licen[cs]e|notice|citation|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+PLAIN = (".txt", ".md")
+FORMAT_1_SUFFIXES = (*PLAIN, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+
+def walk(root: Path, leave_out: Callable[[Path], bool] = lambda _: False, follow_links: bool = False) -> list[Path]:
+    """The files under `root` that are not hidden, in an order that does not depend on the file system."""
+    files, seen = [], set()
+    for folder, inner, names in os.walk(root, followlinks=follow_links):
+        if (real := os.path.realpath(folder)) in seen:  # a link to what has been read
+            inner.clear()
+            continue
+        seen.add(real)
+        inner[:] = sorted(name for name in inner if not name.startswith(".") and not leave_out(Path(folder, name)))
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
+def _is_output(folder: Path) -> bool:
+    """A run, a study, a report, an exported model, a token cache or a virtual environment."""
+    together = ("meta.json", "train.bin"), ("model.safetensors", "tokenizer.json"), ("report.html", "results.csv")
+    return any(all((folder / name).exists() for name in names) for names in [*zip(OUR_MARKS), *together])
+
+
+def _without_our_own(files: list[Path], root: Path) -> list[Path]:
+    """`root` itself may be where a run or a report was written, beside the text."""
+    is_output = cache(_is_output)
+    own = [*OWN_FILES, *REPORT_FILES, *OUR_MARKS, "earlier", "wandb", "logs"] if is_output(root) else []
+
+    def is_ours(file: Path) -> bool:
+        inside = file.relative_to(root)
+        top = [part for part in (inside, *inside.parents[:-1]) if len(part.parts) == 1]
+        return any(top[0].match(name) for name in own) or any(
+            is_output(root / folder) for folder in inside.parents[:-1]
+        )
+
+    return [file for file in files if not is_ours(file)]
+
+
+def find_files(key: str, text: str, as_format_1: bool) -> tuple[dict[str, list[Path]], list[Path]]:
+    """The files of each split, and those that are passed over."""
+    path = Path(os.path.expanduser(text))
+    root = next(folder for folder in (path, *path.parents, Path()) if os.path.isdir(folder))  # what exists is literal
+    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True) if root != path else ["."]
+    look = walk if as_format_1 else partial(walk, leave_out=_is_output, follow_links=True)
+    found = sorted(
+        {file for name in names for file in (look(root / name) if (root / name).is_dir() else [root / name])}
+    )
+    if not found and root != path:
+        raise InputError(f"{key}={text}: no such file or folder, and no file matches it. Check the path.")
+    if as_format_1:
+        files = [
+            file
+            for file in found
+            if suffix(file) in FORMAT_1_SUFFIXES and file.suffix.lower() != ".zst" or file.suffix == path.suffix != ""
+        ]
+        return {"train": files}, sorted(set(found) - set(files))
+
+    found = _without_our_own(found, root)
+    asked = [file for file in found if suffix(file) in READERS or (root != path and file.suffix == path.suffix != "")]
+    content = [file for file in found if not NOTES.fullmatch(file.name) and _may_be_text(file)]
+    splits = _own_splits(
+        [file for file in asked if file in set(content)] or content, root, bool(set(asked) & set(content))
+    )
+    if not splits:
+        records = any(suffix(file) not in PLAIN for file in set(asked) & set(content))
+        splits = {"train": [file for file in asked if not (records and NOTES.fullmatch(file.name))]}
+    read = {file for files in splits.values() for file in files}
+    _require_most_is_read(f"{key}={text}", root, read, [file for file in content if file not in read], found)
+    return splits, sorted(set(found) - read)
+
+
+def _may_be_text(file: Path) -> bool:
+    media = (mimetypes.guess_type(file.name)[0] or "").startswith(("image/", "audio/", "video/", "font/"))
+    return file.suffix == ".ts" or not (media or binary_kind(file) or file.suffix in (".pyc", ".so", ".lock"))
+
+
+def _own_splits(files: list[Path], root: Path, others_allowed: bool) -> dict[str, list[Path]]:
+    """By names such as train.txt, wiki.valid.raw and test/0.txt. A word within a longer name counts only if every
+    file has one, since it may belong to a title."""
+
+    def split_of(file: Path, whole_names: bool) -> str | None:
+        parts = [
+            part.lower().partition(".")[0] if whole_names else part.lower() for part in file.relative_to(root).parts
+        ]
+        words = parts if whole_names else re.findall("[a-z]+", " ".join(parts))
+        return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
+
+    named = {file: split_of(file, whole_names=False) for file in files}
+    if None in named.values():
+        exact = others_allowed and any(split_of(file, whole_names=True) == "train" for file in files)
+        named = {file: (split_of(file, whole_names=True) or "train") if exact else None for file in files}
+    if "train" not in named.values() or set(named.values()) == {"train"}:
+        return {}
+    return {
+        split: [file for file in files if named[file] == split]
+        for split in SPLIT_NAMES.values()
+        if split in named.values()
+    }
+
+
+def _require_most_is_read(where: str, root: Path, read: set[Path], unread: list[Path], found: list[Path]) -> None:
+    sizes = Counter[str]()
+    for file in filter(Path.is_file, unread):
+        sizes[file.suffix] += file.stat().st_size
+    size_read = sum(file.stat().st_size for file in read if file.is_file() and not NOTES.fullmatch(file.name))
+    if sizes.total() > size_read:
+        kind = sizes.most_common(1)[0][0]
+        raise InputError(
+            f"{where} is mostly {kind or 'unsuffixed'} files, which are read only when asked for. "
+            f"Give a glob, such as '{root / '**' / f'*{kind}'}', or one for the files that you want."
+        )
+    if not size_read and (binary := next(filter(None, map(binary_kind, found)), None)):
+        raise binary
+    if not read:
+        raise InputError(f"{where} holds no {', '.join(READERS)} file. Check the path.")

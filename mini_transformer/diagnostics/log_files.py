@@ -1,0 +1,102 @@
+"""Any trainer's log as records: a CSV, JSON, JSON Lines, or what it printed."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mini_transformer.config.schema import flatten
+from mini_transformer.diagnostics.names import HELD_OUT, is_loss, step_rank, words
+from mini_transformer.errors import InputError
+from mini_transformer.reading.json_stream import json_values
+from mini_transformer.reading.table import Table
+from mini_transformer.reading.text import Encoding, decode, suffix
+
+Record = dict[str, Any]
+UTF8 = Encoding("utf-8", "Save it as UTF-8.")
+NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d.])|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b)"
+# A name of one or two words, then `name value`, `name=value` or `name: value`, with or without quotes.
+PAIR = re.compile(
+    rf"""(?:\b([a-z]+) )?\b([a-z_][\w/.-]*)['"]?(?:\s*[:=]\s*|\s+)['"\[(]?\s*(?:tensor\()?({NUMBER})""", re.IGNORECASE
+)
+COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+LOG_LEVELS = ("debug", "info", "warning", "error")
+
+
+def read_records(path: Path) -> Iterator[tuple[int, Record]]:
+    """(line, record). A line that gives nothing is an empty record."""
+    if suffix(path) == ".json":
+        return _json(path)
+    first = next(filter(str.strip, decode(path, UTF8, by_line=True)), "")
+    is_header = (
+        re.search("[,;\t]", first) and not PAIR.search(first) and re.search("loss|step|value", first, re.IGNORECASE)
+    )
+    return _table(path) if suffix(path) in (".csv", ".tsv") or (is_header and first[0] != "{") else _lines(path)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", cell.strip(), re.IGNORECASE))
+
+
+def _table(path: Path) -> Iterator[tuple[int, Record]]:
+    table = Table(
+        path, UTF8, lambda names: any(re.search(r"(loss|\bvalue|\bstep)\W*$", name, re.IGNORECASE) for name in names)
+    )
+    if not table.header_line:
+        return
+    if any(map(_is_number, table.header)):
+        raise InputError(f"{path} has no header. Add a first line that names its columns, such as step,loss.")
+    names = [name.strip() for name in table.header]
+    if twice := [name for name in names if names.count(name) > 1 and is_loss(name)]:
+        raise InputError(f"{path} has two columns called '{twice[0]}'. Rename one, and choose with --loss-column.")
+    # Where commas do not part the cells, one inside a number is its decimal mark. In a step it may group thousands.
+    decimal = [table.delimiter != "," and not step_rank(name) for name in names]
+    for line, cells in table.rows(short_rows=True):
+        if [cell.strip() for cell in cells] != names:  # a header that a restart wrote again
+            yield (
+                line,
+                {name: cell.replace(",", ".") if comma else cell for name, cell, comma in zip(names, cells, decimal)},
+            )
+
+
+def _flat(record: Record) -> Record:
+    return {key.replace(".", "/"): value for key, value in flatten(record).items()}
+
+
+def _json(path: Path) -> Iterator[tuple[int, Record]]:
+    """Rows in a list, bare or wrapped as in trainer_state.json; or a list of values for each name."""
+    for line, value in json_values(path, UTF8, json.JSONDecoder()):
+        lists = (
+            {key: inner for key, inner in value.items() if inner and isinstance(inner, list)}
+            if isinstance(value, dict)
+            else {}
+        )
+        rows = max((inner for inner in lists.values() if isinstance(inner[0], dict)), key=len, default=None)
+        if rows is None and any(map(is_loss, lists)):
+            length = max(map(len, lists.values()))
+            columns = {key: inner for key, inner in lists.items() if len(inner) == length}
+            rows = [dict(zip(columns, cells)) for cells in zip(*columns.values())]
+        yield from ((line, _flat(row) if isinstance(row, dict) else {}) for row in rows or [value])
+
+
+def _lines(path: Path) -> Iterator[tuple[int, Record]]:
+    is_json = suffix(path) in (".jsonl", ".ndjson")
+    for number, line in enumerate(decode(path, UTF8, by_line=True), 1):
+        record = None
+        with suppress(ValueError, RecursionError):
+            record = _flat(json.loads(line)) if line.lstrip().startswith("{") else None
+        if line.strip():
+            yield number, record or ({} if is_json else _pairs(COLOUR.sub("", line[:10_000])))
+
+
+def _pairs(line: str) -> Record:
+    record: Record = {}
+    for before, name, value in PAIR.findall(line):
+        qualified = before and before.lower() not in LOG_LEVELS and not step_rank(name)
+        record.setdefault(f"{before} {name}" if qualified else name, value.replace(",", ""))
+    rest = PAIR.sub(lambda pair: pair[1] or "" if step_rank(pair[2]) else "", line)
+    if HELD_OUT & set(words(rest)):  # as in `[eval] step 100 loss 3.1`
+        record["split"] = "val"
+    return record

@@ -1,0 +1,87 @@
+"""Whether a model's FFNs do the same work in every step, as a captured graph and a compiler assume."""
+
+import pickle
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from mini_transformer.model.causality import untouched
+from mini_transformer.model.imports import IMPORTER
+
+
+@dataclass
+class Habits:
+    unsteady: str | None = None  # why one step's work may differ from the next's
+    random: bool = False
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[str] = []
+        self.reads_values = self.random = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, tensors = func.overloadpacket.__name__, [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        if name in ("index", "index_put", "index_put_"):
+            self.reads_values |= any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            self.reads_values |= bool(
+                {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+            )
+        self.random |= torch.Tag.nondeterministic_seeded in func.tags
+        constants = tensors[0].tolist() if name == "lift_fresh" else None  # a tensor made from Python numbers
+        self.calls.append(repr((func, tree_map_only(Tensor, lambda tensor: tensor.shape, (args, kwargs)), constants)))
+        return func(*args, **(kwargs or {}))
+
+
+class _ToHost(TorchFunctionMode):
+    """These read a tensor without an operation that `_Recorder` would see."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= func in (Tensor.tolist, Tensor.numpy, Tensor.cpu)
+        return func(*args, **(kwargs or {}))
+
+
+def _python_state(ffn: nn.Module) -> object:
+    def mark(value: object) -> object:
+        if isinstance(value, dict):
+            return [(key, mark(inner)) for key, inner in value.items()]
+        if isinstance(value, list | tuple):
+            return [mark(inner) for inner in value]
+        return repr(value) if isinstance(value, int | float | str) else id(value)
+
+    scopes = [*map(vars, ffn.modules()), *map(vars, IMPORTER.served.values()), vars(type(ffn))]
+    own = [{key: value for key, value in scope.items() if not key.startswith("__")} for scope in scopes]
+    return mark(own), random.getstate(), pickle.dumps(np.random.get_state())
+
+
+@torch.no_grad()
+def ffn_habits(model: Any) -> Habits:
+    """Watches each FFN for two passes, after one in which it may fill a cache."""
+    shape, device, habits = model.config.model, model.tokens.weight.device, Habits()
+    x = torch.ones(2, shape.context, shape.d_model, device=device)
+    tokens = torch.zeros(x.shape[:2], dtype=torch.long, device=device)
+    for block, spec in zip(model.blocks, model.specs):
+        passes = []
+        with untouched(block.ffn):
+            for _ in range(3):
+                with _Recorder() as seen, _ToHost() as to_host:
+                    block.run_ffn.penalty(block.ffn, x, tokens)
+                    block.run_ffn(block.ffn, x.clone(), tokens)
+                passes.append((seen.calls, _python_state(block.ffn)))
+        habits.random |= seen.random
+        if seen.reads_values or to_host.seen:
+            habits.unsteady = f"ffn={spec.ffn} branches on its tensors' values"
+        elif passes[1] != passes[2]:
+            habits.unsteady = f"ffn={spec.ffn} keeps state in Python, such as a counter"
+    return habits

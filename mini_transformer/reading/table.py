@@ -1,0 +1,76 @@
+"""Rows under a header, with commas, semicolons or tabs between their cells."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mini_transformer.errors import InputError
+from mini_transformer.reading import text
+from mini_transformer.reading.text import Encoding, decode, too_long
+
+
+class Table:
+    """`is_wanted` says whether a header has the column that the caller is after."""
+
+    def __init__(self, path: Path, encoding: Encoding, is_wanted: Callable[[list[str]], bool]) -> None:
+        self.path, self.encoding = path, encoding
+        csv.field_size_limit(text.MAX_RECORD)
+        filled = ((number, line) for number, line in enumerate(self._lines(), 1) if line.strip(",;\t \n"))
+        self.header_line, first = next(filled, (0, ""))
+
+        def header_of(line: str) -> tuple[list[str], str]:
+            splits = [(next(csv.reader([line], delimiter=d, skipinitialspace=True), []), d) for d in ",;\t"]
+            return max(splits, key=lambda split: (len(split[0]) > 1 and is_wanted(split[0]), len(split[0])))
+
+        self.header, self.delimiter = header_of(first)
+        for number, line in itertools.islice(filled, 20) if not is_wanted(self.header) else ():
+            if is_wanted(header_of(line)[0]):
+                raise InputError(f"{path}: the header seems to be on line {number}. Remove the lines above it.")
+        if len(self.header) == 1:
+            self.delimiter = "\0"  # there is none, and `decode` lets no NUL through
+
+    def _lines(self, after: int = 0) -> Iterator[str]:
+        return itertools.islice(decode(self.path, self.encoding, by_line=True), after, None)
+
+    def _has_a_row_a_line(self) -> bool:
+        """Then a quote is only a character, and must not join lines. A few lines with commas could be so by chance."""
+        count = 0
+        for line in filter(str.strip, self._lines(self.header_line)):
+            if line.count(self.delimiter) != len(self.header) - 1:
+                return False
+            count += 1
+        return len(self.header) > 1 and (self.delimiter == "\t" or count > 20)
+
+    def rows(self, quotes_always_join: bool = False, short_rows: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Each row with the number of its first line. A short row is refused, or else filled with empty cells."""
+        top = itertools.islice(self._lines(self.header_line - 1), 2)
+        spaced = all(line.partition(self.delimiter)[2].startswith(" ") for line in top)  # typed as "a, b"
+        reader = partial(csv.reader, delimiter=self.delimiter, skipinitialspace=spaced, strict=True)
+        needed = max(i for i, cell in enumerate(self.header) if cell.strip()) + 1
+
+        def alone(line: str) -> list[str]:
+            with suppress(csv.Error):
+                if len(row := next(reader([line]), [])) == len(self.header):
+                    return row
+            return line.rstrip("\n").split(self.delimiter)
+
+        lines, number = self._lines(self.header_line), self.header_line + 1
+        rows: Any = reader(lines) if quotes_always_join or not self._has_a_row_a_line() else map(alone, lines)
+        try:
+            for row in rows:
+                short = len(row) < needed and not short_rows and any(map(str.strip, row))
+                if short or any(map(str.strip, row[needed:])):
+                    raise csv.Error(f"{len(row)} cells under a header of {needed}")
+                yield number, row + [""] * (len(self.header) - len(row))
+                number = self.header_line + rows.line_num + 1 if hasattr(rows, "line_num") else number + 1
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(self.path, number) from None
+            raise InputError(
+                f"{self.path}, line {number} is broken ({error}). Close any stray quote, and "
+                "put a cell in double quotes if it holds a delimiter, a line break or a (doubled) quote."
+            ) from None

@@ -1,0 +1,74 @@
+"""Which of a folder's files are the text."""
+
+from pathlib import Path
+
+import pytest
+
+from helpers import run, shared
+from mini_transformer import InputError, load_config
+from mini_transformer.data.cache import prepare
+from mini_transformer.data.folders import find_files
+
+
+def found(*names, path="texts"):
+    for name in names:
+        Path("texts", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("texts", name).write_text("some text\n")
+    return {split: [file.name for file in files] for split, files in find_files("data.path", path, False)[0].items()}
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{}.txt", "wiki.{}.raw", "{}/0.jsonl", "data/{}-00000-of-00001.parquet", "Stories-{}.txt"]
+)
+def test_a_folders_own_splits(pattern):
+    names = {
+        split: pattern.format(name) for split, name in {"train": "train", "val": "validation", "test": "Test"}.items()
+    }
+    assert found("README.md", *names.values()) == {split: [Path(name).name] for split, name in names.items()}
+
+
+def test_a_word_in_a_title_is_no_split():
+    books = ["emma.txt", "the-great-train-robbery.txt", "the-turing-test.txt"]
+    assert found(*books) == {"train": books}
+
+
+def test_code_with_a_readme_is_refused_with_a_glob_that_works():
+    with pytest.raises(InputError, match=r"'texts/\*\*/\*\.py'"):
+        found("README.md", "pkg/a.py", "pkg/b.py")
+    assert found(path="texts/**/*.py") == {"train": ["a.py", "b.py"]}
+
+
+def test_a_folder_of_token_ids_is_refused_by_name():
+    with pytest.raises(InputError, match="token ids"):
+        found("README.md", "train.bin", "val.bin")
+
+
+def test_a_linked_folder_is_read_once():
+    Path("elsewhere").mkdir()
+    Path("elsewhere/b.txt").write_text("more")
+    found("a.txt")
+    Path("texts/link").symlink_to("../elsewhere")
+    Path("elsewhere/back").symlink_to("../texts")
+    assert found() == {"train": ["a.txt", "b.txt"]}
+
+
+@pytest.mark.parametrize("path", [".", "**/*"])
+def test_our_own_output_is_not_text(make, text_file, path, cli):
+    Path("a.txt").write_text(text_file.read_text())
+    settings = f"data.path={path}", "train.steps=1", "data.cache_dir=cache"
+    first = run(make(*settings))
+    assert run(make(*settings, "run_dir=.")).identity == first.identity and run(make(*settings)).path == first.path
+
+
+@pytest.mark.parametrize(
+    ("name", "documents"),
+    [
+        ("own_splits", 3),
+        ("quotes.tsv", 200),
+        *((name, 100) for name in ("stories.txt", "shards", "data.arrow", "chat.jsonl")),
+    ],
+)
+def test_the_shared_cases(name, documents):
+    assert (
+        prepare(load_config(["tokenizer=bytes", f"data.path={shared(f'cases/{name}')}"])).meta["documents"] == documents
+    )

@@ -1,0 +1,43 @@
+"""Slurm's side of a study, against stand-ins for its commands. test_conduct.py has the test on a real Slurm."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from mini_transformer.config.compose import parse
+from mini_transformer.study import cluster
+from mini_transformer.study.plan import Plan
+from mini_transformer.study.spec import load_spec
+
+COMMANDS = {
+    "srun": "",
+    "scancel": "",
+    "scontrol": "echo 'MaxArraySize            = 2'",
+    "sbatch": 'grep -e --array "$1" >> arrays; echo Submitted batch job 7',
+    "sacct": "echo 'JobID|State|NodeList'; echo '7_0|SUSPENDED|n'; echo '7_1|PREEMPTED|n'",
+    "squeue": "echo >> looks; [ $(wc -l < looks) -gt 3 ] || echo 7_0",
+}
+
+
+@pytest.fixture
+def plan(tiny, monkeypatch):
+    for name, script in COMMANDS.items():
+        Path(name).write_text(f"#!/bin/sh\n{script}\n")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(cluster, "QUEUE_SECONDS", 0)
+    monkeypatch.setattr(cluster.time, "sleep", lambda _: None)
+    beyond_this_node = "device=cuda", "compile=true", "train.batch_size=1e9"
+    return Plan(load_spec(parse([*tiny, *beyond_this_node, "study.variants=[relu]", "study.launcher=slurm"])))
+
+
+def test_a_suspended_job_is_awaited_a_preempted_one_is_not_and_arrays_fit(plan):
+    jobs = [plan.job(plan.spec.arms[0], 0.01, seed) for seed in (1, 2, 3, 4)]
+    ended = [
+        [job.config.seed for job, end in outcomes if "left the queue" in end.error]
+        for outcomes, _ in cluster.Cluster(plan).run(jobs)
+    ]
+    assert ended[:5] == [[], [2], [], [], [1]] and sorted(sum(ended, [])) == [1, 2, 3, 4]
+    assert Path("arrays").read_text().count("--array=0-1") == 2

@@ -1,0 +1,128 @@
+"""Compiling, repeatability and replayed steps, as far as a CPU can show them. test_gpu.py has the rest."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from helpers import run
+from mini_transformer import GPT, InputError
+from mini_transformer.model.habits import Habits, ffn_habits
+from mini_transformer.model.registry import VARIANTS
+from mini_transformer.training import hardware
+from mini_transformer.training.step import Figures, Trainer
+from mini_transformer.training.warm_up import replay_steps, why_no_graph
+
+DENSE = [name for name in VARIANTS if name != "moe"]
+
+
+def trainer(config):
+    return Trainer(
+        config, hardware.Hardware(config), np.random.default_rng(0).integers(257, size=999), GPT(config, 257)
+    )
+
+
+def traced(step):
+    """As a CUDA graph does, this runs the recorded operations on the same tensors, and none of the Python."""
+    step()
+    graph = make_fx(lambda: tuple(step()))()
+    return torch.no_grad()(lambda: Figures(*graph()))
+
+
+CASES = [f"ffn={name} optim={optim}" for name in DENSE for optim in ("muon", "adamw")]
+QUICK = ["ffn=swiglu optim=muon", "ffn=xielu optim=adamw"]
+EXTRAS = [
+    "model.dropout=0.1 optim.weight_decay=0.1",
+    "train.micro_batch_size=3 optim.skip_spikes=true optim.adaptive_clip=true",
+]
+
+
+@pytest.mark.parametrize(
+    "settings", [*QUICK, *EXTRAS, *(pytest.param(case, marks=pytest.mark.slow) for case in CASES if case not in QUICK)]
+)
+def test_a_traced_step_replays_to_the_eager_weights(make, settings):
+    config = make(*settings.split(), "train.steps=50", "model.n_layers=1")
+    eager, replayed = trainer(config), trainer(config)
+    replay_steps(replayed, traced)
+    torch.testing.assert_close(replayed.tensors(), eager.tensors(), rtol=0, atol=0)  # capturing has not trained
+    figures = [[one.train_step(step) for step in range(1, 51)] for one in (eager, replayed)]
+    torch.testing.assert_close(*figures, rtol=0, atol=0)
+    torch.testing.assert_close(replayed.tensors(), eager.tensors(), rtol=0, atol=0)
+
+
+OWN = """import random, torch
+from mini_transformer import PlainFFN, register_ffn
+CALLS = [0]
+@register_ffn("own")
+class Own(PlainFFN):
+    calls = 0
+    def activation(self, x):
+        {}
+        return x
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        *((line, "branches") for line in ("x = x if x.sum() > 0 else -x", "x[x < 0].sum()", "x.tolist()")),
+        *(
+            (line, "state in Python")
+            for line in ("self.calls += 1", "CALLS[0] += 1", "random.random()", "self.last = x")
+        ),
+        ("x = x[..., torch.arange(x.shape[-1])] * torch.rand(())", None),
+    ],
+)
+def test_which_variants_can_be_captured(make, line, said):
+    Path("own.py").write_text(OWN.format(line))
+    habits = ffn_habits(GPT(make("ffn=own", "ffn.module=own.py"), 257))
+    assert said in habits.unsteady if said else habits == Habits(None, random=True)
+
+
+def test_a_run_says_why_it_has_no_graph(make, capsys):
+    assert [name for name in VARIANTS if ffn_habits(GPT(make(f"ffn={name}"), 257)).unsteady] == ["moe"]
+    assert not run(make("ffn=moe", "train.cuda_graph=true", "train.steps=1")).result.cuda_graph
+    assert "without a CUDA graph: ffn=moe branches" in capsys.readouterr().out
+    assert "micro-batch" in why_no_graph(trainer(make("model.dropout=0.1", "train.micro_batch_size=1")), Habits())
+
+
+def test_a_variant_without_a_deterministic_kernel_trains_and_says_so(make, capsys):
+    Path("own.py").write_text(OWN.format("torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))"))
+    assert not run(make("ffn=own", "ffn.module=own.py")).result.deterministic
+    assert "cannot be repeated exactly: put_" in capsys.readouterr().out
+    assert run(make()).result.deterministic and not torch.are_deterministic_algorithms_enabled()
+
+
+def test_auto_falls_back_on_any_failure_to_compile(make, monkeypatch, capsys):
+    def no_headers(*_):
+        raise OSError("Python.h: No such file or directory\nand much more")
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda part, **options: real(part, backend=no_headers, **options))
+    monkeypatch.setattr(hardware.Hardware, "_should_compile", lambda self: self.config.compile != "false")
+    with pytest.raises(InputError, match="compile=false"):
+        run(make("compile=true"))
+    auto, eager = (run(make(f"compile={mode}", f"run_dir={mode}")).result for mode in ("auto", "false"))
+    assert not auto.compiled and auto.test_loss == eager.test_loss
+    assert capsys.readouterr().out.count("Running eagerly, since compiling failed") == 1
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "usable"),
+    [
+        ((7, 0), "sm_75 sm_80 sm_120 compute_120", False),
+        ((8, 9), "sm_80 sm_90a", True),
+        ((12, 0), "sm_90", False),
+        ((12, 0), "compute_90", True),
+    ],
+)
+def test_a_gpu_without_kernels_is_noticed(monkeypatch, capsys, capability, built, usable):
+    answers = {"is_available": True, "device_count": 1, "get_device_name": "V100"}
+    for name, answer in (answers | {"get_device_capability": capability, "get_arch_list": built.split()}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    assert hardware.pick_device("auto").type == ("cuda" if usable else "cpu")
+    if not usable:
+        with pytest.raises(InputError, match="no kernels for the V100"):
+            hardware.pick_device("cuda")
