@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?=
 BIN := .venv/bin
 
-.PHONY: train study test lint
+.PHONY: train study test lint gpu-check
 
 train: .venv/.installed
 	$(BIN)/python scripts/train.py $(ARGS)
@@ -13,6 +13,10 @@ study: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# TEXT is Tiny Shakespeare, for nanoGPT's recipe.
+gpu-check: .venv/.installed-dev
+	$(BIN)/python scripts/gpu_check.py $(or $(TEXT),../shared/data/tinyshakespeare.txt) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

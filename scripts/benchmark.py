@@ -45,7 +45,12 @@ def our_trainer(config: Config) -> Trainer:
 
 def our_step(trainer: Trainer) -> Step:
     steps = count()
-    return lambda: trainer.train_step(next(steps) % trainer.config.train.steps + 1)
+
+    def step() -> None:
+        torch.use_deterministic_algorithms(trainer.hardware.deterministic)  # the plain loop turns it off
+        trainer.train_step(next(steps) % trainer.config.train.steps + 1)
+
+    return step
 
 
 def plain_step(config: Config) -> Step:
@@ -70,6 +75,7 @@ def plain_step(config: Config) -> Step:
     forward = torch.compile(model) if hardware.compiled else model
 
     def step() -> None:
+        torch.use_deterministic_algorithms(False)
         starts = torch.randint(len(tokens) - shape.context, (config.train.batch_size, 1))
         rows = tokens[starts + torch.arange(shape.context + 1)].to(hardware.device)
         with hardware.autocast():
@@ -142,11 +148,15 @@ def spread(values: list[float], scale: float = 1.0) -> str:
 
 def against_transformers(config: Config, hardware: Hardware, rounds: int, compiled: bool) -> None:
     steps: dict[str, Step] = {}
+    default = load_config()
     for mode in ["false", "true"][: 1 + compiled]:
         for precision in dict.fromkeys(["fp32", hardware.precision] if mode == "false" else [hardware.precision]):
             label = f"{precision}, {'compiled' if mode == 'true' else 'eager'}"
             variant = replace(config, precision=precision, compile=mode)
             steps |= {f"transformers, {label}": plain_step(variant), f"ours, {label}": our_step(our_trainer(variant))}
+            steps[f"default recipe, {label}"] = our_step(
+                our_trainer(replace(variant, arch=default.arch, optim=default.optim))
+            )
     seconds, rate = race(steps, hardware.device, rounds), matrix_rate(hardware)
     work = 3 * measure(config, planned_vocab_size(config.tokenizer)).flops["total"] * config.tokens_per_step
     rows = []
@@ -154,10 +164,19 @@ def against_transformers(config: Config, hardware: Hardware, rounds: int, compil
         achieved, gains = work / statistics.median(times), np.divide(next(iter(seconds.values())), times).tolist()
         mfu = None if "fp32" in name else hardware.mfu(achieved)
         memory = f"{peak_bytes(steps[name], hardware) / 1e6:,.0f}"
+        ours = seconds[f"ours, {name.partition(', ')[2]}"]
         rows.append(
-            (name, spread(times, 1e3), spread(gains), memory, f"{achieved / rate:.0%}", f"{mfu:.1%}" if mfu else "")
+            (
+                name,
+                spread(times, 1e3),
+                spread(gains),
+                spread(np.divide(times, ours).tolist()),
+                memory,
+                f"{achieved / rate:.0%}",
+                f"{mfu:.1%}" if mfu else "",
+            )
         )
-    show_table(("Loop", "Step, ms", "Speed-up", "Peak MB", "Of matrix rate", "MFU"), rows)
+    show_table(("Loop", "Step, ms", "Speed-up", "Time over ours", "Peak MB", "Of matrix rate", "MFU"), rows)
     say(f"Medians of {rounds} rounds, with quartiles. Matrix rate: {rate / 1e9:,.0f} GFLOP/s in {hardware.precision}.")
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import NullFormatter, NullLocator
 
 from mini_transformer.analysis.comparison import Comparison, Outcome
 from mini_transformer.report.canvas import canvas, look, with_legend
@@ -48,6 +48,8 @@ def ladder_loss(study: Comparison) -> Figure | None:
     if not study.ladder:
         return None
     figure, axes = canvas(xlabel="Training FLOPs", ylabel=study.loss_name.capitalize(), xscale="log")
+    axes.xaxis.set_major_formatter("{x:.0e}")  # the default is mathtext, which STYLE turns off
+    axes.xaxis.set_minor_formatter(NullFormatter())
     for arm in _first_of_each(study):
         rungs = study.ladder.rungs[arm.label]
         axes.plot([rung.flops for rung in rungs], np.array([rung.loss_mean for rung in rungs], float), **look(arm))

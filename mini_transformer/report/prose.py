@@ -9,7 +9,7 @@ from mini_transformer.analysis.ladder import Ladder
 from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS
 from mini_transformer.report.methods import methods
 
-__all__ = ["findings", "headline", "methods"]
+__all__ = ["findings", "headline", "ladder_findings", "methods"]
 PHRASES = {
     "better": "Better than",
     "worse": "Worse than",
@@ -105,8 +105,7 @@ def ladder_findings(ladder: Ladder) -> Iterator[str]:
 def findings(study: Comparison) -> list[str]:
     """A sentence or two for each arm but the baseline, best first within each cell."""
     arms = sorted(study.arms, key=lambda arm: (arm.cell_index, arm.difference.diff is None, arm.difference.diff))
-    sentences = [_finding(arm, study) for arm in arms if arm.difference.verdict != "baseline"]
-    return [*ladder_findings(study.ladder), *sentences] if study.ladder else sentences
+    return [_finding(arm, study) for arm in arms if arm.difference.verdict != "baseline"]
 
 
 def _finding(arm: Outcome, study: Comparison) -> str:

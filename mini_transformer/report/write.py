@@ -29,7 +29,11 @@ def write_report(folders: Sequence[Path], out: Path | None = None, baseline: str
     show_table(*tables.main_table(study))
     if study.ladder:
         show_table(*tables.ladder_table(study.ladder))
-    say("\n".join([prose.headline(study), *prose.findings(study)]))
+    say(
+        "\n".join(
+            [prose.headline(study), *(prose.ladder_findings(study.ladder) if study.ladder else prose.findings(study))]
+        )
+    )
     for caution in study.cautions:
         warn(caution)
     say(f"Report: {out / 'report.html'}")

@@ -91,6 +91,8 @@ def test_a_ladder_and_a_further_rung(study, capsys):
     flops, losses, _ = np.array(base).T
     by_interpolation = np.exp(np.interp(-arm[1][1], -losses, np.log(flops))) / arm[1][0]
     assert arm[1][2] == pytest.approx(by_interpolation, rel=0.1)
+    figure = figures.draw_all(found)["ladder_loss"]
+    assert not any("$" in label.get_text() for label in figure.axes[0].get_xticklabels(which="both"))
     page = (found.folder / "report.html").read_text()
     assert "<h1>linear is worth" in page and "the lower rungs predict a loss" in page
     assert all((found.folder / name).exists() for name in ("ladder.tex", "figures/ladder_multiplier.pdf"))
