@@ -14,6 +14,10 @@ class VariantError(InputError):
     """The fault is in a variant's own code."""
 
 
+class VariantCrashed(VariantError):
+    """The variant was built, and raised an error as it ran."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the work, and what could be saved has been."""
 

@@ -60,7 +60,7 @@ def _text(value: Any, where: str) -> str | None:
     if isinstance(value, str | None):
         return value
     if isinstance(value, list) and all(
-        isinstance(turn, dict) and {"content", "value", "text"} & set(turn) for turn in value
+        isinstance(turn, dict) and {"content", "value", "text", "tool_calls"} & set(turn) for turn in value
     ):
         return text_of([_turn(turn, where) for turn in value], where)
     raise InputError(

@@ -143,7 +143,7 @@ class Log:
 def _widened(record: Record) -> Record:
     """A row of a long table, such as (step, tag, value), or one that a `split` marks as held out, in the usual form."""
     lower = {name.casefold(): name for name in record}
-    tag = next((lower[name] for name in TAGS if isinstance(record.get(lower.get(name, "")), str)), None)
+    tag = next((lower[name] for name in TAGS if name in lower and isinstance(record[lower[name]], str)), None)
     if tag and "value" in lower:
         record[record.pop(tag).strip()] = record.pop(lower["value"])
     if any(is_held_out(str(record[lower[name]])) for name in PHASES if name in lower):

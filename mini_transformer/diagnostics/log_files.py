@@ -27,9 +27,9 @@ LOG_LEVELS = ("debug", "info", "warning", "error")
 
 def read_records(path: Path) -> Iterator[tuple[int, Record]]:
     """(line, record). A line that gives nothing is an empty record."""
-    if suffix(path) == ".json":
+    first = "[" if suffix(path) == ".json" else next(filter(str.strip, decode(path, UTF8, by_line=True)), "")
+    if first.startswith("[") and "json" in suffix(path):
         return _json(path)
-    first = next(filter(str.strip, decode(path, UTF8, by_line=True)), "")
     is_header = (
         re.search("[,;\t]", first) and not PAIR.search(first) and re.search("loss|step|value", first, re.IGNORECASE)
     )

@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import hashlib
 import io
 import math
 import os
@@ -133,6 +134,9 @@ class _Fingerprinter(_Pickler):
         if isinstance(obj, CodeType):
             self.file_names.add(obj.co_filename)
             self.imports |= {step.argval for step in dis.get_instructions(obj) if step.opname == "IMPORT_NAME"}
+        if isinstance(obj, Tensor):  # torch would pickle its address too
+            values = obj.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+            obj = f"{obj.dtype} {obj.shape} {obj.requires_grad} {hashlib.sha256(values).hexdigest()}"
         if not isinstance(obj, str):
             return None
         self.texts.append(obj)  # by value: pickle would also record which strings are one object

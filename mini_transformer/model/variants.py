@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mini_transformer.config.schema import Config, FFNConfig
 from mini_transformer.console import warn
-from mini_transformer.errors import InputError, VariantError, first_line, out_of_memory, unknown
+from mini_transformer.errors import InputError, VariantCrashed, VariantError, first_line, out_of_memory, unknown
 from mini_transformer.model.capture import PICKLE, capture_classes, capture_module, load_code, sources_of
 from mini_transformer.model.format_1 import format_1_digest
 from mini_transformer.model.imports import FOLDER, IMPORTER, located, users_frames
@@ -55,10 +55,10 @@ class Variants:
                 raise
             if traceback.extract_tb(error.__traceback__)[-1].name == "_engine_run_backward":  # which keeps no line
                 where = self.code.module or "this program"
-                raise VariantError(f"The backward pass of the FFN in {where} failed: {first_line(error)}.") from error
+                raise VariantCrashed(f"The backward pass of the FFN in {where} failed: {first_line(error)}.") from error
             if not users_frames(error):
                 raise
-            raise VariantError(f"ffn={', '.join(self.classes)} failed at {located(error)}.") from error
+            raise VariantCrashed(f"ffn={', '.join(self.classes)} failed at {located(error)}.") from error
 
 
 def find_variants(config: Config, modules: dict[str, Code] | None = None) -> Variants:
@@ -91,7 +91,8 @@ def variants_from_code(names: list[str], code: Code | None) -> Variants:
     classes = {name: VARIANTS[name] for name in names if is_built_in(name)}
     if code:
         loaded = load_code(code)
-        classes |= {name: cls for name, cls in loaded.classes.items() if name in names}
+        # An installed package that the module imports registers its variants only the first time.
+        classes |= {name: VARIANTS[name] for name in code.names if name in VARIANTS} | loaded.classes
         if changed := [name for name, value in code.values.items() if loaded.values.get(name) != value]:
             raise VariantError(
                 f"ffn.module={code.module} now gives {changed[0]} another value than when its code was fixed. "

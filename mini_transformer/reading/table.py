@@ -45,6 +45,10 @@ class Table:
             count += 1
         return len(self.header) > 1 and (self.delimiter == "\t" or count > 20)
 
+    def _holds_rows(self, cell: str) -> bool:
+        lines = cell.split("\n") if self.delimiter == "\t" and "\n" in cell else []
+        return sum(line.strip().count("\t") == len(self.header) - 1 for line in lines) > max(0.8 * len(lines), 3)
+
     def rows(self, quotes_always_join: bool = False, short_rows: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Each row with the number of its first line. A short row is refused, or else filled with empty cells."""
         top = itertools.islice(self._lines(self.header_line - 1), 2)
@@ -65,6 +69,8 @@ class Table:
                 short = len(row) < needed and not short_rows and any(map(str.strip, row))
                 if short or any(map(str.strip, row[needed:])):
                     raise csv.Error(f"{len(row)} cells under a header of {needed}")
+                if not quotes_always_join and any(map(self._holds_rows, row)):
+                    raise csv.Error("a quote opens there, and takes in the rows below it")
                 yield number, row + [""] * (len(self.header) - len(row))
                 number = self.header_line + rows.line_num + 1 if hasattr(rows, "line_num") else number + 1
         except csv.Error as error:

@@ -13,8 +13,8 @@ from mini_transformer.config.schema import Config, digest
 from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
-from mini_transformer.errors import InputError
-from mini_transformer.model.accounting import measure, sizes_of, sketch
+from mini_transformer.errors import InputError, VariantCrashed
+from mini_transformer.model.accounting import Sizes, measure, sizes_of, sketch
 from mini_transformer.model.spec import fit_parameters
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.folder import RunFolder, find_run
@@ -52,16 +52,15 @@ class Plan:
         for arm in spec.arms:
             if arm.resize:
                 resize(arm, spec.baseline_of(arm))
-            sizes = measure(arm.config, planned_vocab_size(arm.config.tokenizer), arm.variants)
-            if self.study.launcher != "slurm":  # a login node says nothing about the others
+            sizes = self._measure(arm, planned_vocab_size(arm.config.tokenizer))
+            if sizes and self.study.launcher != "slurm":  # a login node says nothing about the others
                 Hardware(arm.config).require_memory(sizes)
         by_text = {text_key(arm.config): arm.config for arm in spec.arms}
         stored = home.sample_runs(self.study.dir, self.study.name, spec.shared)
         prepared = {key: corpus_for(config, stored) for key, config in by_text.items()}
         self.corpora = {arm.name: prepared[text_key(arm.config)] for arm in spec.arms}
-        self.sizes = {
-            arm.name: measure(arm.config, self.corpora[arm.name].meta["vocab_size"], arm.variants) for arm in spec.arms
-        }
+        measured = {arm.name: self._measure(arm, self.corpora[arm.name].meta["vocab_size"]) for arm in spec.arms}
+        self.sizes = {name: sizes for name, sizes in measured.items() if sizes}
         self.identities = {arm.name: identify(arm.config, self.corpora[arm.name], arm.variants) for arm in spec.arms}
         if self.study.ladder:
             self._set_steps()
@@ -70,6 +69,15 @@ class Plan:
         self.gpus, self.workers, self.threads = 0, 1, 1
         if self.study.launcher != "slurm":
             self._share_machine()
+
+    def _measure(self, arm: Arm, vocab_size: int) -> Sizes | None:
+        """None for a variant that crashes. Its runs will fail and say why, and the other arms go on."""
+        try:
+            return measure(arm.config, vocab_size, arm.variants)
+        except VariantCrashed:
+            if arm.label == self.study.baseline:
+                raise
+            return None
 
     def _set_steps(self) -> None:
         """Every arm of a rung gets the tokens that its baseline's blocks and head call for."""

@@ -19,6 +19,9 @@ from mini_transformer.training.step import Trainer
 def show_plan(plan: Plan) -> None:
     arms, study, rows = plan.spec.arms, plan.study, []
     for arm in arms:
+        if arm.name not in plan.sizes:
+            rows.append((arm.name, arm.config.ffn.label, "crashes", "", "", ""))
+            continue
         sizes, base = plan.sizes[arm.name], plan.sizes[plan.spec.baseline_of(arm).name]
         change = sizes.params["non_embedding"] / base.params["non_embedding"] - 1
         size = f"{sizes.params['non_embedding']:,} ({change:+.1%})"
@@ -51,7 +54,7 @@ def _show_rungs(plan: Plan) -> None:
 
     cost = Counter[str]()
     for arm in plan.spec.arms:
-        cost[arm.cell] += plan.run_count(arm) * flops(arm)
+        cost[arm.cell] += plan.run_count(arm) * flops(arm) if arm.name in plan.sizes else 0
     rows = [
         (arm.cell, str(arm.config.model.n_layers), str(arm.config.model.n_heads), f"{arm.config.train.steps:,}")
         + (f"{_tokens(arm):,}", f"{flops(arm):.2e}", f"{cost[arm.cell]:.2e} ({cost[arm.cell] / cost.total():.0%})")

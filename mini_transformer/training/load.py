@@ -11,7 +11,9 @@ from mini_transformer.errors import InputError
 from mini_transformer.model.gpt import GPT
 from mini_transformer.model.variants import stored_variants
 from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.identity import decisive
 from mini_transformer.training import checkpoint
+from mini_transformer.training.identify import weights_file
 
 
 def stored_widths(folder: RunFolder) -> list[int] | None:
@@ -19,6 +21,18 @@ def stored_widths(folder: RunFolder) -> list[int] | None:
         return None
     hidden = result.ffn_hidden
     return hidden if isinstance(hidden, list) else [hidden] * folder.config.model.n_layers
+
+
+def start_from(run: str, model: GPT) -> None:
+    """Gives `model` the final weights of a run. What no shape shows is refused or pointed out."""
+    old, new = decisive(RunFolder(run).config), decisive(model.config)
+    if old["model.n_heads"] != new["model.n_heads"]:
+        raise InputError(f"init_from={run} has model.n_heads={old['model.n_heads']}, not {new['model.n_heads']}.")
+    checkpoint.load(weights_file(run), model.tensors(), "Give the model, arch and ffn settings of that run.")
+    if changed := [
+        f"{key}={value}" for key, value in old.items() if key.startswith(("ffn.", "arch.")) and new.get(key) != value
+    ]:
+        warn(f"The weights of {run} were trained with {', '.join(changed)}, which this run does not have.")
 
 
 class Run(RunFolder):

@@ -10,7 +10,7 @@ from mini_transformer.config.schema import Config
 from mini_transformer.console import console, say, warn
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
-from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, VariantError
+from mini_transformer.errors import BAD_INPUT, DIVERGED, Interrupted, VariantError
 from mini_transformer.model.accounting import measure, role_notes, show_sizes, sizes_of
 from mini_transformer.model.causality import require_causal
 from mini_transformer.model.gpt import GPT
@@ -19,10 +19,9 @@ from mini_transformer.model.variants import Variants, find_variants
 from mini_transformer.storage.files import locked, write_atomic
 from mini_transformer.storage.folder import REPLACED, RunFolder
 from mini_transformer.storage.records import Result
-from mini_transformer.training import checkpoint
 from mini_transformer.training.hardware import Hardware
-from mini_transformer.training.identify import corpus_for, identify, resolved, resumable, settle, weights_file
-from mini_transformer.training.load import stored_widths
+from mini_transformer.training.identify import corpus_for, identify, resolved, resumable, settle
+from mini_transformer.training.load import start_from, stored_widths
 from mini_transformer.training.loop import Loop, deferred_signals
 from mini_transformer.training.result import Ending, conclude, show_result
 from mini_transformer.training.step import Trainer
@@ -95,11 +94,7 @@ def _undone_on_failure(folder: RunFolder, hardware: Hardware) -> Iterator[None]:
 def _new_model(config: Config, variants: Variants, vocab_size: int, folder: RunFolder) -> GPT:
     model = GPT(config, vocab_size, variants, stored_widths(folder))
     if config.init_from:
-        if (heads := RunFolder(config.init_from).config.model.n_heads) != config.model.n_heads:  # no shape may show it
-            raise InputError(f"init_from={config.init_from} has model.n_heads={heads}, not {config.model.n_heads}.")
-        checkpoint.load(
-            weights_file(config.init_from), model.tensors(), "Give the model, arch and ffn settings of that run."
-        )
+        start_from(config.init_from, model)
     if folder.about["format"] == 1:
         model.roles = format_1_roles(model, config, model.roles)
     if variants.code:

@@ -143,6 +143,7 @@ BROKEN = {
     "binary.txt": (b"PK\x03\x04\0\0", "NUL byte"),
     "cut.txt.gz": (gzip.compress(b"text " * 1000)[:-12], "Cannot read"),
     "fake.parquet": (b"not parquet at all", "as Parquet"),
+    "swallowed.tsv": (b'id\ttext\n1\t"a\n' + b"2\tb\n" * 20 + b'3\tc\td"\n', "line 2 is broken .a quote opens"),
     "train.bin": (b"\x0f\0\x21\0", "token ids.*Give the text"),
     "keys.jsonl": (b'{"content": "a"}\n{"text": "b"}\n', r"line 1 has its text under 'content'.*\[text,content\]"),
     "empty.txt": (b"", "Too little text"),

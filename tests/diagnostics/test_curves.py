@@ -23,6 +23,7 @@ SAVED = {
     ),
     "tensorboard": table("Wall time,Step,Value", "1.7e9,{},{}"),
     "gaps": table("_step,val_loss,train_loss", "{0},,{1}\n{0},9,\n,,") + "1,,NaN\n2,,inf\n",
+    "trailing separator": table("step,loss,", "{},{},"),
     "decimal commas": table("step;loss", "{};{}").replace(".", ","),
     "scale and rate": table("step,loss_scale,lr,train_loss_epoch,train_loss_step", "{0},65536,0.1,,{1}"),
     "global step": table("_step,trainer/global_step,train/loss", "7,{},{}"),

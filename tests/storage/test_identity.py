@@ -106,9 +106,9 @@ def test_a_run_loads_with_the_code_that_it_had(make, project):
 
 
 CELL = """
-import torch.nn.functional as F
+import torch, torch.nn.functional as F
 from mini_transformer import PlainFFN, register_ffn
-ACT, SETTINGS = F.mish, {"gain": 1.0}
+ACT, SETTINGS = F.mish, {"gain": torch.tensor(1.0)}
 
 @register_ffn("typed")
 class Typed(PlainFFN):
@@ -127,7 +127,7 @@ def test_a_class_typed_in_a_notebook(make):
     first = train_typed("<cell 1>")
     logits = load_run(first).model(x)
     assert train_typed("<cell 7>") == first
-    names["SETTINGS"]["gain"] = 2.0
+    names["SETTINGS"]["gain"] += 1
     second = train_typed()
     assert torch.equal(load_run(first).model(x), logits)
     names["ACT"] = F.relu  # which loading the old run must not have cut off from the class
@@ -195,6 +195,7 @@ def test_init_from(make, text_file, cli, tiny):
     assert more.result.data["tokenizer"] == first.result.data["tokenizer"] and more.config.tokenizer.kind == "char"
     run(make("tokenizer=char", "seed=1", "run_dir=first", "overwrite=true"))
     assert run(make("init_from=first", "data.path=other.txt")).path != more.path
+    assert "trained with ffn.name=gelu" in cli("train", *tiny, "init_from=first", "ffn=relu", "train.steps=1")[1]
     Path("foreign.txt").write_text("é" * 900)
     refusals = {
         "ffn.ratio=2": "ffn.up.weight is (128, 32) there",

@@ -84,9 +84,9 @@ def test_one_failure_does_not_stop_the_rest(tiny, cli):
     Path("own.py").write_text(
         "import os\nfrom mini_transformer import PlainFFN, register_ffn\n"
         "@register_ffn('raises')\nclass A(PlainFFN):\n"
-        "    def activation(self, x): return x if len(x) != 4 else int('my bug')\n"  # 4 is a training batch
+        "    def activation(self, x): raise ValueError('my bug')\n"
         "@register_ffn('dies')\nclass B(PlainFFN):\n"
-        "    def activation(self, x): return x if len(x) != 4 else os._exit(9)\n"
+        "    def activation(self, x): return x if len(x) != 4 else os._exit(9)\n"  # 4 is a training batch
     )
     arms = "study.variants=[relu,raises,dies,gelu]", "ffn.module=own.py"
     status, out, error = cli("study", *arms, *tiny, "study.lrs=0.01", "study.seeds=1", "study.dir=s", "study.workers=2")
