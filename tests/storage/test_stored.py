@@ -7,6 +7,7 @@ import pytest
 
 from helpers import STORED, rows, run
 from mini_transformer import load_config, load_run, load_study
+from mini_transformer.storage.folder import RunFolder
 
 SHAPE = "model.d_model=8 model.n_layers=1 model.n_heads=2 model.context=8 tokenizer=char data.path=text.txt"
 COMMON = [*SHAPE.split(), "train.batch_size=4", "device=cpu", "precision=fp32"]
