@@ -107,18 +107,18 @@ class BaselineCurve:
             return None
         decades = np.log10([self.costs[rung] for rung in values])
         weights = (decades - decades.mean()) / decades.var() / len(decades)  # those of a least-squares slope
-        variances, dfs, by_curve = [], [], np.zeros((DRAWS, 1))
-        for weight, rung in zip(weights, values):
-            cost, difference = rungs[rung]
-            gap, at = difference.diff or 0.0, values[rung] * cost
-            steepness = (self.curve.slope * (at / self.curve.unit) ** -self.curve.exponent).item()
-            variances.append((weight * difference.error / steepness) ** 2)
-            dfs.append(max(difference.df, 1))
-            by_curve += weight * np.log(self.draws.compute_for(self.costs[rung], gap).clip(self.least, self.most))
-        variance = sum(variances) + by_curve.var() + 1e-30
-        df = variance**2 / (sum(v**2 / df for v, df in zip(variances, dfs)) + 1e-70)  # Welch's
-        level = min(difference.level for _, difference in rungs.values())
+        costs, differences = zip(*(rungs[rung] for rung in values))
         logs = np.log(list(values.values()))
+        # A gap's noise is turned into compute where a constant multiplier would put the arm, since that is on trial.
+        places = np.array(costs) * np.exp(logs.mean()) / self.curve.unit
+        leverage = (weights / (self.curve.slope * places**-self.curve.exponent)[0]) ** 2
+        variances = leverage * np.array([difference.error for difference in differences]) ** 2
+        draws = np.hstack([self.draws.compute_for(self.costs[rung], rungs[rung][1].diff or 0.0) for rung in values])
+        variance = variances.sum() + (np.log(draws.clip(self.least, self.most)) @ weights).var()
+        # Welch's degrees of freedom, and no more than equal noise would give: few seeds can understate one rung's.
+        dfs = np.array([max(difference.df, 1) for difference in differences])
+        df = min(parts.sum() ** 2 / (parts**2 / dfs).sum() for parts in (variances + 1e-30, leverage))
+        level = min(difference.level for _, difference in rungs.values())
         slope, reach = float(weights @ logs), float(stats.t.isf(level / 2, df)) * math.sqrt(variance)
         word = "unclear"
         if abs(slope) > reach:

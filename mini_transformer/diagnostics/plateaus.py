@@ -11,7 +11,8 @@ RATE = 0.03  # nats for each doubling of the step count
 SLOWEST_RATE = 0.005
 BIN_GROWTH, BIN_ROWS = 1.02, 4  # rows are averaged in bins, whose means are nearly normal and independent
 MIN_BINS, MIN_SPAN = 12, math.log2(1.25)
-Z, RISE_Z = 2.5, 4.0
+Z = 2.5
+RISE_Z, RISE_ROWS = 4.0, 200  # fewer rows of correlated noise can look like a climb
 SCHEDULE_END = 0.2  # of the peak learning rate
 
 
@@ -33,11 +34,11 @@ class PlateauDetector:
             return []
         self.bins.append([first, rows + 1, *(total / (rows + 1) for total in self.filling[2:])])
         self.filling = []
-        if self.open_at is not None:
+        if was_open := self.open_at is not None:
             self._follow()
         if len(self.bins) - self.since < MIN_BINS:
             return []
-        return self._rise(step) or ([] if self.open_at is not None else self._search(step, known_lr=lr is not None))
+        return self._rise(step) or ([] if was_open else self._search(step, known_lr=lr is not None))
 
     def validate(self, step: int, loss: float) -> None:
         """Training loss can stand still while the model learns, as when the text gets harder."""
@@ -61,11 +62,12 @@ class PlateauDetector:
         if self.open_at is not None and self.events[-1]["kind"] == "rise":
             return []
         first, rows, x, y, _ = np.array(self.bins[self.since :]).T
-        rate, error = _fits(rows, x, y)
+        # A dozen bins can lie on a line by chance, so the noise is taken to be no less than that between many.
+        jumps = np.abs(np.diff(y)) / np.sqrt(1 / rows[1:] + 1 / rows[:-1])
+        rate, error = _fits(rows, x, y, least_variance=float(np.mean(jumps[-48:] ** 2)))
         count = np.arange(len(rate), 0, -1)
-        least = np.where(
-            (count >= MIN_BINS) & (x[-1] - x >= MIN_SPAN), -rate - RISE_Z * (1 + 2 / count) * error, -np.inf
-        )
+        long = (count >= MIN_BINS) & (x[-1] - x >= MIN_SPAN) & (np.cumsum(rows[::-1])[::-1] >= RISE_ROWS)
+        least = np.where(long, -rate - RISE_Z * (1 + 2 / count) * error, -np.inf)
         if least[i := int(np.argmax(least))] <= SLOWEST_RATE or -rate[i] <= 2 * RATE:
             return []
         if self.open_at is not None:
@@ -127,7 +129,9 @@ class PlateauDetector:
             self.since, self.open_at = len(self.bins) - 3, None
 
 
-def _fits(weight: np.ndarray, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _fits(
+    weight: np.ndarray, x: np.ndarray, y: np.ndarray, least_variance: float = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
     """For the stretch from each bin to the last: the rate at which y falls with x, and its standard error."""
     x, y = x - x[-1], y - y[-1]
     n, sx, sy, sxx, sxy, syy = np.cumsum((weight * np.array([x * 0 + 1, x, y, x * x, x * y, y * y]))[:, ::-1], 1)[
@@ -136,4 +140,5 @@ def _fits(weight: np.ndarray, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray,
     spread = np.maximum(sxx - sx * sx / n, 1e-12)
     slope = (sxy - sx * sy / n) / spread
     residual = np.maximum(syy - sy * sy / n - slope * slope * spread, 0)
-    return -slope, np.sqrt(residual / np.maximum(np.arange(len(x), 0, -1) - 2, 1) / spread)
+    variance = residual / np.maximum(np.arange(len(x), 0, -1) - 2, 1)
+    return -slope, np.sqrt(np.maximum(variance, least_variance) / spread)

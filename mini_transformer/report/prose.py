@@ -83,6 +83,7 @@ def _worth(label: str, ladder: Ladder) -> str:
 
 def ladder_findings(ladder: Ladder) -> Iterator[str]:
     base = ladder.study.baseline.label
+    timed = False
     for label, rungs in ladder.rungs.items():
         if trend := ladder.trends[label]:
             yield f"{label}: for each tenfold compute, its multiplier changes by {times(*trend[1])}."
@@ -90,8 +91,11 @@ def ladder_findings(ladder: Ladder) -> Iterator[str]:
             in_time := times(rungs[-1].time_multiplier, rungs[-1].time_multiplier_low, rungs[-1].time_multiplier_high)
         ):
             yield f"{label}: in measured time, its multiplier at width {rungs[-1].d_model} is {in_time}."
+            timed = True
         if label != base and (forecast := ladder.multiplier_forecast(label)):
             yield f"{label}: the lower rungs predict {forecast.expected:.2f}x at the top: it is {forecast.found:.2f}x."
+    if timed:
+        yield "Times compare only if the machine was equally busy for every run. Beware of an arm added later."
     if forecast := ladder.loss_forecast:
         miss = forecast.expected / forecast.found - 1
         yield (
