@@ -9,6 +9,8 @@ from mini_transformer.errors import InputError
 from mini_transformer.model.init import has_own_init
 from mini_transformer.model.registry import Caller, Site, register_ffn
 
+ROUND_TO = 32
+
 
 @register_ffn("moe")
 class MixtureOfExperts(nn.Module):
@@ -64,9 +66,17 @@ class MixtureOfExperts(nn.Module):
         source, sizes = order // self.top_k, self._batch_sizes(choice.flatten())
         ids = [None] * len(sizes) if tokens is None else tokens.flatten()[source].split(sizes)
         batches = rows.index_select(0, source).split(sizes)
-        outputs = torch.cat([self.run_expert(*work) for work in zip(self.experts, batches, ids)])
+        outputs = torch.cat([self._run(*work) for work in zip(self.experts, batches, ids)])
         weighted = outputs * weight.flatten().index_select(0, order)[:, None]
         return torch.zeros_like(rows).index_add(0, source, weighted).view_as(x)
+
+    def _run(self, expert: nn.Module, rows: Tensor, tokens: Tensor | None) -> Tensor:
+        """In 16 bits a CPU builds a kernel for each new shape, so there some rows are run twice to round the count."""
+        count, more = len(rows), -len(rows) % ROUND_TO
+        if rows.is_cpu and torch.is_autocast_enabled("cpu") and more and count > ROUND_TO:
+            rows = torch.cat([rows, rows[:more]])
+            tokens = None if tokens is None else torch.cat([tokens, tokens[:more]])
+        return self.run_expert(expert, rows, tokens)[:count]
 
     def _batch_sizes(self, choices: Tensor) -> list[int]:
         if choices.is_meta:  # being counted, and any routing costs the same

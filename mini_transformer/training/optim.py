@@ -31,24 +31,31 @@ def learning_rate(config: Config, step: int) -> float:
 
 
 def orthogonalise(x: Tensor) -> Tensor:
-    """Moves the singular values of each matrix in a stack (N, rows <= columns) to near 1."""
+    """Moves the singular values of each matrix in a stack (N, rows, columns) to near 1."""
     a, b, c = NEWTON_SCHULZ
+    tall = x.shape[1] > x.shape[2]  # it is worked on as it lies, since transposing it in memory is slow
+
+    def gram_of(x: Tensor) -> Tensor:
+        return x.mT @ x if tall else x @ x.mT
+
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    # In fp32 a wide matrix can be iterated through its small Gram matrix, with the factors applied once at the end.
+    # In fp32 an oblong matrix can be iterated through its small Gram matrix, with the factors applied once at the end.
     # 16 bits are too coarse for that, and so is TF32.
     exact = x.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
-    if exact and x.shape[2] >= 2 * x.shape[1]:
-        gram, product = x @ x.mT, None
+    if exact and max(x.shape[1:]) >= 2 * min(x.shape[1:]):
+        gram, product = gram_of(x), None
         for i in range(NEWTON_SCHULZ_STEPS):
             factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
             factor.diagonal(dim1=1, dim2=2).add_(a)
             product = factor if product is None else factor @ product
             if i < NEWTON_SCHULZ_STEPS - 1:
                 gram = factor @ gram @ factor
-        return product @ x  # type: ignore[operator]
+        assert product is not None
+        return x @ product.mT if tall else product @ x
     for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = gram_of(x)
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
     return x
 
 
@@ -67,7 +74,7 @@ class Optimizer:
             if role.optimizer:
                 self.state[f"{name}.mean"] = torch.zeros_like(weight)
             if role.optimizer == "muon":
-                rows, columns = sorted(role.matrices(weight)[0].shape)
+                rows, columns = role.matrices(weight)[0].shape
                 self.muon[role.lr, rows, columns].append(name)
             elif role.optimizer == "adamw":
                 self.state[f"{name}.square"] = torch.zeros_like(weight)
@@ -107,12 +114,11 @@ class Optimizer:
         return weights, [weight.grad for weight in weights if weight.grad is not None]
 
     def _muon(self, names: list[str], lr: Tensor, multiple: float, go: Tensor) -> None:
-        def wide(tensors: list[Tensor]) -> list[Tensor]:
-            matrices = [matrix for name, tensor in zip(names, tensors) for matrix in self.roles[name].matrices(tensor)]
-            return [matrix.mT if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]
+        def matrices(tensors: list[Tensor]) -> list[Tensor]:
+            return [matrix for name, tensor in zip(names, tensors) for matrix in self.roles[name].matrices(tensor)]
 
-        weights, grads = map(wide, self._weights(names))
-        means, momentum = wide([self.state[f"{name}.mean"] for name in names]), self.config.momentum
+        weights, grads = map(matrices, self._weights(names))
+        means, momentum = matrices([self.state[f"{name}.mean"] for name in names]), self.config.momentum
         grad = torch.stack(grads).nan_to_num_(0.0, 0.0, 0.0)  # only a skipped step has any
         mean = torch.stack(means).lerp_(grad, go * (1 - momentum))
         torch._foreach_copy_(means, list(mean))
@@ -120,4 +126,4 @@ class Optimizer:
         if self.config.weight_decay:
             torch._foreach_mul_(weights, 1 - go * (lr * self.config.weight_decay))
         # This scale gives the update about the RMS of AdamW's, whatever the matrix's shape.
-        torch._foreach_add_(weights, list(update.mul_(go * (-lr * multiple * 0.2 * math.sqrt(update.shape[2])))))
+        torch._foreach_add_(weights, list(update.mul_(go * (-lr * multiple * 0.2 * math.sqrt(max(update.shape[1:]))))))

@@ -9,6 +9,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock, 
 
 from helpers import run, scramble, tokens
 from mini_transformer import GPT
+from mini_transformer.model import moe
 from mini_transformer.model.registry import VARIANTS
 
 every_variant = pytest.mark.parametrize("name", list(VARIANTS))
@@ -147,3 +148,13 @@ def test_the_balance_loss_stays_out_of_the_reported_loss(make):
     assert heavy.metrics[0]["penalty"] > 19
     assert light.metrics[1]["loss"] != heavy.metrics[1]["loss"]
     assert sum(light.probes[0]["expert_load"]) == pytest.approx(1)
+
+
+def test_rounding_the_experts_batches_changes_no_output_or_gradient(make, monkeypatch):
+    ffn, x, found = build_ffn(make("ffn=moe"), 24), torch.randn(4, 50, 32), []
+    for rows in 1, 32:
+        monkeypatch.setattr(moe, "ROUND_TO", rows)
+        with torch.autocast("cpu", torch.bfloat16):
+            out = ffn(x)
+        found.append((out, *torch.autograd.grad(out.square().mean(), list(ffn.parameters()))))
+    torch.testing.assert_close(*found, rtol=0.02, atol=1e-4)

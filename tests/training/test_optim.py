@@ -40,7 +40,7 @@ def test_updates_equal_torchs(make, name):
         assert (mine - other).norm() <= (0.06 if inner else 1e-4) * (other - was).norm()  # Muon iterates in bf16
 
 
-@pytest.mark.parametrize("shape", [(16, 16), (16, 64)])
+@pytest.mark.parametrize("shape", [(16, 16), (16, 64), (16, 4), (16, 12)])
 def test_orthogonalising_applies_the_polynomial_to_each_singular_value(shape):
     x = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -3, 16)[:, None]
     u, s, v = torch.linalg.svd(x.double(), full_matrices=False)
