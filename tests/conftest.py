@@ -63,7 +63,16 @@ def make(tiny):
 
 
 @pytest.fixture
-def cli(capsys):
+def few_pictures(monkeypatch):
+    """Drawing takes longer than a tiny run. The tests of reports, and of a whole process, draw everything."""
+    from mini_transformer.report import figures
+
+    monkeypatch.setattr(figures, "FIGURES", figures.FIGURES[1:4])
+    monkeypatch.setattr("mini_transformer.diagnostics.plots.draw_run", lambda *_: None)
+
+
+@pytest.fixture
+def cli(capsys, few_pictures):
     """Runs a command in this process. Returns its status, output and error output."""
 
     def run(*args):

@@ -53,6 +53,13 @@ def test_a_library_has_one_home(library, homes):
     assert {p.name for p in PACKAGE.rglob("*.py") if library in {m.split(".")[0] for m in imports(p)}} == homes
 
 
+@pytest.mark.parametrize("part", ["storage", "analysis"])
+def test_stored_runs_are_read_and_judged_without_torch_or_hydra(part):
+    modules = ", ".join(f"mini_transformer.{part}.{path.stem}" for path in (PACKAGE / part).glob("[a-z]*.py"))
+    code = f"import sys, {modules}; print(sorted({{'torch', 'hydra'}} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
 def test_the_docs_name_every_key_and_link_to_real_files():
     pages = {path: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
     keys = [*schema_defaults(Config), *(f"study.{key}" for key in schema_defaults(StudyConfig))]
@@ -84,6 +91,6 @@ def test_a_notebook_runs(path, tiny):
 
 
 def test_the_benchmark_runs(tiny):
-    line = [sys.executable, ROOT / "scripts" / "benchmark.py", *tiny, "--rounds=1", "--no-compile"]
+    line = [sys.executable, ROOT / "scripts" / "benchmark.py", *tiny, "model.n_layers=1", "--rounds=1", "--no-compile"]
     out = subprocess.run(line, capture_output=True, text=True, check=True).stdout
     assert "transformers, fp32, eager" in out and "ours, fp32, eager" in out and "swiglu" in out

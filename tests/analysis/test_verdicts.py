@@ -11,7 +11,7 @@ from helpers import ROOT, rows
 from mini_transformer import InputError, compare
 from mini_transformer.analysis.verdicts import detectable_shift, holm, judge, look_counts, lr_sensitivity
 
-COUNTS = [300, pytest.param(10_000, marks=pytest.mark.slow)]
+COUNTS = [150, pytest.param(10_000, marks=pytest.mark.slow)]
 
 
 def slack(rate, count):

@@ -58,7 +58,7 @@ def outcomes(folder):
 
 
 def test_a_study_whole_then_stopped_killed_and_extended(tiny, cli):
-    overrides = [*STUDY, *tiny, "study.workers=2", "train.checkpoint_every=4"]
+    overrides = [*STUDY, *tiny, "study.workers=2", "train.checkpoint_every=4", "train.steps=10"]
     status, out, _ = cli("study", *overrides, "study.dir=whole")
     assert status == 0 and out.index("Plan:") < out.index("(tune") and "is at the edge" in out
     assert_table_follows_from_runs(Path("whole"))

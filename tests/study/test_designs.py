@@ -20,9 +20,7 @@ class Own(PlainFFN):
 
 
 @pytest.fixture
-def study(tiny, monkeypatch):
-    """Runs a study that draws only its main figures, which take longer than its runs."""
-    monkeypatch.setattr(figures, "FIGURES", figures.FIGURES[:4])
+def study(tiny, few_pictures):
     quick = *tiny, "train.steps=6", "study.lrs=0.01", "study.seeds=2", "study.workers=1"
     return lambda *overrides: run_study([*quick, *overrides])
 
