@@ -74,7 +74,7 @@ def require_causal(model: Any, trained: bool) -> None:
             allowed = TOLERANCE * before.square().mean().sqrt()
             if any(((output(block, training, cut) - before)[:, :cut].abs() > allowed).any() for cut in cuts):
                 age = "trained" if trained else "new"
-                mode = "in training mode" if training else "or at random in evaluation"
+                mode = "in training mode" if training else "or at random, in evaluation"
                 raise VariantError(
                     f"ffn={model.specs[layer].ffn} looks ahead: in layer {layer} of the {age} "
                     f"model, its output at a position changes with later positions, {mode}. Its input is "

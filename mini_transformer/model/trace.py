@@ -42,7 +42,7 @@ class _Content:
     weights: frozenset[str] = frozenset()  # parameters, if it is only those, rearranged, scaled or masked
     factors: list[tuple[frozenset[str], Tensor]] = field(default_factory=list)  # if it is a product of two weights
     made_by: frozenset[str] = frozenset()  # matrices, if it is their product with the input and nothing more
-    last: dict[str, bool] = field(default_factory=dict)  # the latest matrices upstream, and if all since is linear
+    last: dict[str, bool] = field(default_factory=dict)  # the latest weights upstream, and if all since is linear
 
 
 def _memory(tensor: Tensor) -> int:
@@ -167,6 +167,7 @@ class Tracer(TorchDispatchMode):
         if content.from_input and len(axes(table)) == 2:
             for name in names:
                 self.found.setdefault(name, Use("embedding"))
+                content.last = {name: True}  # whatever chose the rows, it is they that go on
         else:  # such as the chosen experts' matrices
             content.weights = names
 
@@ -187,7 +188,9 @@ class Tracer(TorchDispatchMode):
         last = self._of(output).last
         writers = [name for name in last if last[name]] or list(last)  # a gate or a router is squashed on the way
         writers = [name for name in writers if self.found[name].fan_out == output.shape[-1]] or writers
-        found = self.found | {name: replace(self.found[name], output=True) for name in writers}
+        found = self.found | {
+            name: replace(self.found[name], output=True) for name in writers if self.found[name].fan_in
+        }
 
         def family(name: str) -> object:
             return re.sub(r"\.\d+\.", ".", name), self.parameters[name].shape

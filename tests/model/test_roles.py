@@ -80,7 +80,11 @@ def test_factors_gates_tables_and_what_is_left_alone(make):
     }
     ffn = model.blocks[0].ffn
     assert torch.equal(ffn.eye, torch.eye(32)) and (ffn.threshold == -0.5).all() and not ffn.valve.bias.any()
-    assert roles(GPT(make(WRITTEN, "ffn=memory"), 257))["values"] == ("embedding", 0, False, "adamw")
+    assert roles(GPT(make(WRITTEN, "ffn=memory"), 257)) == {
+        "keys": ("matrix", 32, False, "muon"),
+        "values": ("embedding", 0, False, "adamw"),
+    }
+    assert roles(GPT(make(WRITTEN, "ffn=by_token"), 257))["down.weight"][2]
     assert roles(GPT(make(WRITTEN, "ffn=hf_mixtral", "ffn.hidden=24"), 257)) == {
         "moe.gate.weight": ("matrix", 32, False, "muon"),
         "moe.experts.gate_up_proj": ("matrix", 32, False, "muon"),
