@@ -47,9 +47,11 @@ class Code:
 
     @property
     def seal(self) -> str:
-        """Of the exact bytes, and of the places that they would import from."""
+        """Of the exact bytes, of what would be imported, and of the places that it would be imported from."""
         contents = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
-        return hashlib.sha256(json.dumps([self.entry, self.places, contents], sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(
+            json.dumps([self.module, self.entry, self.places, contents], sort_keys=True).encode()
+        ).hexdigest()
 
     @property
     def _mark(self) -> Path:

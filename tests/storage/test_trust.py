@@ -45,10 +45,13 @@ def test_its_code_runs_only_with_trust_code(theirs, cli):
     assert load_run("run", trust_code=True).model and Path("ran").exists() and cli("sample", "run")[0] == 2
 
 
-def test_a_copy_of_ones_own_code_that_was_changed_is_not_ones_own(make):
+@pytest.mark.parametrize(
+    "change", [("ffn_code/own.py", '"ran"', '"harm"'), ("run.json", '"module": "', '"module": "x')]
+)
+def test_a_copy_of_ones_own_code_that_was_changed_is_not_ones_own(make, change):
     Path("own.py").write_text(SOURCE)
     run(make("ffn=theirs", "ffn.module=own.py", "run_dir=run", "train.steps=2"))
-    edit("run/ffn_code/own.py", '"ran"', '"harm"')
+    edit(f"run/{change[0]}", *change[1:])
     with pytest.raises(InputError, match="trust_code"):
         _ = load_run("run").model
     assert not Path("harm").exists()
