@@ -21,6 +21,8 @@ def write_report(folders: Sequence[Path], out: Path | None = None, baseline: str
     is_study = len(folders) == 1 and (folders[0] / "study.json").exists()
     study = load_study(folders[0], baseline) if is_study else load_runs(folders, baseline)
     out = out or (folders[0] if is_study else Path("report"))
+    for trial in study.ended:
+        _ = trial.metrics  # refuses a log that was cut short, whichever figures are drawn
     files = _files(study)
     claim_report(out, "--out")
     if aside := replace_report(out, files):
