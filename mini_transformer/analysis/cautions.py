@@ -55,7 +55,8 @@ def _about_size(row: Summary, base: Summary) -> Iterator[str]:
     }
     unequal = [f"{change:+.1%} {what}" for what, change in changes.items() if abs(change) > SIZE_TOLERANCE]
     if row.tokens != base.tokens:
-        unequal.append(f"{row.tokens / base.tokens - 1:+.1%} training tokens")
+        compute = row.tokens * row.flops_per_token / (base.tokens * base.flops_per_token) - 1
+        unequal.append(f"{row.tokens / base.tokens - 1:+.1%} training tokens ({compute:+.1%} FLOPs in all)")
     if unequal:
         yield f"Against {base.variant}, {row.variant} has {', '.join(unequal)}."
 

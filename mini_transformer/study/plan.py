@@ -64,6 +64,8 @@ class Plan:
         self.identities = {arm.name: identify(arm.config, self.corpora[arm.name], arm.variants) for arm in spec.arms}
         if self.study.ladder:
             self._set_steps()
+        if self.study.equal_flops:
+            self._equalise_flops()
         self._find_folder()
         self._require_same_evaluation()
         self.gpus, self.workers, self.threads = 0, 1, 1
@@ -87,6 +89,15 @@ class Plan:
             tokens = self.study.tokens_per_param * (self.sizes[base.name].params["non_embedding"] + head)
             common = math.lcm(*(other.config.tokens_per_step for other in self.spec.arms))
             arm.config.train.steps = max(round(tokens / common), 1) * common // arm.config.tokens_per_step
+
+    def _equalise_flops(self) -> None:
+        def per_step(arm: Arm) -> int:
+            return self.sizes[arm.name].flops["total"] * arm.config.tokens_per_step
+
+        for arm in self.spec.arms:
+            if arm.name in self.sizes:
+                base = self.spec.baseline_of(arm)
+                arm.config.train.steps = max(round(base.config.train.steps * per_step(base) / per_step(arm)), 1)
 
     def _find_folder(self) -> None:
         fingerprint = self.corpora[self.spec.baseline.name].meta["fingerprint"]

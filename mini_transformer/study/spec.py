@@ -26,6 +26,7 @@ class StudyConfig:
     tune_rungs: int | None = None  # with muP: how many of the lowest rungs are tuned; None: all
     baseline: str | None = None  # None: the first arm
     match: str | None = None  # ffn.match for every arm
+    equal_flops: bool = False  # each arm gets the steps that make its training FLOPs the baseline's
     lrs: Any = None  # None: half, once and twice each arm's optim.lr
     extend: int = 2  # how many more LRs an arm may try beyond the edge of the grid
     seeds: int = 5
