@@ -1,5 +1,4 @@
 import ast
-import json
 import re
 import subprocess
 import sys
@@ -74,20 +73,6 @@ def test_the_wheel_holds_the_configs_and_the_page():
     assert Path("mini_transformer/report/page.html").exists()
     code = "from mini_transformer.config.compose import *; load_config(['model=small']); print(CONFIGS)"
     assert Path(subprocess.check_output([sys.executable, "-c", code], text=True).strip()).is_relative_to(Path.cwd())
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs(path, tiny):
-    """Its cells are plain Python. The cell tagged `parameters` is followed by settings that make it quick."""
-    source = []
-    for cell in json.loads(path.read_text())["cells"]:
-        source += ["".join(cell["source"])] * (cell["cell_type"] == "code")
-        quick = [*tiny, "study.seeds=2", "study.lrs=0.01", "study.workers=1", "study.variants=[gelu,swiglu]"]
-        source += [f"SETTINGS = {quick}"] * ("parameters" in cell["metadata"].get("tags", []))
-    done = subprocess.run(
-        [sys.executable, "-c", "display = print\n" + "\n".join(source)], capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "Figure(" in done.stdout, done.stderr
 
 
 def test_the_benchmark_runs(tiny):

@@ -1,13 +1,14 @@
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import stats
 
 import simulated_studies as simulated
-from helpers import ROOT, rows
+from helpers import rows
 from mini_transformer import InputError, compare
 from mini_transformer.analysis.verdicts import detectable_shift, holm, judge, look_counts, lr_sensitivity
 
@@ -43,9 +44,9 @@ def test_many_arms_agree_with_a_regression(arms, seeds, borrowed):
         assert found.p == pytest.approx(1 - (1 - 2 * min(t.cdf(0), t.sf(0))) ** (arms - 1))
 
 
-def test_the_published_shazeer_runs_get_their_verdicts():
+def test_a_shared_variance_decides_real_runs_that_paired_tests_cannot():
     losses = {}
-    for row in rows(ROOT / "docs" / "results" / "shazeer2020" / "runs.csv"):
+    for row in rows(Path(__file__).with_name("ten_ffns.csv")):
         losses.setdefault(row["variant"], []).extend([float(row["test_loss"])] if row["stage"] == "confirm" else [])
     assert [arm for arm, found in compare(losses, "relu").items() if found.verdict == "better"] == [
         "gelu",

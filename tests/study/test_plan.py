@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from mini_transformer import load_config
-from mini_transformer.config.compose import parse, presets
+from mini_transformer.config.compose import parse
 from mini_transformer.model.accounting import measure
 from mini_transformer.study.conduct import next_lr
 from mini_transformer.study.plan import Plan, resize
@@ -14,7 +14,7 @@ def spec(*overrides):
     return load_spec(parse(overrides))
 
 
-@pytest.mark.parametrize("name", [name for name in presets("study", None) if "ladder" not in name])
+@pytest.mark.parametrize("name", ["quick", "recipe", "shazeer2020", "stability", "width"])
 @pytest.mark.parametrize("model", ["micro", "small", "gpt2"])
 def test_shipped_studies_hold_at_every_size(name, model):
     study = spec(f"study={name}", f"model={model}")
@@ -22,7 +22,7 @@ def test_shipped_studies_hold_at_every_size(name, model):
     for arm in study.arms:
         if arm.resize:
             resize(arm, study.baseline)
-        if arm.resize or (name != "width" and arm.name != "none"):
+        if arm.resize or (name != "width" and arm.label != "none"):
             assert measure(arm.config, 1).params["non_embedding"] == pytest.approx(target, rel=0.01)
 
 
@@ -37,8 +37,18 @@ def test_arms_from_names_overrides_and_a_grid(tiny):
     assert arms[3].config.model.d_model == 32 and plan.lrs(arms[3]) == [0.005, 0.01, 0.02]
 
 
+def test_equal_flops_gives_a_cheaper_arm_more_steps_on_each_rung(tiny):
+    plan = Plan(spec("study=ratios", *tiny, "study.ladder=[16,32]", "study.tokens_per_param=4"))
+    for arm in plan.spec.arms:
+        base, ratio = plan.spec.baseline_of(arm), 0 if arm.label == "none" else arm.config.ratios[0]
+        d, layers = arm.config.model.d_model, arm.config.model.n_layers
+        rest = layers * (4 * d * d + 2 * 16 * d) + 257 * d  # multiply-adds of attention, its scores and the head
+        cost = (rest + layers * 2 * ratio * d * d) / (rest + layers * 8 * d * d)
+        assert arm.config.train.steps == round(base.config.train.steps / cost)
+
+
 def test_the_shipped_ladders():
-    assert len(spec("study=ladder").arms) == 6
+    assert len(spec("study=ladder").arms) == 6 and len(spec("study=headline").arms) == 20
     assert spec("study=ladder_gpu").arms[-1].config.model == load_config(["model=gpt2"]).model
 
 
