@@ -47,10 +47,6 @@ def is_control(name: str) -> bool:
     return name in ("linear", "none")
 
 
-def has_no_ffn(config: FFNConfig) -> bool:
-    return names_in_use(config) == ["none"]
-
-
 def arguments(cls: type[nn.Module]) -> list[str]:
     """What `__init__` takes by name after (d_model, hidden, bias). "**" stands for any other name."""
     given = list(inspect.signature(cls.__init__).parameters.values())
