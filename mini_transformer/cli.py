@@ -119,11 +119,8 @@ def sample(args: Args) -> int:
     from mini_transformer.sample import generate
     from mini_transformer.training.load import load_run
 
-    print(
-        generate(
-            load_run(args.run_dir, args.trust_code), args.prompt, args.tokens, args.temperature, args.top_k, args.seed
-        )
-    )
+    run = load_run(args.run_dir, args.trust_code)
+    print(generate(run, args.prompt, args.tokens, args.temperature, args.top_k, args.seed))
     return 0
 
 

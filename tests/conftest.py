@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import sys
@@ -22,6 +23,10 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(f"runs only with -m {mark}"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip("needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 import ast
 import re
+import runpy
 import subprocess
 import sys
 import zipfile
@@ -75,7 +76,8 @@ def test_the_wheel_holds_the_configs_and_the_page():
     assert Path(subprocess.check_output([sys.executable, "-c", code], text=True).strip()).is_relative_to(Path.cwd())
 
 
-def test_the_benchmark_runs(tiny):
-    line = [sys.executable, ROOT / "scripts" / "benchmark.py", *tiny, "model.n_layers=1", "--rounds=1", "--no-compile"]
-    out = subprocess.run(line, capture_output=True, text=True, check=True).stdout
+def test_the_benchmark_runs(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmark.py", *tiny, "model.n_layers=1", "--rounds=1", "--no-compile"])
+    runpy.run_path(str(ROOT / "scripts" / "benchmark.py"), run_name="__main__")
+    out = capsys.readouterr().out
     assert "transformers, fp32, eager" in out and "ours, fp32, eager" in out and "swiglu" in out

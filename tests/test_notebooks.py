@@ -3,6 +3,11 @@ from nbclient import NotebookClient
 
 from helpers import ROOT
 
+ONLY_THE_FIGURES_SHOWN = """
+from mini_transformer.report import figures as f
+f.FIGURES = f.forest, f.paired_curves, f.ladder_loss, f.ladder_multiplier
+"""
+
 
 def run(name, parameters=""):
     """In a real kernel. Returns what the cells printed or gave, and how many pictures they showed."""
@@ -25,7 +30,7 @@ def test_the_tour():
 def test_from_a_class_in_a_cell_to_a_verdict_and_a_multiplier(tiny):
     settings = [*tiny, "study.seeds=2", "study.lrs=0.02", "study.workers=1"]
     ladder = ["study.ladder=[16,32]", "study.tokens_per_param=0.1"]
-    text, pictures = run("study", f"SETTINGS, LADDER = {settings}, {ladder}")
+    text, pictures = run("study", f"SETTINGS, LADDER = {settings}, {ladder}\n{ONLY_THE_FIGURES_SHOWN}")
     assert "'variant': 'mishglu'" in text and "'verdict': " in text
     assert "mishglu is worth" in text
     assert pictures == 4

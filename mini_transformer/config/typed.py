@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mini_transformer.config.checks import validate
@@ -98,13 +98,19 @@ def require_key(key: str, schema: type, prefix: str = "") -> None:
         raise unknown("key", prefix + key, [prefix + k for k in (*keys, *(() if prefix else (*GROUPS, "ffn")))])
 
 
-def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
-    """Check values against a fresh schema, which catches the keys that Hydra's `+` would let through."""
-    keys = schema_defaults(cast(Any, schema))
+@cache
+def _blank(schema: type) -> DictConfig:
+    """To be copied, which is ten times as fast as making another."""
     node = OmegaConf.structured(schema)
-    for section in fields(cast(Any, schema)):
+    for section in fields(schema):
         if is_dataclass(section.type):
             node[section.name] = OmegaConf.structured(section.type)
+    return node
+
+
+def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
+    """Check values against a fresh schema, which catches the keys that Hydra's `+` would let through."""
+    keys, node = schema_defaults(cast(Any, schema)), deepcopy(_blank(cast(Any, schema)))
     for key, value in values.items():
         require_key(key, schema, prefix)
         option = key.startswith("ffn.options.")

@@ -134,9 +134,8 @@ def _fits(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For the stretch from each bin to the last: the rate at which y falls with x, and its standard error."""
     x, y = x - x[-1], y - y[-1]
-    n, sx, sy, sxx, sxy, syy = np.cumsum((weight * np.array([x * 0 + 1, x, y, x * x, x * y, y * y]))[:, ::-1], 1)[
-        :, ::-1
-    ]
+    terms = weight * np.array([np.ones_like(x), x, y, x * x, x * y, y * y])
+    n, sx, sy, sxx, sxy, syy = np.cumsum(terms[:, ::-1], 1)[:, ::-1]
     spread = np.maximum(sxx - sx * sx / n, 1e-12)
     slope = (sxy - sx * sy / n) / spread
     residual = np.maximum(syy - sy * sy / n - slope * slope * spread, 0)

@@ -62,9 +62,8 @@ def replace_report(folder: Path, files: dict[str, bytes]) -> Path | None:
     with writing(folder):
         for name in edited if aside else ():
             (folder / name).rename(Path(aside or "", Path(name).name))
-        _note(
-            folder, {name: own.get(name, []) + sums.get(name, []) for name in own | sums}
-        )  # either, if this is cut short
+        # Either checksum will do, should this be cut short.
+        _note(folder, {name: own.get(name, []) + sums.get(name, []) for name in own | sums})
         (folder / "figures").mkdir(exist_ok=True)
         for name in own.keys() - files.keys():
             (folder / name).unlink(missing_ok=True)

@@ -39,7 +39,10 @@ def show_plan(plan: Plan) -> None:
         f"Plan: {sum(map(plan.run_count, arms))} runs, and up to {more} more for longer searches and undecided arms, "
         f"{where}. Baseline: {study.baseline}. Seeds: {', then '.join(map(str, plan.looks))}. Folder: {plan.folder}"
     )
-    passes = {arm.cell or arm.name: _tokens(arm) / plan.corpora[arm.name].meta["tokens"]["train"] for arm in arms}
+    passes = {  # of the longest arm in each cell
+        arm.cell or arm.name: _tokens(arm) / plan.corpora[arm.name].meta["tokens"]["train"]
+        for arm in sorted(arms, key=_tokens)
+    }
     if repeating := [f"{name} ({count:.2f} passes)" for name, count in passes.items() if count > 1]:
         warn(f"These runs will repeat their data: {', '.join(repeating)}.")
 

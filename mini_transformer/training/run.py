@@ -106,10 +106,8 @@ def _new_model(config: Config, variants: Variants, vocab_size: int, folder: RunF
 def _train(
     config: Config, hardware: Hardware, variants: Variants, corpus: Corpus, folder: RunFolder, plots: bool
 ) -> None:
-    model, on_main = (
-        _new_model(config, variants, corpus.meta["vocab_size"], folder),
-        hardware.processes.on_main,
-    )
+    on_main = hardware.processes.on_main
+    model = _new_model(config, variants, corpus.meta["vocab_size"], folder)
     sizes = sizes_of(model)
     show_sizes(config, sizes)
     for note in role_notes(model):

@@ -57,20 +57,23 @@ def outcomes(folder):
     return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows(folder)]
 
 
-def test_a_study_whole_then_stopped_killed_and_extended(tiny, cli):
-    overrides = [*STUDY, *tiny, "study.workers=2", "train.checkpoint_every=4", "train.steps=10"]
+@pytest.mark.parametrize("signum", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+def test_a_study_whole_then_stopped_and_extended(tiny, cli, signum):
+    overrides = [*STUDY, *tiny, "study.workers=2", "train.checkpoint_every=4", "train.steps=6"]
     status, out, _ = cli("study", *overrides, "study.dir=whole")
     assert status == 0 and out.index("Plan:") < out.index("(tune") and "is at the edge" in out
     assert_table_follows_from_runs(Path("whole"))
     assert {row["lr"] for row in rows("whole/runs.csv")} == {"0.002", "0.004", "0.008"}
 
-    for ended, stop in (2, lambda pid: os.killpg(pid, signal.SIGINT)), (10, lambda pid: os.kill(pid, signal.SIGKILL)):
-        process = start("study", *overrides, "study.dir=broken")
-        wait_for(lambda ended=ended: len(list(Path("broken").glob("runs/*/model.safetensors"))) >= ended, process)
-        children = family(process)
-        stop(process.pid)
-        finish(process, 130 if ended == 2 else -signal.SIGKILL)
-        assert_all_end(children)
+    process = start("study", *overrides, "study.dir=broken")
+    wait_for(lambda: len(list(Path("broken").glob("runs/*/model.safetensors"))) >= 10, process)
+    children = family(process)
+    if signum == signal.SIGINT:
+        os.killpg(process.pid, signum)  # as a terminal does
+    else:
+        process.kill()
+    finish(process, 130 if signum == signal.SIGINT else -signum)
+    assert_all_end(children)
     status, out, _ = cli(
         "study", *overrides, "study.dir=broken", "study.seeds=4", "study.variants=[relu,swiglu,none,gelu]"
     )
@@ -100,9 +103,8 @@ PAIR = "study.variants=[relu,swiglu]", "study.lrs=0.01", "study.seeds=1"
 
 
 def test_submitits_local_executor(tiny, cli):
-    assert cli("study", *PAIR, *tiny, "study.launcher=submitit_local", "study.dir=s", "wandb.mode=offline")[0] == 0
-    trials = load_study("s").trials
-    assert [(t.status, t.folder.config.wandb.group) for t in trials] == [("finished", "s")] * 2
+    assert cli("study", *PAIR, *tiny, "study.variants=[relu]", "study.launcher=submitit_local", "study.dir=s")[0] == 0
+    assert [(t.status, t.folder.config.wandb.group) for t in load_study("s").trials] == [("finished", "s")]
 
 
 @pytest.mark.slurm

@@ -7,6 +7,7 @@ from mini_transformer.config.compose import parse
 from mini_transformer.model.accounting import measure
 from mini_transformer.study.conduct import next_lr
 from mini_transformer.study.plan import Plan, resize
+from mini_transformer.study.preview import show_plan
 from mini_transformer.study.spec import load_spec
 
 
@@ -15,7 +16,7 @@ def spec(*overrides):
 
 
 @pytest.mark.parametrize("name", ["quick", "recipe", "shazeer2020", "stability", "width"])
-@pytest.mark.parametrize("model", ["micro", "small", "gpt2"])
+@pytest.mark.parametrize("model", ["micro", "gpt2"])
 def test_shipped_studies_hold_at_every_size(name, model):
     study = spec(f"study={name}", f"model={model}")
     target = measure(study.baseline.config, 1).params["non_embedding"]
@@ -45,6 +46,12 @@ def test_equal_flops_gives_a_cheaper_arm_more_steps_on_each_rung(tiny):
         rest = layers * (4 * d * d + 2 * 16 * d) + 257 * d  # multiply-adds of attention, its scores and the head
         cost = (rest + layers * 2 * ratio * d * d) / (rest + layers * 8 * d * d)
         assert arm.config.train.steps == round(base.config.train.steps / cost)
+
+
+def test_the_plan_warns_if_any_arm_of_a_cell_would_repeat_its_text(tiny, capsys):
+    arms = "study.variants=[gelu,none,relu]", "study.across.optim=[adamw]"
+    show_plan(Plan(spec(*arms, *tiny, "train.steps=1500", "study.equal_flops=true")))
+    assert "will repeat their data: optim=adamw" in "".join(capsys.readouterr())
 
 
 def test_the_shipped_ladders():

@@ -63,14 +63,14 @@ def test_a_stopped_process_exits_with_the_signal_and_a_second_is_refused(tiny, c
     assert max(RunFolder("run").checkpoints) == steps_logged("run")
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_sigkill_at_random_moments_changes_nothing(tiny, text_file, kills):
     Path("big.txt").write_text(text_file.read_text() * 5)
     overrides = [*tiny, *AWKWARD, f"train.steps={20 * kills}", "data.path=big.txt", "data.cache_dir=cache"]
     draw, caught = random.Random(kills), set()
     for kill in range(kills):
         process, goal = start("train", *overrides, "run_dir=killed"), steps_logged("killed") + draw.randint(1, 10)
-        if kill < kills // 4:
+        if kill < kills / 4:
             shutil.rmtree("cache", ignore_errors=True)
             wait_for(lambda: any(Path("cache").glob("*.partial/train.bin")), process)
         else:

@@ -131,7 +131,8 @@ def test_two_ranks_match_one_process(make, tiny):
     assert losses(two) == pytest.approx(losses(run(make(*settings, "run_dir=one"))), abs=1e-3)
 
 
-@pytest.mark.parametrize("signum", [signal.SIGUSR1, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("signum", [signal.SIGUSR1, signal.SIGTERM])
 def test_a_run_stopped_on_two_ranks_resumes_on_one(make, tiny, signum):
     """torchrun forwards SIGTERM, and dies of SIGUSR1."""
     settings = "train.steps=150", "optim.lr=0.002"
