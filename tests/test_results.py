@@ -1,0 +1,45 @@
+"""docs/results.md against the runs that are stored beside it."""
+
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, STORED, rows
+from mini_transformer import load_study
+
+SCRIPT = runpy.run_path(str(ROOT / "scripts" / "results.py"))
+DOCS = ROOT / "docs"
+
+
+def test_the_page_and_its_files_are_what_the_stored_runs_give():
+    docs = Path(shutil.copytree(DOCS, "docs", ignore=shutil.ignore_patterns("*.png", "*.csv")))
+    page = (DOCS / "results.md").read_text("utf-8")
+    (docs / "results.md").write_text(re.sub(r"(?s)(<!-- \w+ -->\n)\n\|.*?(<!-- end)", r"\1\2", page), "utf-8")
+    SCRIPT["main"]([], docs)
+    assert (docs / "results.md").read_text("utf-8") == page
+    for name in SCRIPT["FIGURES"]:
+        assert rows(docs / "results" / name / "runs.csv") == rows(DOCS / "results" / name / "runs.csv")
+        assert (docs / "results" / name / "figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", SCRIPT["FIGURES"])
+def test_no_published_run_saw_a_token_twice(name):
+    study = SCRIPT["unpack"](DOCS / "results" / name / "runs.json.gz", Path("study"))
+    for trial in study.trials:
+        assert trial.ended and trial.result.tokens < trial.result.data["train_tokens"]
+        assert f"`{trial.result.data['fingerprint']}`" in (DOCS / "results.md").read_text("utf-8")
+
+
+def test_a_stored_study_keeps_its_results():
+    folder = Path(shutil.copytree(next(STORED.glob("format-1/**/study.json")).parent, "study"))
+    with pytest.raises(SystemExit, match="no study named study"):
+        SCRIPT["store"](folder, Path("docs"))
+    record = folder / "study.json"
+    record.write_text(record.read_text().replace('"name": "study"', '"name": "recipe"'))
+    SCRIPT["store"](folder, Path("docs"))
+    assert (
+        SCRIPT["unpack"](Path("docs/results/recipe/runs.json.gz"), Path("again")).results == load_study(folder).results
+    )
