@@ -23,7 +23,7 @@ FIGURES = {
     "headline": cell_figures.ladder_multiplier,
     "shazeer2020": figures.forest,
     "ratios": cell_figures.ladder_multiplier,
-    "recipe": cell_figures.gap_by_cell,
+    "optimisers": cell_figures.gap_by_cell,
 }
 LEFT_OUT = ("Parameters", "FLOPs/token", "p", "In time")
 

@@ -12,6 +12,7 @@ from mini_transformer import load_study
 
 SCRIPT = runpy.run_path(str(ROOT / "scripts" / "results.py"))
 DOCS = ROOT / "docs"
+PUBLISHED = sorted(path.name for path in (DOCS / "results").iterdir())
 
 
 def test_the_page_and_its_files_are_what_the_stored_runs_give():
@@ -20,12 +21,12 @@ def test_the_page_and_its_files_are_what_the_stored_runs_give():
     (docs / "results.md").write_text(re.sub(r"(?s)(<!-- \w+ -->\n)\n\|.*?(<!-- end)", r"\1\2", page), "utf-8")
     SCRIPT["main"]([], docs)
     assert (docs / "results.md").read_text("utf-8") == page
-    for name in SCRIPT["FIGURES"]:
+    for name in PUBLISHED:
         assert rows(docs / "results" / name / "runs.csv") == rows(DOCS / "results" / name / "runs.csv")
         assert (docs / "results" / name / "figure.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", SCRIPT["FIGURES"])
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_no_published_run_saw_a_token_twice(name):
     study = SCRIPT["unpack"](DOCS / "results" / name / "runs.json.gz", Path("study"))
     for trial in study.trials:
@@ -38,8 +39,9 @@ def test_a_stored_study_keeps_its_results():
     with pytest.raises(SystemExit, match="no study named study"):
         SCRIPT["store"](folder, Path("docs"))
     record = folder / "study.json"
-    record.write_text(record.read_text().replace('"name": "study"', '"name": "recipe"'))
+    record.write_text(record.read_text().replace('"name": "study"', '"name": "optimisers"'))
     SCRIPT["store"](folder, Path("docs"))
     assert (
-        SCRIPT["unpack"](Path("docs/results/recipe/runs.json.gz"), Path("again")).results == load_study(folder).results
+        SCRIPT["unpack"](Path("docs/results/optimisers/runs.json.gz"), Path("again")).results
+        == load_study(folder).results
     )

@@ -1,14 +1,12 @@
-# Does the best FFN change with the optimiser?
-variants: [relu, gelu, relu2, swiglu, xielu, none]
+# A first look at whether the best FFN changes with the optimiser. study=optimisers trains for long enough to tell.
+variants: [relu, gelu, relu2, swiglu, xielu]
 across:
   optim: [adamw, muon]
 baseline: gelu
 lrs: [0.01, 0.02, 0.04]
 extend: 4
-seeds: 4
-margin: 0.02
+seeds: 5
 overrides:
   model: micro
-  model.d_model: 48
-  tokenizer.vocab_size: 512
-  train: {steps: 1200, batch_size: 16, eval_every: 0, eval_tokens: 65536}
+  tokenizer.vocab_size: 1024
+  train: {steps: 400, batch_size: 16, eval_every: 0, eval_tokens: 65536}

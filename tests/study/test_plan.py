@@ -15,7 +15,7 @@ def spec(*overrides):
     return load_spec(parse(overrides))
 
 
-@pytest.mark.parametrize("name", ["quick", "recipe", "shazeer2020", "stability", "width"])
+@pytest.mark.parametrize("name", ["quick", "optimisers", "recipe", "shazeer2020", "stability", "width"])
 @pytest.mark.parametrize("model", ["micro", "gpt2"])
 def test_shipped_studies_hold_at_every_size(name, model):
     study = spec(f"study={name}", f"model={model}")
