@@ -64,8 +64,8 @@ def remake(study: Comparison, docs: Path) -> None:
     with matplotlib.rc_context(STYLE):
         if figure := FIGURES[study.name](study):
             figure.savefig(folder / "figure.png", dpi=130)
-    place = re.compile(rf"(?<=<!-- {study.name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(place.sub(lambda _: f"\n{table(study)}\n", page.read_text("utf-8")), "utf-8")
+    place = re.compile(rf"(<!-- {study.name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    page.write_text(place.sub(lambda found: f"{found[1]}\n{table(study)}\n", page.read_text("utf-8")), "utf-8")
     findings = prose.ladder_findings(study.ladder) if study.ladder else prose.findings(study)
     print(f"{study.name}: {prose.headline(study)}", *findings, *study.cautions, sep="\n  ")
 
