@@ -1,7 +1,7 @@
 # What are ReLU, squared ReLU and SwiGLU worth against GELU, and does that last as the model grows?
 variants: [gelu, relu, relu2, swiglu, none]
 ladder: [24, 32, 40, 56]
-tokens_per_param: 10
+tokens_per_param: 20
 lrs: [0.02, 0.04, 0.08]
 extend: 3
 seeds: 4
