@@ -34,10 +34,11 @@ def show_plan(plan: Plan) -> None:
         _show_rungs(plan)
     tuned = sum(plan.run_count(arm) > study.seeds for arm in arms)
     more = study.extend * tuned + (plan.looks[-1] - study.seeds) * len(arms)
+    further = f" and up to {more} more for longer searches and undecided arms," if more else ""
     where = f"{plan.workers} at a time" if study.launcher == "local" else "through submitit"
     say(
-        f"Plan: {sum(map(plan.run_count, arms))} runs, and up to {more} more for longer searches and undecided arms, "
-        f"{where}. Baseline: {study.baseline}. Seeds: {', then '.join(map(str, plan.looks))}. Folder: {plan.folder}"
+        f"Plan: {sum(map(plan.run_count, arms))} runs,{further} {where}. "
+        f"Baseline: {study.baseline}. Seeds: {', then '.join(map(str, plan.looks))}. Folder: {plan.folder}"
     )
     passes = {  # of the longest arm in each cell
         arm.cell or arm.name: _tokens(arm) / plan.corpora[arm.name].meta["tokens"]["train"]
