@@ -9,6 +9,7 @@ import pytest
 
 from helpers import ROOT, STORED, rows
 from mini_transformer import load_study
+from mini_transformer.report.prose import headline
 
 SCRIPT = runpy.run_path(str(ROOT / "scripts" / "results.py"))
 DOCS = ROOT / "docs"
@@ -32,6 +33,15 @@ def test_no_published_run_saw_a_token_twice(name):
     for trial in study.trials:
         assert trial.ended and trial.result.tokens < trial.result.data["train_tokens"]
         assert f"`{trial.result.data['fingerprint']}`" in (DOCS / "results.md").read_text("utf-8")
+
+
+def test_a_gain_is_named_only_where_an_interval_shows_one():
+    study = SCRIPT["unpack"](DOCS / "results" / "ratios" / "runs.json.gz", Path("study"))
+    lowest = study.ladder.rungs["ratio 2"][0]
+    assert lowest.multiplier_low < 1 < lowest.multiplier
+    assert "its multiplier fades" in headline(study) and "gain" not in headline(study)
+    lowest.multiplier_low = 1.01
+    assert headline(study).count("its gain fades") == 1
 
 
 def test_a_stored_study_keeps_its_results():

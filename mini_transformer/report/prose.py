@@ -77,7 +77,7 @@ def _worth(label: str, ladder: Ladder) -> str:
     worth = amount.replace(" (", " the compute (") if top.multiplier else f"{amount} times the compute"
     if trend is None or trend[0] == "unclear":
         return f"{label} is worth {worth} at {size}, and its trend with size is unclear."
-    gains = any((rung.multiplier or 0) > 1 for rung in ladder.rungs[label])
+    gains = any((rung.multiplier_low or 0) > 1 for rung in ladder.rungs[label])
     return f"{label} is worth {worth} at {size}, and its {'gain' if gains else 'multiplier'} {trend[0]} with size."
 
 
