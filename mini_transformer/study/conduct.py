@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -49,8 +50,9 @@ class Study:
         self.plan, self.launcher, self.update, self.record = plan, launcher, update, plan.record()
         self.failed: set[Path] = set()
         warned.clear()
-        self.finished = 0  # runs made by this process
-        self.expected = sum(map(plan.run_count, plan.spec.arms))  # runs that are planned and not yet launched
+        self.finished = Counter[str]()  # each arm's runs that this process has made
+        self.expected = Counter({arm.name: plan.run_count(arm) for arm in plan.spec.arms})  # and has yet to launch
+        self.cost = {arm.name: max(plan.run_flops(arm), 1) for arm in plan.spec.arms}
         claim_report(plan.folder, "study.dir")
         if earlier := StudyRecord.read(plan.folder):
             same_runs = any(run.variant in self.record.arms and plan.includes(run) for run in earlier.runs)
@@ -109,22 +111,28 @@ class Study:
             run_dir = job.folder.path.relative_to(self.plan.folder.absolute()).as_posix()
             self.record.runs.append(Placed(job.arm, job.stage, job.config.seed, job.config.optim.lr, run_dir))
         self.record.write(self.plan.folder)
-        self.expected = max(self.expected - len(jobs), 0)
+        self.expected -= Counter(job.arm for job in jobs)
         # Twin arms share their runs. One that was refused says so again.
         todo = {job.folder.path: job for job in jobs if not job.folder.ended or job.folder.status == "refused"}
-        left = len(todo) + self.expected
+        planned = self.finished + Counter(job.arm for job in todo.values()) + self.expected
         for outcomes, running in self.launcher.run(list(todo.values())):
             for job, (error, warnings) in outcomes:
                 for warning in set(warnings) - set(warned):
                     warn(warning)
-                self.finished, left = self.finished + 1, left - 1
+                self.finished[job.arm] += 1
                 if error or (result := job.folder.result) is None:
                     self.failed.add(job.folder.path)
                     say(f"{job} failed: {error}", "red")
                 else:
                     say(f"{job}: {'diverged' if result.val_loss is None else f'validation loss {result.val_loss:.4f}'}")
-            done, total = self.finished + sum(map(_fraction_done, running)), self.finished + left
-            self.update(round(1000 * done / total), f"{self.finished}/{total} runs")
+            self._show_progress(planned, running)
+
+    def _show_progress(self, planned: Counter[str], running: list[Job]) -> None:
+        """By FLOPs, since a ladder's top rung has few of its runs and most of its time."""
+        done = sum(self.cost[arm] for arm in self.finished.elements())
+        begun = sum(self.cost[job.arm] * _fraction_done(job) for job in running)
+        total = sum(self.cost[arm] for arm in planned.elements())
+        self.update(round(1000 * (done + begun) / total), f"{self.finished.total()}/{planned.total()} runs")
 
 
 def _fraction_done(job: Job) -> float:

@@ -53,12 +53,9 @@ def _tokens(arm: Arm) -> int:
 
 
 def _show_rungs(plan: Plan) -> None:
-    def flops(arm: Arm) -> int:
-        return 3 * plan.sizes[arm.name].flops["total"] * _tokens(arm)
-
-    cost = Counter[str]()
+    flops, cost = plan.run_flops, Counter[str]()
     for arm in plan.spec.arms:
-        cost[arm.cell] += plan.run_count(arm) * flops(arm) if arm.name in plan.sizes else 0
+        cost[arm.cell] += plan.run_count(arm) * flops(arm)
     rows = [
         (arm.cell, str(arm.config.model.n_layers), str(arm.config.model.n_heads), f"{arm.config.train.steps:,}")
         + (f"{_tokens(arm):,}", f"{flops(arm):.2e}", f"{cost[arm.cell]:.2e} ({cost[arm.cell] / cost.total():.0%})")

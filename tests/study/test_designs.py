@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,16 @@ def test_a_ladder_and_a_further_rung(study, capsys):
     page = (found.folder / "report.html").read_text()
     assert "<h1>linear is worth" in page and "the lower rungs predict a loss" in page
     assert all((found.folder / name).exists() for name in ("ladder.tex", "figures/ladder_multiplier.pdf"))
+
+
+def test_a_ladders_progress_is_its_share_of_the_compute(study, monkeypatch):
+    shown = {}
+    bar = nullcontext(lambda done, runs: shown.setdefault(runs, done))
+    monkeypatch.setattr("mini_transformer.study.conduct.progress", lambda *_: bar)
+    settings = "study.variants=[gelu]", "study.lrs=0.02", "study.seeds=1", "study.workers=1"
+    found = study(*settings, "study.ladder=[8,24]", "study.tokens_per_param=0.1")
+    small, large = (float(row["flops"]) for row in rows(found.folder / "ladder.csv"))
+    assert shown["1/2 runs"] == round(1000 * small / (small + large)) < 200 and shown["2/2 runs"] == 1000
 
 
 def test_with_mup_a_ladder_may_tune_its_lowest_rung_only(study):
