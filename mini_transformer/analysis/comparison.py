@@ -140,7 +140,7 @@ class Outcome:
             ffn_share=example.ffn_share,
             ffn_share_non_embedding=example.ffn_share_non_embedding,
             flops_per_token=example.flops["total"],
-            tokens=self.config.train.steps * self.config.tokens_per_step,
+            tokens=self.config.tokens_per_run,
             tokens_per_second=fmean(trial.result.tokens_per_second for trial in confirming or tuning),
         )
 

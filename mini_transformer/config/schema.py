@@ -171,6 +171,10 @@ class Config:
     def tokens_per_step(self) -> int:
         return self.train.batch_size * self.model.context
 
+    @property
+    def tokens_per_run(self) -> int:
+        return self.train.steps * self.tokens_per_step
+
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested dicts as one dict with dotted keys."""

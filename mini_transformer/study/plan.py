@@ -173,7 +173,7 @@ class Plan:
     def run_flops(self, arm: Arm) -> int:
         """Of training. An arm that could not be built is refused before its first step."""
         sizes = self.sizes.get(arm.name)
-        return 3 * sizes.flops["total"] * arm.config.train.steps * arm.config.tokens_per_step if sizes else 0
+        return 3 * sizes.flops["total"] * arm.config.tokens_per_run if sizes else 0
 
     def run_config(self, arm: Arm, lr: float, seed: int) -> Config:
         config = resolved(arm.config, self.corpora[arm.name], arm.variants)

@@ -41,24 +41,21 @@ def show_plan(plan: Plan) -> None:
         f"Baseline: {study.baseline}. Seeds: {', then '.join(map(str, plan.looks))}. Folder: {plan.folder}"
     )
     passes = {  # of the longest arm in each cell
-        arm.cell or arm.name: _tokens(arm) / plan.corpora[arm.name].meta["tokens"]["train"]
-        for arm in sorted(arms, key=_tokens)
+        arm.cell or arm.name: arm.config.tokens_per_run / plan.corpora[arm.name].meta["tokens"]["train"]
+        for arm in sorted(arms, key=lambda arm: arm.config.tokens_per_run)
     }
     if repeating := [f"{name} ({count:.2f} passes)" for name, count in passes.items() if count > 1]:
         warn(f"These runs will repeat their data: {', '.join(repeating)}.")
 
 
-def _tokens(arm: Arm) -> int:
-    return arm.config.train.steps * arm.config.tokens_per_step
-
-
 def _show_rungs(plan: Plan) -> None:
-    flops, cost = plan.run_flops, Counter[str]()
+    cost = Counter[str]()
     for arm in plan.spec.arms:
-        cost[arm.cell] += plan.run_count(arm) * flops(arm)
+        cost[arm.cell] += plan.run_count(arm) * plan.run_flops(arm)
     rows = [
         (arm.cell, str(arm.config.model.n_layers), str(arm.config.model.n_heads), f"{arm.config.train.steps:,}")
-        + (f"{_tokens(arm):,}", f"{flops(arm):.2e}", f"{cost[arm.cell]:.2e} ({cost[arm.cell] / cost.total():.0%})")
+        + (f"{arm.config.tokens_per_run:,}", f"{plan.run_flops(arm):.2e}")
+        + (f"{cost[arm.cell]:.2e} ({cost[arm.cell] / cost.total():.0%})",)
         for arm in plan.spec.arms
         if arm.label == plan.study.baseline
     ]

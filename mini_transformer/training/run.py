@@ -112,7 +112,7 @@ def _train(
     show_sizes(config, sizes)
     for note in role_notes(model):
         warn(note)
-    if (epochs := config.train.steps * config.tokens_per_step / corpus.meta["tokens"]["train"]) > 1:
+    if (epochs := config.tokens_per_run / corpus.meta["tokens"]["train"]) > 1:
         warn(f"This run will repeat its data: {epochs:.2f} passes over the training split.")
 
     trainer = Trainer(config, hardware, corpus.tokens("train"), model)
