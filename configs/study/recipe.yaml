@@ -1,4 +1,4 @@
-# A first look at whether the best FFN changes with the optimiser. study=optimisers trains for long enough to tell.
+# A first look at whether the best FFN changes with the optimiser. study=optimisers trains for longer, with a control.
 variants: [relu, gelu, relu2, swiglu, xielu]
 across:
   optim: [adamw, muon]
