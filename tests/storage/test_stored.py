@@ -1,6 +1,7 @@
 """What earlier releases stored. Never regenerate tests/stored: it stands for what users have."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -76,3 +77,30 @@ def test_format_2_opens_resumes_and_is_not_trained_again(cli):
     ladder = "study.ladder=[4,8]", "study.tokens_per_param=0.2", "study.margin=0.5"
     status, out, _ = cli("study", *(item for item in STUDY if item != "train.steps=4"), *ladder)
     assert status == 0 and "validation loss" not in out and rows(folder / "runs.csv") == before
+
+
+@pytest.fixture
+def notebook():
+    """What 3ba4fa0 stored of a class typed in a notebook: two runs, and a study that tuned its LRs on a grid."""
+    if sys.version_info[:2] != (3, 11):
+        pytest.skip("the class was stored as the bytecode of Python 3.11")
+    shutil.copytree(STORED / "format-2-notebook", ".", dirs_exist_ok=True)
+    shutil.copy(STORED / "format-2" / "text.txt", ".")
+
+
+def test_a_class_from_a_notebook_opens_and_resumes(notebook, cli):
+    assert type(load_run("finished", trust_code=True).model.blocks[0].ffn).__name__ == "MishGLU"
+    status, out, _ = cli("train", "experiment=stopped/config.yaml", "run_dir=stopped", "--trust-code")
+    assert status == 0 and "Resuming from step 6" in out
+    assert RunFolder("stopped").result.test_loss == pytest.approx(RunFolder("finished").result.test_loss, abs=1e-4)
+
+
+def test_a_tuned_study_from_a_notebook_keeps_its_lrs_and_trains_nothing(notebook, cli):
+    (folder,) = Path("studies").iterdir()
+    before = rows(folder / "runs.csv")
+    search = "study.variants=[relu,mishglu]", "study.lrs=[0.05,0.1,0.2]", "study.extend=1", "train.steps=12"
+    exec(compile(Path("cell.py").read_text(), "<cell>", "exec"), {"__name__": "__main__"})
+    _, out, _ = cli("study", *STUDY, *search)
+    assert "validation loss" not in out and list(Path("studies").iterdir()) == [folder]
+    for old, new in zip(before, rows(folder / "runs.csv"), strict=True):
+        assert old.items() <= new.items()
