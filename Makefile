@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?=
 BIN := .venv/bin
 
-.PHONY: train study test lint gpu-check
+.PHONY: train study test test-slow lint gpu-check
 
 train: .venv/.installed
 	$(BIN)/python scripts/train.py $(ARGS)
@@ -13,6 +13,9 @@ study: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 # TEXT is Tiny Shakespeare, for nanoGPT's recipe.
 gpu-check: .venv/.installed-dev

@@ -6,7 +6,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "GPT": "model.gpt",
+    "GPT": "fairness.build",
     "GatedFFN": "model.ffn",
     "InputError": "errors",
     "PlainFFN": "model.ffn",
@@ -14,7 +14,8 @@ _HOMES = {
     "load_config": "config.compose",
     "load_run": "training.load",
     "load_study": "analysis.comparison",
-    "register_ffn": "model.registry",
+    "register_ffn": "variants.registry",
+    "run_custom_study": "analysis.custom_study",
     "run_study": "api",
     "train": "training.run",
 }

@@ -12,6 +12,7 @@ from typing import Any
 
 from mini_transformer import __version__
 from mini_transformer.config.app import Done, run_app
+from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config
 from mini_transformer.console import refuse, say, warn
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted
@@ -26,12 +27,12 @@ def train(argv: list[str]) -> int:
     modules: dict[str, Code] = {}  # so that saving a file midway changes no job of a sweep
 
     def job(config: Config, shares_run_dir: bool) -> Done:
-        from mini_transformer.model.variants import find_variants
         from mini_transformer.training import run
+        from mini_transformer.variants.lookup import find_variants
 
         parent = run.RUNS
         if shares_run_dir and config.run_dir:  # the jobs get a folder each inside it
-            parent, config.run_dir = os.path.expanduser(config.run_dir), None
+            parent, config = os.path.expanduser(config.run_dir), changed(config, {"run_dir": None})
         loss = run.train(config, parent=parent, variants=find_variants(config, modules)).val_loss
         return Done(DIVERGED) if loss is None else Done(0, loss)
 
@@ -43,11 +44,11 @@ def params(argv: list[str]) -> int:
 
     def job(config: Config, _: bool) -> Done:
         from mini_transformer.data.tokenizer import planned_vocab_size
-        from mini_transformer.model.accounting import role_notes, show_roles, show_sizes, sizes_of, sketch
+        from mini_transformer.fairness.accounting import build_on_meta, role_notes, show_roles, show_sizes, sizes_of
 
-        model = sketch(config, planned_vocab_size(config.tokenizer))
+        model = build_on_meta(config, planned_vocab_size(config.tokenizer))
         show_roles(model)
-        show_sizes(config, sizes_of(model))
+        show_sizes(config.ffn, sizes_of(model))
         for note in role_notes(model):
             warn(note)
         say(f"Counted with a vocabulary of {model.tokens.num_embeddings:,}.")

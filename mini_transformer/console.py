@@ -41,23 +41,24 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def progress(label: str, total: int | None, start: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yields `update(done, detail)`, which moves a bar on a terminal and prints an occasional line elsewhere."""
+    """Yields `update(done, detail)`, which moves a bar on a terminal and elsewhere prints a line when there is news."""
     columns = TextColumn(label, markup=False), BarColumn(24), TextColumn("{task.description}", markup=False)
-    began = printed = time.monotonic()
+    began = printed_at = time.monotonic()
+    printed = ""
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("", total=total, completed=start)
 
         def update(done: int, detail: str) -> None:
-            nonlocal printed
-            now = time.monotonic()
+            nonlocal printed, printed_at
+            now, time_left = time.monotonic(), ""
             if total and done > start:
-                detail += f"  {duration((now - began) * max(total - done, 0) / (done - start))} left"
-            bar.update(task, completed=done, description=detail)
-            if not console.is_terminal and now - printed >= LINE_SECONDS:
-                printed = now
-                say(f"{label} {detail}")
+                time_left = f"  {duration((now - began) * max(total - done, 0) / (done - start))} left"
+            bar.update(task, completed=done, description=detail + time_left)
+            if not console.is_terminal and now - printed_at >= LINE_SECONDS and detail != printed:
+                printed, printed_at = detail, now
+                say(f"{label} {detail}{time_left}")
 
         yield update
 

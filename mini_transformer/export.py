@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mini_transformer.data.tokenizer import end_of_text
 from mini_transformer.errors import InputError
+from mini_transformer.fairness.build import GPT
 from mini_transformer.model.attention import ROTARY_BASE
-from mini_transformer.model.gpt import GPT
 from mini_transformer.model.norm import EPS
 from mini_transformer.storage.files import write_atomic, writing
 from mini_transformer.training.load import Run
@@ -62,8 +62,9 @@ def convert(model: GPT) -> Exported:
         raise _refusal(f"ffn={ffn.label}")
     if arch.norm_position != "pre":
         raise _refusal(f"arch.norm_position={arch.norm_position}")
-    if arch.parallel:
-        raise _refusal("arch.parallel=true")
+    for key in "parallel", "macaron", "local_mixing":
+        if getattr(arch, key):
+            raise _refusal(f"arch.{key}=true")
     if len(set(model.widths)) > 1:
         raise _refusal("an ffn.ratio that differs between layers")
     convert_as = {("layernorm", "learned"): _gpt2, ("rmsnorm", "rotary"): _llama_like}.get((arch.norm, arch.position))
@@ -71,7 +72,7 @@ def convert(model: GPT) -> Exported:
         raise _refusal(f"arch.norm={arch.norm} with arch.position={arch.position}")
     settings, tensors = convert_as(model)
     for name in tensors.keys() & {"model.norm.weight", "transformer.ln_f.weight", "transformer.ln_f.bias"}:
-        tensors[name] = tensors[name] * model.logit_scale  # muP's, folded into the last norm
+        tensors[name] = tensors[name] * model.shape.logit_scale  # muP's, folded into the last norm
     if model.head is not None:
         tensors["lm_head.weight"] = model.head.weight
     common = {"vocab_size": model.tokens.num_embeddings, "tie_word_embeddings": arch.tie_embeddings, "dtype": "float32"}
@@ -126,9 +127,10 @@ def _llama_like(model: GPT) -> Exported:
         for name, tensor in model.state_dict().items()
         if name != "head.weight"
     }
-    for i in range(shape.n_layers) if ffn == "xielu" else ():
-        constants = {"beta": 0.5, "eps": -1e-6}
-        tensors |= {f"model.layers.{i}.mlp.act_fn.{name}": torch.tensor(value) for name, value in constants.items()}
+    if ffn == "xielu":
+        for i in range(shape.n_layers):
+            tensors[f"model.layers.{i}.mlp.act_fn.beta"] = torch.tensor(0.5)
+            tensors[f"model.layers.{i}.mlp.act_fn.eps"] = torch.tensor(-1e-6)
     return {
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),

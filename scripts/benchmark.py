@@ -4,29 +4,33 @@ It needs `transformers`, which the package does not: pip install -e ".[dev]"
 """
 
 import argparse
+import runpy
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, count
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from earlier import checked_out, imported_from
 from transformers import GPT2Config, GPT2LMHeadModel
+from verdict_cost import show_verdict_costs
 
 from mini_transformer.config.compose import load_config
 from mini_transformer.config.schema import Config
 from mini_transformer.console import say, show_table
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import BAD_INPUT, InputError
-from mini_transformer.model.accounting import measure
-from mini_transformer.model.gpt import GPT
-from mini_transformer.model.registry import VARIANTS
+from mini_transformer.fairness.accounting import measure
+from mini_transformer.fairness.build import GPT
 from mini_transformer.training.hardware import DTYPES, Hardware
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.warm_up import warm_up
+from mini_transformer.variants.registry import VARIANTS
 
 Step = Callable[[], object]
 DEFAULT = ["experiment=nanogpt_cpu", "data.path=null"]  # the tokens are random, so no text is read
@@ -180,6 +184,22 @@ def against_transformers(config: Config, hardware: Hardware, rounds: int, compil
     say(f"Medians of {rounds} rounds, with quartiles. Matrix rate: {rate / 1e9:,.0f} GFLOP/s in {hardware.precision}.")
 
 
+def against_commit(commit: str, overrides: list[str], hardware: Hardware, rounds: int) -> None:
+    def step_of(checkout: Path, recipe: list[str]) -> Step:
+        with imported_from(checkout):
+            benchmark = runpy.run_path(str(checkout / "scripts" / "benchmark.py"))
+            return benchmark["our_step"](benchmark["our_trainer"](benchmark["load_config"](recipe)))
+
+    recipes = {"As given": overrides, "The default run": [], "The default run, SwiGLU": ["ffn=swiglu"]}
+    rows = []
+    with checked_out(commit) as checkout:
+        for name, recipe in recipes.items():
+            steps = {"today": our_step(our_trainer(load_config(recipe))), commit: step_of(checkout, recipe)}
+            today, earlier = race(steps, hardware.device, rounds, length=3).values()
+            rows.append((name, spread(today, 1e3), spread(earlier, 1e3), spread(np.divide(today, earlier).tolist())))
+    show_table(("Recipe", "Step, ms", f"At {commit}", "Ratio"), rows)
+
+
 def across_variants(config: Config, hardware: Hardware, rounds: int) -> None:
     eager = replace(config, compile="false")
     trainers = {name: our_trainer(replace(eager, ffn=replace(config.ffn, name=name))) for name in VARIANTS}
@@ -194,7 +214,10 @@ def across_variants(config: Config, hardware: Hardware, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", default=DEFAULT, help="default: nanoGPT's CPU recipe")
+    parser.add_argument("overrides", nargs="*", help="default: nanoGPT's CPU recipe")
+    parser.add_argument("--against", metavar="COMMIT", help="time an earlier commit of this repository too")
+    parser.add_argument("--verdict", action="store_true", help="measure the cost of a verdict, and not of a step")
+    parser.add_argument("--seeds", type=int, default=8, help="for --verdict; default: %(default)s")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled loops")
     parser.add_argument("--no-variants", action="store_true", help="leave out the table of FFN variants")
@@ -202,7 +225,11 @@ def main() -> None:
         "--plain-steps", type=int, help="only run the plain fp32 loop this long, to be timed from outside"
     )
     args = parser.parse_intermixed_args()
-    config = load_config(args.overrides)
+    if args.verdict:
+        show_verdict_costs(args.against, args.seeds, args.overrides)
+        return
+    overrides = args.overrides or DEFAULT
+    config = load_config(overrides)
     hardware = Hardware(config)
     say("{name}, {threads} threads, torch {version}".format(**hardware.describe(), version=torch.__version__))
     with hardware.activate():
@@ -210,6 +237,9 @@ def main() -> None:
             step = plain_step(replace(config, precision="fp32", compile="false"))
             for _ in range(args.plain_steps):
                 step()
+            return
+        if args.against:
+            against_commit(args.against, overrides, hardware, args.rounds)
             return
         against_transformers(config, hardware, args.rounds, not args.no_compile)
         if not args.no_variants:

@@ -13,7 +13,7 @@ from benchmark import our_step, our_trainer, race
 
 from mini_transformer import load_config, train
 from mini_transformer.console import show_table
-from mini_transformer.model.accounting import sizes_of
+from mini_transformer.fairness.accounting import sizes_of
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.training.hardware import Hardware
 

@@ -10,19 +10,20 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPOR
 import torch  # noqa: E402
 
 from helpers import TINY  # noqa: E402
-from mini_transformer import load_config  # noqa: E402
+from mini_transformer import load_config, run_study  # noqa: E402
 from mini_transformer.cli import main  # noqa: E402
-from mini_transformer.model.imports import IMPORTER  # noqa: E402
-from mini_transformer.model.registry import VARIANTS  # noqa: E402
+from mini_transformer.variants.imports import IMPORTER  # noqa: E402
+from mini_transformer.variants.registry import VARIANTS  # noqa: E402
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        for mark in "slow", "slurm":
-            if item.get_closest_marker(mark) and mark not in config.option.markexpr:
-                item.add_marker(pytest.mark.skip(f"runs only with -m {mark}"))
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip("needs a CUDA device"))
+    """Slow and Slurm tests run only when `-m` asks for them, and GPU tests only where there is one."""
+    absent = [mark for mark in ("slow", "slurm") if mark not in config.option.markexpr]
+    if not torch.cuda.is_available():
+        absent.append("gpu")
+    left_out = {item for item in items if any(map(item.get_closest_marker, absent))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():
@@ -85,3 +86,10 @@ def cli(capsys, few_pictures):
         return main([str(arg) for arg in args]), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def study(tiny, few_pictures):
+    """Runs a study of a few steps."""
+    quick = *tiny, "train.steps=6", "study.lrs=0.01", "study.seeds=2", "study.workers=1"
+    return lambda *overrides: run_study([*quick, *overrides])

@@ -1,74 +1,96 @@
-"""Studies with known answers. Run as a script, it prints the rates in docs/statistics.md."""
+"""Whole studies with known answers, tuning included. Run as a script, it prints the rates in docs/statistics.md."""
+
+import math
+import sys
+import zlib
+from collections import defaultdict
 
 import numpy as np
 
-from mini_transformer.analysis.verdicts import DECIDED, compare, judge, look_counts
+from mini_transformer import run_custom_study
+
+SD, CURVATURE, LRS = 0.011, 0.029, [0.01, 0.02, 0.04]  # as measured on a GPT of width 32
+# The loss above an arm's best, at d doublings from its best LR. None is a run that diverges.
+CURVES = {
+    "parabola": lambda d: CURVATURE * d**2,
+    "lopsided": lambda d: CURVATURE * d**2 * (1.5 if d < 0 else 0.2),
+    "cliff": lambda d: CURVATURE * d**2 if d < 0.75 else None,
+    # These took no part in setting the method.
+    "V": lambda d: 0.025 * abs(d),
+    "quartic": lambda d: 0.02 * d**4,
+    "steep, then level": lambda d: 0.05 * (1 - math.exp(-d)) ** 2,
+    "a step up": lambda d: CURVATURE * d**2 + 0.3 * (d > 0.6),
+}
 
 
-def studies(count, means, seeds, sds=None):
-    """Tables of losses, in sds of a run. Arm 0 is the baseline, and a seed's luck is shared by all arms."""
-    random, sds = np.random.default_rng([len(means), seeds]), np.array(sds or [1] * len(means))[:, None]
+class World:
+    """A trainer. Arm 0 is the baseline. Arms with the same number in `draws` share nearly all their luck."""
+
+    def __init__(self, random, means, curve="parabola", sds=None, draws=None):
+        self.means, self.curve, self.runs = means, CURVES[curve], 0
+        self.sds, self.draws = sds or [1] * len(means), draws or range(len(means))
+        # The best LRs lie 0.3 doublings apart, anywhere between two points of the grid.
+        self.best = random.uniform(-0.5, 0.5) + 0.3 * (random.permutation(max(self.draws) + 1) % 3 - 1)
+        self.luck = defaultdict(random.normal)
+
+    def __call__(self, arm, lr, seed):
+        self.runs += 1
+        draw = self.draws[arm]
+        above_best = self.curve(math.log2(lr / LRS[1]) - self.best[draw])
+        if above_best is None:
+            return None
+        own = (self.luck[draw, seed, lr if seed == 0 else None] + 0.1 * self.luck["own", arm, seed, lr]) / 1.01**0.5
+        return 3.4 + above_best + SD * (self.means[arm] + 2 * self.luck[seed] + self.sds[arm] * own)
+
+
+def studies(count, means, lrs=LRS, curve="parabola", sds=None, draws=None, **options):
+    """The verdicts of each study, and the runs that it took. `means` are in sds of a run."""
+    random = np.random.default_rng([count, zlib.crc32(repr((means, lrs, curve, sds, draws, options)).encode())])
     for _ in range(count):
-        table = np.array(means)[:, None] + 2 * random.normal(size=seeds) + sds * random.normal(size=(len(means), seeds))
-        yield dict(enumerate(table))
+        world = World(random, means, curve, sds, draws)
+        if np.isscalar(lrs):  # the verdict is then about that LR, so the arms are made equal there
+            world.best[:] = 0
+        yield run_custom_study(world, range(len(means)), lrs, **options), world.runs
 
 
-def any_verdict(found, verdicts=("better", "worse")):
-    return any(difference.verdict in verdicts for difference in found.values())
+def rate_of_any(verdicts, outcomes):
+    return np.mean([any(arm.verdict in verdicts for arm in found.values()) for found, _ in outcomes])
 
 
-def false_verdicts(count, arms, seeds, noisy=None):
-    sds = [3 if arm == noisy else 1 for arm in range(arms)]
-    return np.mean([any_verdict(compare(table, 0)) for table in studies(count, [0] * arms, seeds, sds)])
+def false_verdicts(count, arms, **world):
+    return rate_of_any(("better", "worse"), studies(count, [0] * arms, **world))
 
 
-def power(count, arms=10, seeds=5, gap=3, wild=False):
-    means, sds = [0, -gap, *[0] * (arms - 3), 100 if wild else 0], [*[1] * (arms - 1), 20 if wild else 1]
-    return np.mean([compare(table, 0)[1].verdict == "better" for table in studies(count, means, seeds, sds)])
+def false_equivalents(count, arms, **world):
+    """With every arm at the edge of the margin."""
+    return rate_of_any(("equivalent",), studies(count, [0, *[3] * (arms - 1)], margin=3 * SD, **world))
 
 
-def stop_early(table, margin=None, seeds=3, max_seeds=12):
-    """As a study goes: the verdicts, and the runs that they took."""
-    looks, known, going = look_counts(seeds, max_seeds), {}, list(table)
-    for count in looks:
-        known |= {arm: dict(enumerate(table[arm][:count])) for arm in going}
-        found = judge(known, 0, margin, looks)
-        going = [0, *(arm for arm, difference in found.items() if difference.verdict not in DECIDED)]
-        if going == [0]:
-            break
-    return found, sum(map(len, known.values()))
+def power(count, arms, gap=3, **world):
+    """How often arm 1 is found to be better, and the mean number of runs."""
+    outcomes = list(studies(count, [0, -gap, *[0] * (arms - 2)], **world))
+    return np.mean([found[1].verdict == "better" for found, _ in outcomes]), np.mean([runs for _, runs in outcomes])
 
 
-def false_when_stopping(count, arms):
-    return np.mean([any_verdict(stop_early(table)[0]) for table in studies(count, [0] * arms, 12)])
-
-
-def false_equivalents(count, arms, margin=3):
-    tables = studies(count, [0, *[margin] * (arms - 1)], 12)
-    return np.mean([any_verdict(stop_early(table, margin)[0], ["equivalent"]) for table in tables])
-
-
-def cost_of_stopping(count, arms):
-    """With half the arms 4 sds away and one 1.5: the share of runs saved, and the power with and without stopping."""
-    means = [0, -1.5, *[4] * (arms // 2), *[0] * (arms - 2 - arms // 2)]
-    outcomes = [(*stop_early(table), compare(table, 0)) for table in studies(count, means, 12)]
-    saved = 1 - np.mean([runs for _, runs, _ in outcomes]) / (12 * arms)
-    return saved, *(np.mean([outcome[i][1].verdict == "better" for outcome in outcomes]) for i in (0, 2))
-
+UNEQUAL = {  # with five seeds
+    "3 arms, one 3x noisier": {"arms": 3, "sds": [1, 3, 1]},
+    "3 arms, the baseline 3x noisier": {"arms": 3, "sds": [3, 1, 1]},
+    "10 arms, the baseline 3x noisier": {"arms": 10, "sds": [3, *[1] * 9]},
+    "a sweep of 5 that share their luck": {"arms": 6, "draws": [0, *[1] * 5]},
+    "4 that share the baseline's luck, and 1 apart": {"arms": 6, "draws": [*[0] * 5, 1]},
+    "10 arms": {"arms": 10},
+}
 
 if __name__ == "__main__":
-    import sys
-
-    count = int(sys.argv[1]) if sys.argv[1:] else 10_000
-    for arms in 3, 10:
-        for seeds in 3, 5:
-            rates = ", ".join(f"{false_verdicts(count, arms, seeds, noisy):.1%}" for noisy in (None, 1, 0))
-            print(f"{arms} arms, {seeds} seeds. False verdicts, then with a noisy arm and a noisy baseline: {rates}")
-        tame, wild = power(count, arms), power(count, arms, wild=True)
-        print(f"{arms} arms, 5 seeds. Power at 3 sds: {tame:.1%}; beside a wild arm: {wild:.1%}")
-    count //= 5
-    for arms in 2, 4, 10:
-        print(f"{arms} arms, 3 to 12 seeds. False verdicts: {false_when_stopping(count, arms):.1%}.", end=" ")
-        print(f"False equivalents: {false_equivalents(count, arms):.1%}.")
-    for arms in 4, 10:
-        print(arms, "arms. Runs saved: {:.1%}. Power: {:.1%}, against {:.1%}.".format(*cost_of_stopping(count, arms)))
+    count = int(sys.argv[1]) if sys.argv[1:] else 1000
+    for curve in CURVES:
+        false = ", ".join(f"{false_verdicts(count, 3, curve=curve, seeds=seeds):.1%}" for seeds in (5, 12, 30))
+        found, runs = power(count, 3, curve=curve)
+        print(f"{curve}: false at 5, 12 and 30 seeds {false}; power {found:.0%} in {runs:.1f} runs", flush=True)
+    for name, world in UNEQUAL.items():
+        tuned, fixed = (false_verdicts(count, lrs=lrs, **world) for lrs in (LRS, 0.02))
+        print(f"{name}: false {tuned:.1%}; with the LR given {fixed:.1%}", flush=True)
+    print(f"10 arms: power {power(count, 10)[0]:.0%}; with the LR given {power(count, 10, lrs=0.02)[0]:.0%}")
+    early = {"seeds": 3, "max_seeds": 12}
+    false, equivalent = false_verdicts(count, 4, **early), false_equivalents(count, 4, **early)
+    print(f"4 arms, 3 to 12 seeds: false {false:.1%}; falsely equivalent {equivalent:.1%}")

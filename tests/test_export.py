@@ -66,6 +66,8 @@ def test_the_exported_tokenizer_and_greedy_text_match(make, cli, tokenizer, arch
         ("ffn.layers=[gelu,relu]", "ffn.layers"),
         *((f"arch.norm_position={place}", place) for place in ("post", "sandwich")),
         ("arch.parallel=true", "arch.parallel"),
+        ("arch.macaron=true", "arch.macaron"),
+        ("arch.local_mixing=true", "arch.local_mixing"),
         ("ffn.ratio=[2,4]", "ffn.ratio"),
         ("arch=gpt2 ffn=swiglu", "swiglu"),
         ("arch.position=learned", "arch.position"),

@@ -4,6 +4,7 @@ import runpy
 import subprocess
 import sys
 import zipfile
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -14,30 +15,67 @@ from mini_transformer.config.typed import schema_defaults
 from mini_transformer.study.spec import StudyConfig
 
 PACKAGE = ROOT / "mini_transformer"
-LAYERS = [
-    *(
-        ["__init__", "errors", "console"],
-        ["config", "reading"],
-        ["storage"],
-        ["model", "data", "diagnostics", "analysis"],
-    ),
-    *(["training"], ["study", "sample", "export"], ["report"], ["api"], ["cli"], ["__main__"]),
+LAYERS = [  # a part imports only from those above it; compat/ is held to having no cycle
+    ["__init__", "errors", "console", "signals"],
+    ["model", "config", "reading"],
+    ["storage", "wrapping"],
+    ["variants", "data", "diagnostics", "analysis"],
+    ["fairness"],
+    ["training"],
+    ["study", "sample", "export"],
+    ["report"],
+    ["api"],
+    ["cli"],
+    ["__main__"],
 ]
 
 
 def imports(path):
+    """All that the file imports, inside functions and for type checking too. `from a import b` gives a and a.b."""
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from [node.module] if isinstance(node, ast.ImportFrom) else (name.name for name in node.names)
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def import_graph(package):
+    def name(path):
+        return ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__")
+
+    files = {name(path): path for path in package.rglob("*.py")}
+    return {module: set(imports(path)) & set(files) - {module} for module, path in files.items()}
+
+
+def test_no_files_import_one_another_in_a_cycle():
+    assert len(list(TopologicalSorter(import_graph(PACKAGE)).static_order())) > 100
+    Path("pair").mkdir()
+    Path("pair/a.py").write_text("def late():\n    from pair import b")
+    Path("pair/b.py").write_text("from pair.a import late")
+    with pytest.raises(CycleError):
+        TopologicalSorter(import_graph(Path("pair").absolute())).prepare()
 
 
 def test_imports_run_one_way():
     level = {name: i for i, names in enumerate(LAYERS) for name in names}
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for module in imports(path):
-            package, part, *_ = [*module.split("."), "__init__"]
-            assert package != "mini_transformer" or part == own or level[part] < level[own], f"{path}: {module}"
+    for module, imported in import_graph(PACKAGE).items():
+        own = [*module.split("."), "__init__"][1]
+        for part in {[*name.split("."), "__init__"][1] for name in imported} - {own}:
+            assert "compat" in (own, part) or level[part] < level[own], f"{module} imports {part}"
+
+
+def test_the_model_loads_nothing_else_of_the_package_and_released_paths_still_import():
+    code = """
+import sys, mini_transformer.model.gpt
+print(*(name for name in sys.modules if name.startswith("mini_transformer.")))
+from mini_transformer.model.accounting import measure, sketch
+from mini_transformer.model.gpt import GPT
+from mini_transformer.model.registry import register_ffn
+assert (GPT, register_ffn) == (mini_transformer.GPT, mini_transformer.register_ffn)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {name.split(".")[1] for name in loaded} - {"errors"} == {"model"}
 
 
 @pytest.mark.parametrize(
@@ -78,6 +116,7 @@ def test_the_wheel_holds_the_configs_and_the_page():
 
 def test_the_benchmark_runs(tiny, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmark.py", *tiny, "model.n_layers=1", "--rounds=1", "--no-compile"])
+    monkeypatch.syspath_prepend(ROOT / "scripts")
     runpy.run_path(str(ROOT / "scripts" / "benchmark.py"), run_name="__main__")
     out = capsys.readouterr().out
     assert "transformers, fp32, eager" in out and "ours, fp32, eager" in out and "swiglu" in out

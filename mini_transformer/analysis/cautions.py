@@ -2,49 +2,89 @@
 
 from collections.abc import Callable, Iterator
 
-from mini_transformer.analysis.comparison import Comparison, Outcome, Summary
+from mini_transformer.analysis.judged import JudgedStudy
+from mini_transformer.analysis.outcomes import Outcome, Summary, Trial
 from mini_transformer.storage.records import Result
 
 SIZE_TOLERANCE = 0.01
 
 
-def cautions(study: Comparison) -> list[str]:
-    found = [
-        f"{arm.name} gets no verdict. {arm.refusal}"
-        if arm.refusal
-        else f"{arm.name} has no run that ended, or its baseline has none, and is left out."
-        for arm in study.absent
-    ]
+def cautions(study: JudgedStudy) -> list[str]:
+    found = [_why_absent(arm) for arm in study.absent]
     for change in study.record.changed_late:
         found.append(f"After results had been seen, {change} by hand. A false verdict is then likelier than 5%.")
+    found += study.record.notes
     for arm in study.arms:
         found += _about_runs(study, arm)
         found += _about_size(arm.summary, study.baselines[arm.cell].summary)
+        found += _about_local_mixing(arm, study.baselines[arm.cell])
         found += [f"{arm.label}: {note}" for note in arm.treatment.notes]
     for cell in study.baselines:
         found += _about_conditions([trial.result for arm in study.in_cell(cell) for trial in arm.trials if trial.ended])
-    if untuned := [arm.name for arm in study.untuned]:
-        found.append(f"The learning rate was not tuned for {', '.join(untuned)}. One LR can suit some arms better.")
-    if carried := study.record.carried_lr:
-        found.append(
-            f"Only the lowest rungs were tuned. Under muP, {', '.join(carried)} took the LR of the rung below."
-        )
+    found += _about_tuning(study)
     if study.split == "val":
         found.append("There is no test split, so the table gives validation loss.")
     return list(dict.fromkeys(found))
 
 
-def _about_runs(study: Comparison, arm: Outcome) -> Iterator[str]:
-    row = arm.summary
-    total = row.n + row.diverged
+def _why_absent(arm: Outcome) -> str:
+    if arm.refusal:
+        return f"{arm.name} gets no verdict. {arm.refusal}"
+    return f"{arm.name} has no run that ended, or its baseline has none, and is left out.{_first_failure(arm.trials)}"
+
+
+def _first_failure(trials: list[Trial]) -> str:
+    for trial in trials:
+        if failure := trial.folder.failure:
+            return f" Seed {trial.seed}: {failure.splitlines()[-1]}"
+    return ""
+
+
+def _about_tuning(study: JudgedStudy) -> Iterator[str]:
+    if untuned := [f"{arm.name} ({arm.example.lr:g})" for arm in study.untuned]:
+        yield (
+            f"The learning rate was not tuned for {', '.join(untuned)}. "
+            "A verdict holds only at that LR, which can suit some arms better than others."
+        )
+    if carried := study.record.carried_lr:
+        yield f"Only the lowest rungs were tuned. Under muP, {', '.join(carried)} took the LR of the rung below."
+    for cell in study.baselines:
+        arms = study.in_cell(cell)
+        if len({len({trial.tuned for trial in arm.trials}) for arm in arms}) > 1:
+            counts = ", ".join(f"{arm.name} {arm.summary.tuning_runs}" for arm in arms)
+            yield f"The arms had different numbers of tuning trials ({counts}), which favours those with more."
+
+
+def _about_runs(study: JudgedStudy, arm: Outcome) -> Iterator[str]:
+    row, seeds = arm.summary, {trial.seed for trial in arm.trials if trial.stage == "confirm"}
+    if twin := arm.difference.same_as:
+        yield f"{arm.name} and {twin} are the same run: their losses agree to the last bit, so there is no verdict."
     if row.diverged:
-        yield f"{arm.name}: {row.diverged} of {total} diverged. Its figures cover the rest only."
-    if (planned := max(study.record.seeds, sum(trial.stage == "confirm" for trial in arm.trials))) > total:
-        yield f"{arm.name}: {planned - total} of {planned} runs failed or have not ended."
+        yield f"{arm.name}: {row.diverged} of {len(seeds)} diverged. Its figures cover the rest only."
+    if arm.failed:
+        planned = sum(trial.stage != "tune" for trial in arm.trials)
+        yield (
+            f"{arm.name}: {len(arm.failed)} of {planned} runs failed or have not ended, and they count against it."
+            + _first_failure(arm.failed)
+        )
+    if len(seeds) < study.record.seeds:
+        yield f"{arm.name} has runs for only {len(seeds)} of {study.record.seeds} seeds.{_first_failure(arm.trials)}"
     if row.lr_at_edge:
         yield f"{arm.name}: its best LR, {row.lr:g}, is at the edge of those tried."
     if study.record.ladder and (passes := row.tokens / arm.example.result.data["train_tokens"]) > 1:
         yield f"{arm.cell} made {passes:.2f} passes over its text, which flattens the ladder."
+
+
+def _about_local_mixing(arm: Outcome, base: Outcome) -> Iterator[str]:
+    def has_it(arm: Outcome) -> bool:
+        return arm.config.arch.local_mixing and arm.lacks != "FFN"
+
+    if has_it(arm) != has_it(base):
+        lacking = base if has_it(arm) else arm
+        yield (
+            f"Of {base.label} and {arm.label}, {lacking.label} gets no local mixing, which reaches a model only "
+            "through an FFN. Their gap is then not the FFN's doing alone."
+        )
 
 
 def _about_size(row: Summary, base: Summary) -> Iterator[str]:

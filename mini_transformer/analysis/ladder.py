@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mini_transformer.analysis.comparison import Comparison, Outcome
+from mini_transformer.analysis.judged import JudgedStudy
+from mini_transformer.analysis.outcomes import Outcome
 from mini_transformer.analysis.scaling import BaselineCurve, Interval, fit_curve
 
 
@@ -57,31 +58,25 @@ def _columns(name: str, interval: Interval | None) -> dict[str, float | None]:
 
 
 class Ladder:
-    def __init__(self, study: Comparison) -> None:
+    def __init__(self, study: JudgedStudy) -> None:
         self.study, self.bases = study, [base for base in study.baselines.values() if base.finished]
         losses = [[loss for loss in base.losses.values() if loss is not None] for base in self.bases]
         self.in_flops = BaselineCurve([training_flops(base) for base in self.bases], losses)
         self.in_time = BaselineCurve([fmean(_seconds(base)) for base in self.bases], losses)
         self.places = {base.cell: i for i, base in enumerate(self.bases)}
         self.rungs = {label: [self._rung(arm) for arm in arms] for label, arms in study.by_label.items()}
-        self.trends = {
-            label: self.in_flops.trend(
-                {
-                    self.places[arm.cell]: (training_flops(arm), arm.difference)
-                    for arm in arms
-                    if arm.cell in self.places
-                }
-            )
-            for label, arms in study.by_label.items()
-        }
+        self.trends = {label: self._trend(arms) for label, arms in study.by_label.items()}
+
+    def _trend(self, arms: list[Outcome]) -> tuple[str, Interval] | None:
+        arms = [arm for arm in arms if arm.cell in self.places]
+        return self.in_flops.trend({self.places[arm.cell]: (training_flops(arm), arm.difference) for arm in arms})
 
     def _rung(self, arm: Outcome) -> Rung:
         row, place, seconds = arm.summary, self.places.get(arm.cell), fmean(_seconds(arm))
         in_flops = in_time = None
         if row.verdict == "baseline":
-            in_flops, in_time = (
-                Interval(1.0, 1.0, 1.0) if curve.falls else None for curve in (self.in_flops, self.in_time)
-            )
+            in_flops = Interval(1.0, 1.0, 1.0) if self.in_flops.falls else None
+            in_time = Interval(1.0, 1.0, 1.0) if self.in_time.falls else None
         elif place is not None:
             in_flops = self.in_flops.multiplier(place, training_flops(arm), arm.difference)
             time_error = math.hypot(_time_error(arm), _time_error(self.bases[place]))

@@ -1,5 +1,6 @@
 """Any run folders as a comparison. Those that differ only in their seed are one arm."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,34 +10,44 @@ from mini_transformer.config.schema import Settings, digest
 from mini_transformer.errors import InputError
 from mini_transformer.storage.folder import REPLACED, RunFolder
 from mini_transformer.storage.identity import decisive
-from mini_transformer.storage.records import Placed, StudyRecord
+from mini_transformer.storage.records import StudyRecord, StudyRun
 
 
 def load_runs(roots: Sequence[Path], baseline: str | None = None) -> Comparison:
-    folders = _find(roots)
+    folders, notes = _without_failed_arms(_find(roots))
     settings = [_settings(folder) for folder in folders]
     keys = dict.fromkeys(key for found in settings for key in found)
     varying = [key for key in keys if len({digest(found.get(key)) for found in settings}) > 1]
-    short = _telling_keys(varying, settings)
+    telling = _telling_keys(varying, settings)
 
-    runs: dict[tuple[str, int], Placed] = {}
-    in_full = {}  # the names that format 1's reports gave, which --baseline still takes
+    runs: dict[tuple[str, int], StudyRun] = {}
+    by_long_name = {}  # the names that format 1's reports gave, which --baseline still takes
     for folder, found in zip(folders, settings):
         config, ffn = folder.config, found["ffn"]
         several_sources = len({other["source"] for other in settings if other["ffn"] == ffn}) > 1
         source = [f"source={found['source']}"] if several_sources else []
-        name = " ".join(
-            [ffn, *(_tag(key, found[key], short) for key in short if found.get(key) != MEANT[FORMAT].get(key)), *source]
-        )
-        in_full[
-            " ".join([ffn, *(f"{key}={found.get(key)}" for key in varying if key not in ("ffn", "source")), *source])
-        ] = name
+        tags = [_tag(key, found[key], telling) for key in telling if found.get(key) != MEANT[FORMAT].get(key)]
+        long_tags = [f"{key}={found.get(key)}" for key in varying if key not in ("ffn", "source")]
+        name = by_long_name[" ".join([ffn, *long_tags, *source])] = " ".join([ffn, *tags, *source])
         if twin := runs.get((name, config.seed)):
             raise InputError(f"{twin.run_dir} and {folder.path} are the same run with the same seed. Leave one out.")
-        runs[name, config.seed] = Placed(name, "confirm", config.seed, config.optim.lr, str(folder.path))
-    names = list(dict.fromkeys(name for name, _ in runs))
-    record = StudyRecord("Runs", names[0], 0, names, list(runs.values()))
-    return Comparison(record, Path(), baseline if baseline in names else in_full.get(baseline or "", baseline))
+        runs[name, config.seed] = StudyRun(name, "confirm", config.seed, config.optim.lr, str(folder.path))
+    seeds = Counter(name for name, _ in runs)
+    names = list(seeds)
+    record = StudyRecord("Runs", names[0], max(seeds.values()), names, list(runs.values()), notes=notes)
+    if baseline and baseline not in names:
+        baseline = by_long_name.get(baseline, baseline)
+    return Comparison(record, Path(), baseline)
+
+
+def _without_failed_arms(folders: list[RunFolder]) -> tuple[list[RunFolder], list[str]]:
+    """Settings with which every run failed make no arm, only a note. A failed seed of another arm stays."""
+    worked = {digest(_settings(folder)) for folder in folders if not folder.failure}
+    if not worked:
+        raise InputError(f"Every run has failed, so there is nothing to report. {folders[0].failure}")
+    failed = [folder for folder in folders if digest(_settings(folder)) not in worked]
+    notes = [f"{folder.path} failed, as did every run with its settings, and is left out." for folder in failed]
+    return [folder for folder in folders if folder not in failed], notes
 
 
 def _find(roots: Sequence[Path]) -> list[RunFolder]:
@@ -69,11 +80,9 @@ def _telling_keys(varying: list[str], settings: list[Settings]) -> list[str]:
 
     kept: list[str] = []
     for key in sorted(set(varying) - {"ffn", "source"}, key=lambda key: (key == "optim.lr", varying.index(key))):
-        deciding = (
-            [*kept, "ffn"]
-            if key == "optim.lr"
-            else [other for other in kept if other.split(".")[0] == key.split(".")[0]]
-        )
+        deciding = [other for other in kept if other.split(".")[0] == key.split(".")[0]]
+        if key == "optim.lr":
+            deciding = [*kept, "ffn"]
         if groups([*deciding, key]) > groups(deciding):
             kept.append(key)
     return kept
@@ -82,4 +91,5 @@ def _telling_keys(varying: list[str], settings: list[Settings]) -> list[str]:
 def _tag(key: str, value: object, keys: list[str]) -> str:
     last = key.removesuffix(".name").split(".")[-1]
     unique = sum(other.endswith(f".{last}") for other in keys) <= 1
-    return f"{last if unique else key}={value:g}" if isinstance(value, float) else f"{last if unique else key}={value}"
+    text = f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{last if unique else key}={text}"

@@ -2,24 +2,28 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from statistics import median_low
+from statistics import fmean, median_low
 
 import numpy as np
-from scipy import optimize, special, stats
+from scipy import special
 
+from mini_transformer.analysis.tuning import Regret
 from mini_transformer.errors import InputError, unknown
 
 ALPHA, POWER = 0.05, 0.8
-BORROWED_DF = 6  # the most that the other arms' noise weighs, beside a comparison's own
-# An arm lends no noise if that would be this unlikely were all alike. Less will do if its mean is FAR sds away too.
-WILD, WILD_IF_FAR, FAR = 0.002, 0.03, 3
+BORROWED_DF = 8  # the most that the other arms' noise weighs, beside a comparison's own
+TOO_NOISY = 10  # an arm whose variance is this many times the median is left out of the pooled variance
+MOVING_TOGETHER = 0.1  # two arms count once if their gap has under this share of a comparison's variance
+TUNING_DF = 6  # the degrees of freedom that the variance from tuning is given, since a regret has a long tail
 EARLY_SHARE = 0.2  # of ALPHA, spent on the looks before the last
 MOST_SEEDS = 1000
 DECIDED = ("better", "worse", "equivalent")
-Losses = dict[int, float | None]  # by seed; None for a run that diverged
+
+Losses = dict[int, float | None]  # by seed; None for a run that diverged or failed
+RegretOf = Callable[[str, float], Regret]  # from an arm's name and the sd of a run
 
 
 @dataclass
@@ -29,35 +33,52 @@ class Difference:
     verdict: str = "no verdict"
     pairs: int = 0
     diff: float | None = None
-    low: float | None = None  # the simultaneous interval, and the adjusted p, behind the verdict
+    low: float | None = None  # the simultaneous interval behind the verdict
     high: float | None = None
-    p: float | None = None
-    ci_low: float | None = None  # the plain paired figures
+    p: float | None = None  # adjusted for the arms and the looks
+    ci_low: float | None = None  # the plain interval and p of this comparison alone
     ci_high: float | None = None
     p_plain: float | None = None
     p_holm: float | None = None
-    error: float = 0.0  # the moderated standard error,
-    df: int = 0  # its degrees of freedom,
-    level: float = ALPHA  # and the two-sided level of this one comparison
+    error: float = 0.0  # the standard error, tuning included
+    df: int = 0
+    level: float = ALPHA  # two-sided, for this one comparison
+    tuning_error: float = 0.0  # the part of `error` that more seeds would not reduce
+    lr: float | None = None  # at which a study confirmed the arm
+    same_as: str | None = None  # an arm that has the very same results
+    holds_over_cells: bool | None = None  # whether the verdict stands with all of a study's cells as one family
+    first: "Difference | None" = None  # if this is a replication, the win that it repeats
 
     @property
     def detectable(self) -> float | None:
         """The smallest true difference that this comparison finds with 80% power."""
-        return detectable_shift(self.df, self.level) * self.error if self.error else None
+        return self.detectable_with(self.pairs, self.level) if self.error else None
+
+    def detectable_with(self, seeds: int, level: float) -> float:
+        """The same, if the noise stayed as it is and there were so many seeds."""
+        seed_variance = max(self.error**2 - self.tuning_error**2, 0) * self.pairs / seeds
+        return detectable_shift(self.df + seeds - self.pairs, level) * math.sqrt(seed_variance + self.tuning_error**2)
 
     @property
     def seeds_needed(self) -> int | None:
         """To find a true difference as large as `diff`. None if there is a verdict, or past MOST_SEEDS."""
         if not self.error or self.verdict != "inconclusive":
             return None
-
-        def finds(seeds: int) -> bool:
-            shift = detectable_shift(self.df + seeds - self.pairs, self.level)
-            return shift * self.error * math.sqrt(self.pairs / seeds) <= abs(self.diff or 0)
-
         counts = range(self.pairs + 1, MOST_SEEDS + 1)
-        enough = bisect_left(counts, True, key=finds)
+        enough = bisect_left(counts, True, key=lambda n: self.detectable_with(n, self.level) <= abs(self.diff or 0))
         return counts[enough] if enough < len(counts) else None
+
+    def negate(self) -> None:
+        """Turns a difference in negated scores into one in the scores. The verdict stays."""
+        self.diff = _negated(self.diff)
+        self.low, self.high = _negated(self.high), _negated(self.low)
+        self.ci_low, self.ci_high = _negated(self.ci_high), _negated(self.ci_low)
+        if self.first:
+            self.first.negate()
+
+
+def _negated(value: float | None) -> float | None:
+    return None if value is None else 0.0 - value
 
 
 def compare(
@@ -66,8 +87,7 @@ def compare(
     """Each other arm against `baseline`, from each arm's losses in seed order. None, NaN or inf is a diverged run."""
     if baseline not in losses:
         raise unknown("baseline", baseline, losses)
-    if margin is not None and not 0 < margin < math.inf:
-        raise InputError(f"margin={margin} must be a number above 0, in the unit of the losses.")
+    require_margin(margin)
     table = {}
     for name, values in losses.items():
         try:
@@ -80,6 +100,11 @@ def compare(
     return judge(table, baseline, margin)
 
 
+def require_margin(margin: float | None) -> None:
+    if margin is not None and not 0 < margin < math.inf:
+        raise InputError(f"margin={margin} must be a number above 0, in the unit of the losses.")
+
+
 def look_counts(seeds: int, max_seeds: int | None) -> list[int]:
     """The seed counts at which a study that stops early draws verdicts. Each is about half as large again."""
     looks = [seeds]
@@ -89,110 +114,155 @@ def look_counts(seeds: int, max_seeds: int | None) -> list[int]:
     return looks
 
 
+def look_shares(looks: Sequence[int]) -> list[float]:
+    """The share of ALPHA that each look spends."""
+    early = [EARLY_SHARE * count / sum(looks[:-1]) for count in looks[:-1]]
+    return [*early, 1 - sum(early)]
+
+
+def sidak(level: float, comparisons: int) -> float:
+    """The level of each comparison at which the chance of any error among them is at most `level`."""
+    return 1 - (1 - level) ** (1 / comparisons)
+
+
 def judge(
-    table: dict[str, Losses], baseline: str, margin: float | None, looks: Sequence[int] = ()
+    table: dict[str, Losses],
+    baseline: str,
+    margin: float | None,
+    looks: Sequence[int] = (),
+    regret_of: RegretOf = lambda arm, noise: Regret(),
 ) -> dict[str, Difference]:
     """The arms and the looks are one family: the chance of any wrong verdict among them is at most ALPHA.
 
     An arm keeps the figures of the look that decided it.
     """
     seeds = sorted({seed for losses in table.values() for seed in losses})
-    looks = looks if len(looks) > 1 else [len(seeds)]
-    early = [EARLY_SHARE * count / sum(looks[:-1]) for count in looks[:-1]]
+    if len(looks) < 2:
+        looks = [len(seeds)]
     found = {name: Difference() for name in table if name != baseline}
-    before = 0
-    for count, share in zip(looks, [*early, 1 - sum(early)]):
+    for before, count, share in zip([0, *looks], looks, look_shares(looks)):
         known = {name: np.array([losses.get(seed) for seed in seeds[:count]], float) for name, losses in table.items()}
         for name in found:
-            if found[name].verdict not in DECIDED and any(
-                s in table[name] and s in table[baseline] for s in seeds[before:count]
-            ):
-                others = [losses for other, losses in known.items() if other not in (name, baseline)]
-                found[name] = difference = _estimate(known[name], known[baseline], others, share, len(found))
-                ran = [seed for seed in seeds[:count] if seed in table[name] and seed in table[baseline]]
-                _decide(difference, margin, *([table[arm][seed] is None for seed in ran] for arm in (name, baseline)))
-        before = count
-    for difference, adjusted in zip(
-        found.values(), holm([1.0 if d.p_plain is None else d.p_plain for d in found.values()])
-    ):
-        difference.p_holm = None if difference.p_plain is None else adjusted
+            shared = [seed for seed in seeds[:count] if seed in table[name] and seed in table[baseline]]
+            has_new_seeds = not set(shared).isdisjoint(seeds[before:count])
+            if found[name].verdict in DECIDED or not has_new_seeds:
+                continue
+            found[name] = _estimate(known, name, baseline, share, regret_of)
+            finished = [(table[name][seed] is not None, table[baseline][seed] is not None) for seed in shared]
+            decide(found[name], margin, arm_lost=(False, True) in finished, baseline_lost=(True, False) in finished)
+    add_holm(list(found.values()))
     return found
 
 
-def _estimate(arm: np.ndarray, base: np.ndarray, others: list[np.ndarray], share: float, family: int) -> Difference:
-    gaps = (arm - base)[~np.isnan(arm - base)]
+def _estimate(known: dict[str, np.ndarray], arm: str, baseline: str, share: float, regret_of: RegretOf) -> Difference:
+    gaps = _gaps(known[arm], known[baseline])
     pairs = len(gaps)
     if pairs < 2:
         return Difference(pairs=pairs, diff=float(gaps[0]) if pairs else None)
-    mean, own = float(gaps.mean()), float(gaps.var(ddof=1))
-    if own < 1e-24 and abs(mean) < 1e-12:  # twins, which share their runs
+    mean, own_variance = float(gaps.mean()), float(gaps.var(ddof=1))
+    if own_variance < 1e-24 and abs(mean) < 1e-12:  # the two have the same losses
         return Difference("inconclusive", pairs, mean, 0.0, 0.0, 1.0, mean, mean, 1.0)
-    others_variance, others_df = _noise_of_others((arm + base) / 2, own, pairs - 1, others)
-    borrowed = min(BORROWED_DF, 2 * (pairs - 1), others_df)
-    df = pairs - 1 + borrowed
-    error = math.sqrt(((pairs - 1) * own + borrowed * others_variance) / df / pairs)
-    level = 1 - (1 - share * ALPHA) ** (1 / family)  # Sidak's
-    reach, p = _t_test(mean, error, df, level)
-    plain_reach, p_plain = _t_test(mean, math.sqrt(own / pairs), pairs - 1, ALPHA)
+
+    variance, df = _pooled_variance(known, arm, baseline)
+    run_sd = math.sqrt(variance / 2)
+    ours, theirs = regret_of(arm, run_sd), regret_of(baseline, run_sd)
+    tuning_variance = ours.variance + theirs.variance + (ours.mean - theirs.mean) ** 2
+    error = math.sqrt(variance / pairs + tuning_variance)
+    if tuning_variance:
+        # Satterthwaite's formula. It may add only one, since both parts rest on the same estimate of the noise.
+        df = min(round(error**4 / ((variance / pairs) ** 2 / df + tuning_variance**2 / TUNING_DF)), df + 1)
+    found = simultaneous(mean, error, df, share, family=len(known) - 1)
+    found.pairs, found.tuning_error = pairs, math.sqrt(tuning_variance)
+    reach, found.p_plain = t_test(mean, math.sqrt(own_variance / pairs), pairs - 1, ALPHA)
+    found.ci_low, found.ci_high = mean - reach, mean + reach
+    return found
+
+
+def simultaneous(mean: float, error: float, df: float, share: float, family: int) -> Difference:
+    """The t interval of one of `family` comparisons, which together spend that share of ALPHA."""
+    level = sidak(share * ALPHA, family)
+    reach, p = t_test(mean, error, df, level)
+    p_of_family = float(special.betainc(1, family, p))  # 1 - (1 - p) ** family, exact for a tiny p
     return Difference(
         verdict="inconclusive",
-        pairs=pairs,
         diff=mean,
         low=mean - reach,
         high=mean + reach,
-        p=min(float(special.betainc(1, family, p)) / share, 1.0),  # 1 - (1 - p) ** family, exact for a tiny p
-        ci_low=mean - plain_reach,
-        ci_high=mean + plain_reach,
-        p_plain=p_plain,
+        p=min(p_of_family / share, 1.0),
         error=error,
-        df=df,
+        df=int(df),
         level=level,
     )
 
 
-def _t_test(mean: float, error: float, df: int, level: float) -> tuple[float, float]:
+def t_test(mean: float, error: float, df: float, level: float) -> tuple[float, float]:
     """Half the width of the interval, and the two-sided p."""
     return -float(special.stdtrit(df, level / 2)) * error, 2 * float(special.stdtr(df, -abs(mean) / max(error, 1e-300)))
 
 
-def _noise_of_others(pair: np.ndarray, own: float, own_df: int, others: list[np.ndarray]) -> tuple[float, int]:
-    """The variance of a paired difference, and its degrees of freedom, from the arms outside a comparison.
-
-    It is the arm-by-seed residual of a table in which the two compared arms are one, their mean `pair`.
-    """
-
-    def contrast(losses: np.ndarray, centre: np.ndarray, arms: int) -> tuple[float, int]:
-        gaps = (losses - centre)[~np.isnan(losses - centre)]
-        return (2 * float(gaps.var(ddof=1)) / (1 + 1 / arms), len(gaps) - 1) if len(gaps) > 1 else (0.0, 0)
-
-    # Twins tell nothing new: they have the same contrast, which is own / 3 for a twin of either compared arm.
-    by_noise = {contrast(losses, pair, 2): losses for losses in others}
-    lenders = {noise: losses for noise, losses in by_noise.items() if noise[1] and not math.isclose(noise[0], own / 3)}
-    typical = median_low([own, *(variance for variance, _ in lenders)])
-    typical_df = own_df * max(len(lenders) // 2, 1)
-    centre, arms, squares, total = pair, 2, 0.0, 0
-    for (variance, df), losses in sorted(lenders.items(), key=lambda item: -item[0][1]):
-        far = np.nanmean(losses - pair) ** 2 > FAR**2 * variance
-        if variance <= typical * special.fdtri(df, typical_df, 1 - (WILD_IF_FAR if far else WILD)):
-            variance, df = contrast(losses, centre, arms)
-            squares, total = squares + variance * df, total + df
-            centre, arms = (centre * arms + losses) / (arms + 1), arms + 1
-    return squares / max(total, 1), total
+def _gaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    gaps = first - second
+    return gaps[~np.isnan(gaps)]
 
 
-def _decide(difference: Difference, margin: float | None, diverged: list[bool], base_diverged: list[bool]) -> None:
+def _pooled_variance(known: dict[str, np.ndarray], arm: str, baseline: str) -> tuple[float, int]:
+    """The variance of an arm's gap to the baseline, and its degrees of freedom, with help from the other arms' gaps."""
+    gaps = {name: _gaps(losses, known[baseline]) for name, losses in known.items() if name != baseline}
+    variances = {name: float(values.var(ddof=1)) for name, values in gaps.items() if len(values) > 1}
+    own, own_df = variances[arm], len(gaps[arm]) - 1
+    typical = max(median_low(variances.values()), own)
+
+    def move_together(first: str, second: str) -> bool:
+        between = _gaps(known[first], known[second])
+        return len(between) > 1 and between.var(ddof=1) <= MOVING_TOGETHER * own
+
+    lenders: list[str] = []
+    for name, variance in variances.items():
+        counted = (baseline, arm, *lenders)
+        if variance <= TOO_NOISY * typical and not any(move_together(name, other) for other in counted):
+            lenders.append(name)
+    # All gaps share the baseline's noise, so a lender is worth only half of its degrees of freedom.
+    borrowed = min(BORROWED_DF, 2 * own_df, sum(len(gaps[name]) - 1 for name in lenders) // 2)
+    if not borrowed:
+        return own, own_df
+    pooled = (own_df * own + borrowed * fmean(variances[name] for name in lenders)) / (own_df + borrowed)
+    return max(pooled, own), own_df + borrowed  # quieter arms must not make a noisy one look certain
+
+
+def decide(difference: Difference, margin: float | None, arm_lost: bool = False, baseline_lost: bool = False) -> None:
+    """Sets the verdict. `arm_lost` says that the arm did not finish a seed that the baseline did."""
     if difference.low is None or difference.high is None:
         return
-    # No arm wins on the seeds that it survived: nothing bounds what the others cost it.
-    lost, gained = (True, False) in zip(diverged, base_diverged), (False, True) in zip(diverged, base_diverged)
-    if lost and (difference.low <= 0 or gained):
+    # An arm that fails where the other finishes cannot win, since nothing bounds what that seed cost it.
+    if arm_lost and (difference.low <= 0 or baseline_lost):
         difference.high, difference.p = math.inf, 1.0
-    if gained and difference.high >= 0:
+    if baseline_lost and difference.high >= 0:
         difference.low, difference.p = -math.inf, 1.0
-    if margin and not (lost or gained) and -margin <= difference.low and difference.high <= margin:
-        difference.verdict = "equivalent"
-    elif difference.high < 0 or difference.low > 0:
-        difference.verdict = "better" if difference.high < 0 else "worse"
+    difference.verdict = _verdict(difference.low, difference.high, None if arm_lost or baseline_lost else margin)
+
+
+def _verdict(low: float, high: float, margin: float | None) -> str:
+    if margin and -margin <= low and high <= margin:
+        return "equivalent"
+    if high < 0:
+        return "better"
+    return "worse" if low > 0 else "inconclusive"
+
+
+def holds_over(cells: int, difference: Difference, margin: float | None) -> bool | None:
+    """Whether a verdict stands when so many cells share ALPHA. None if there is no verdict."""
+    if difference.verdict not in DECIDED or difference.diff is None:
+        return None
+    reach, _ = t_test(difference.diff, difference.error, max(difference.df, 1), sidak(difference.level, cells))
+    margin = margin if difference.verdict == "equivalent" else None
+    return _verdict(difference.diff - reach, difference.diff + reach, margin) == difference.verdict
+
+
+def add_holm(differences: list[Difference]) -> None:
+    plain = [1.0 if difference.p_plain is None else difference.p_plain for difference in differences]
+    for difference, adjusted in zip(differences, holm(plain)):
+        if difference.p_plain is not None:
+            difference.p_holm = adjusted
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -204,15 +274,5 @@ def holm(p_values: Sequence[float]) -> list[float]:
 @cache
 def detectable_shift(df: int, level: float) -> float:
     """In standard errors, for a two-sided t-test."""
-    critical = stats.t.isf(level / 2, df)
-
-    def surplus_power(shift: float) -> float:
-        return stats.nct.sf(critical, df, shift) + np.nan_to_num(stats.nct.sf(critical, df, -shift)) - POWER
-
-    return optimize.brentq(surplus_power, 0, 2 * critical + 2)
-
-
-def lr_sensitivity(losses: Sequence[float | None], initial: float) -> float:
-    """Wortsman et al.'s: the mean over LRs of how far the loss, capped at the untrained model's, is from the best."""
-    capped = np.minimum([initial if loss is None else loss for loss in losses], initial)
-    return float(capped.mean() - capped.min())
+    critical = -special.stdtrit(df, level / 2)
+    return float(special.nctdtrinc(df, 1 - POWER, critical))

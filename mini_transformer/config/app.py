@@ -25,7 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 from mini_transformer.config.compose import CONFIGS, unquoted
 from mini_transformer.config.schema import Config, Settings, flatten
 from mini_transformer.config.spelling import Spelling
-from mini_transformer.config.typed import finish_config, schema_defaults, structure, unflatten
+from mini_transformer.config.typed import schema_defaults, to_config, unflatten
 from mini_transformer.console import refuse, say
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, first_line
 
@@ -121,7 +121,7 @@ class _Job:
         if several:
             say(f"\nJob {number}: {label}", "bold")
         try:
-            config = finish_config(structure(Config, flatten(cast(Settings, OmegaConf.to_container(cfg)))))
+            config = to_config(flatten(cast(Settings, OmegaConf.to_container(cfg))))
             done = self.task(config, several and not OmegaConf.is_interpolation(cfg, "run_dir"))
         except InputError as error:
             refuse(error)

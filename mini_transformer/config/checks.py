@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import asdict
+from functools import reduce
 
-from mini_transformer.config.schema import MAX_VOCAB, Config, flatten
+from mini_transformer.config.schema import MAX_VOCAB, Config, Settings, editable, flatten
 from mini_transformer.errors import InputError, unknown
 
 CHOICES = {
@@ -40,7 +41,24 @@ AT_MOST = {
 }
 
 
-def validate(config: Config) -> None:
+def checked(config: Config) -> Config:
+    """A frozen copy of a config that is sound. Nothing can then change what it names."""
+    return changed(config, {})
+
+
+def changed(config: Config, settings: Settings) -> Config:
+    """A checked, frozen copy with the given dotted keys set."""
+    config = editable(config)
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        setattr(reduce(getattr, sections, config), name, value)
+    _check_values(config)
+    _check_combinations(config)
+    config.set_frozen(True)
+    return config
+
+
+def _check_values(config: Config) -> None:
     for key, value in flatten(asdict(config)).items():
         if key.startswith("ffn.options."):
             continue  # the variant's to judge
@@ -59,6 +77,8 @@ def validate(config: Config) -> None:
         if value > AT_MOST.get(key, math.inf):
             raise InputError(f"{key}={value} is past the limit of {AT_MOST[key]:,}.")
 
+
+def _check_combinations(config: Config) -> None:
     model, ffn, data, tokenizer = config.model, config.ffn, config.data, config.tokenizer
     if model.d_model % model.n_heads:
         raise InputError(f"model.d_model={model.d_model} must be a multiple of model.n_heads={model.n_heads}.")
@@ -77,6 +97,10 @@ def validate(config: Config) -> None:
         raise InputError("ffn.shared=true has one FFN, so ffn.layers cannot differ between layers.")
     if config.arch.parallel and config.arch.norm_position == "post":
         raise InputError("arch.parallel=true has no place for the norms of arch.norm_position=post. Choose one.")
+    if config.arch.parallel and config.arch.macaron:
+        raise InputError("arch.macaron=true runs attention between two FFNs, so it cannot be arch.parallel=true.")
+    if config.arch.local_mixing and model.d_model < 4:
+        raise InputError("arch.local_mixing=true moves quarters of the channels, so model.d_model must be 4 or more.")
     if data.path and data.hub:
         raise InputError(f"Both data.path and data.hub ({data.hub}) are set. Choose one source of text.")
     if data.val_fraction + data.test_fraction >= 1:

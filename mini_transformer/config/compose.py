@@ -1,7 +1,6 @@
 """From settings to a typed Config, with Hydra composing the presets."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import cast
@@ -15,17 +14,16 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mini_transformer.config.formats import read_json, stored_settings
-from mini_transformer.config.schema import Config, Settings, flatten
+from mini_transformer.config.schema import Config, Settings, editable, flatten
 from mini_transformer.config.typed import (
     GROUPS,
     TEXT_KEYS,
     as_text,
     file_settings,
-    finish_config,
     literal,
     read_yaml,
     schema_defaults,
-    structure,
+    to_config,
 )
 from mini_transformer.errors import InputError, first_line, unknown
 
@@ -34,8 +32,11 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
-    """The config for overrides as typed on the command line, such as `["ffn=swiglu", "train.steps=1e3"]`."""
-    return build(parse(overrides), config_dir)
+    """The config for overrides as typed on the command line, such as `["ffn=swiglu", "train.steps=1e3"]`.
+
+    It is the caller's to edit. `train` and `GPT` check it again, and work on a frozen copy.
+    """
+    return editable(build(parse(overrides), config_dir))
 
 
 def split(override: str) -> tuple[str, str]:
@@ -77,11 +78,26 @@ def presets(group: str, config_dir: str | None) -> dict[str, Path]:
     return {path.stem: path for folder in folders for path in sorted((folder / group).glob("*.yaml"))}
 
 
-def layer(file: Settings, typed: Settings) -> Settings:
-    """Typed settings over a file's. A typed preset replaces all that the file says about its group."""
-    replaced = set(typed) & set(GROUPS)
-    kept = {key: value for key, value in file.items() if key.split(".")[0] not in replaced}
-    return {key: value for key, value in kept.items() if key not in typed} | typed
+def kept_from_file(file: Settings, typed: Settings, config_dir: str | None) -> Settings:
+    """The one rule of precedence: what is typed wins over a file.
+
+    A typed preset replaces all that the file says about its group. `ffn=NAME` replaces only the keys that it sets.
+    """
+    replaced_groups = set(typed) & set(GROUPS)
+    replaced_keys = {*typed, *spell_out_ffn(typed, config_dir)}
+    return {
+        key: value
+        for key, value in file.items()
+        if key not in replaced_keys and key.split(".")[0] not in replaced_groups
+    }
+
+
+def spell_out_ffn(settings: Settings, config_dir: str | None) -> Settings:
+    """With `ffn=NAME` as the keys that it sets. As with any preset, a key that stands beside it wins."""
+    settings = dict(settings)
+    if "ffn" not in settings:
+        return settings
+    return ffn_preset(str(settings.pop("ffn")), config_dir) | settings
 
 
 def is_file(experiment: object) -> bool:
@@ -89,21 +105,13 @@ def is_file(experiment: object) -> bool:
 
 
 def build(settings: Settings, config_dir: str | None = None) -> Config:
+    """A checked, frozen config from presets, then an experiment's file, then `settings`."""
     settings, file = dict(settings), {}
     if is_file(settings.get("experiment")):
-        file = read_experiment(settings.pop("experiment"))
-    merged = layer(file, settings)
-    chosen = tuple((group, str(merged[group])) for group in GROUPS if merged.get(group) is not None)
-    values = deepcopy(composed(chosen, config_dir))
-    for key, value in merged.items():
-        if key == "ffn":  # as with any preset, the keys that stand beside it win
-            beside = settings if key in settings else merged
-            values |= {
-                k: v for k, v in ffn_preset(str(value), config_dir).items() if k == "ffn.name" or k not in beside
-            }
-        elif key not in GROUPS:
-            values[key] = value
-    return finish_config(structure(Config, values))
+        file = kept_from_file(read_experiment(settings.pop("experiment")), settings, config_dir)
+    values = spell_out_ffn(file, config_dir) | spell_out_ffn(settings, config_dir)
+    chosen = tuple((group, str(name)) for group in GROUPS if (name := values.pop(group, None)) is not None)
+    return to_config(composed(chosen, config_dir) | values)
 
 
 def read_experiment(name: str) -> Settings:

@@ -7,10 +7,10 @@ from typing import Any
 import yaml
 
 from mini_transformer.config.schema import Config, Settings, flatten
-from mini_transformer.config.typed import finish_config, literal, structure
+from mini_transformer.config.typed import literal, to_config
 from mini_transformer.errors import InputError, first_line
 
-FORMAT = 2
+FORMAT = 3
 
 # The value of a key that a stored config lacks, whatever today's default is. A new key gets a line in format 1,
 # with the value that reproduces how things were without it. A run's name leaves out the keys that have format 1's
@@ -23,7 +23,13 @@ _FORMAT_1 = flatten(
             **{"expert": "swiglu", "experts": 4, "top_k": 2, "balance": 0.001},
         },
         "model": {"dropout": 0.0},
-        "arch": {"parallel": False, "norm_position": "pre", "base_width": None},
+        "arch": {
+            "parallel": False,
+            "macaron": False,
+            "local_mixing": False,
+            "norm_position": "pre",
+            "base_width": None,
+        },
         "data": {
             **{"path": None, "val_path": None, "test_path": None, "hub": None, "subset": None, "cache_dir": None},
             **{"column": "text", "lines": False, "encoding": "utf-8", "max_tokens": None},
@@ -45,10 +51,8 @@ _FORMAT_1 = flatten(
         **{"run_dir": None, "overwrite": False, "init_from": None, "trust_code": False},
     }
 )
-MEANT = {
-    1: _FORMAT_1,
-    2: _FORMAT_1 | {"train.eval_by_context": False, "train.deterministic": True, "data.read_as_format_1": False},
-}
+_FORMAT_2 = _FORMAT_1 | {"train.eval_by_context": False, "train.deterministic": True, "data.read_as_format_1": False}
+MEANT = {1: _FORMAT_1, 2: _FORMAT_2, 3: _FORMAT_2}
 
 FORMAT_1_VARIANTS = (
     *("relu", "gelu", "gelu_tanh", "silu", "relu2", "xielu", "polynorm", "linear", "none"),
@@ -72,7 +76,7 @@ def stored_settings(folder: Path) -> Settings:
 def restore(folder: Path) -> Config:
     settings = stored_settings(folder)
     try:
-        return finish_config(structure(Config, settings))
+        return to_config(settings)
     except InputError as error:
         raise InputError(f"In {folder / 'config.yaml'}: {error}") from None
 

@@ -5,9 +5,10 @@ A field without a default gets its value from a preset under configs/.
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import FrozenInstanceError, dataclass, field
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 from mini_transformer.errors import InputError
 
@@ -15,8 +16,35 @@ MAX_VOCAB = 2**20
 Settings = dict[str, Any]  # a dotted key with its value, or a group with the name of a preset
 
 
+class Section:
+    """A config, or a part of one. It can be edited until `checks.checked` has frozen it."""
+
+    _frozen = False
+
+    def __setattr__(self, key: str, value: object) -> None:
+        if self._frozen:
+            raise FrozenInstanceError(f"Cannot set {key}: this config has been checked. Change a copy of it.")
+        super().__setattr__(key, value)
+
+    def set_frozen(self, frozen: bool) -> None:
+        vars(self)["_frozen"] = frozen
+        for value in vars(self).values():
+            if isinstance(value, Section):
+                value.set_frozen(frozen)
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def editable(section: SectionT) -> SectionT:
+    """A copy that may be changed."""
+    section = deepcopy(section)
+    section.set_frozen(False)
+    return section
+
+
 @dataclass(kw_only=True)
-class FFNConfig:
+class FFNConfig(Section):
     name: str = "gelu"
     module: str | None = None  # a module name or .py file that registers the user's own variants
     ratio: Any = 4  # a number, a fraction such as "8/3", or a list with one for each layer
@@ -40,7 +68,7 @@ class FFNConfig:
 
 
 @dataclass(kw_only=True)
-class ModelConfig:
+class ModelConfig(Section):
     d_model: int
     n_layers: int
     n_heads: int
@@ -49,7 +77,7 @@ class ModelConfig:
 
 
 @dataclass(kw_only=True)
-class ArchConfig:
+class ArchConfig(Section):
     norm: str
     position: str
     qk_norm: bool
@@ -57,12 +85,14 @@ class ArchConfig:
     bias: bool
     init: str
     parallel: bool = False  # attention and FFN both read the block's input
+    macaron: bool = False  # half an FFN before attention and half after, at the same total size
+    local_mixing: bool = False  # part of each FFN's input comes from the two positions before
     norm_position: str = "pre"
     base_width: int | None = None  # turns muP on, relative to this d_model
 
 
 @dataclass(kw_only=True)
-class DataConfig:
+class DataConfig(Section):
     path: str | None = None
     val_path: str | None = None
     test_path: str | None = None
@@ -79,14 +109,14 @@ class DataConfig:
 
 
 @dataclass(kw_only=True)
-class TokenizerConfig:
+class TokenizerConfig(Section):
     kind: str
     vocab_size: int | None = None
     name: str | None = None  # a Hub id or a tokenizer.json; setting it selects kind=pretrained
 
 
 @dataclass(kw_only=True)
-class OptimConfig:
+class OptimConfig(Section):
     name: str
     lr: float
     warmup: float = 0.05  # steps, or below 1 a fraction of the run
@@ -104,7 +134,7 @@ class OptimConfig:
 
 
 @dataclass(kw_only=True)
-class TrainConfig:
+class TrainConfig(Section):
     steps: int = 500
     batch_size: int = 8
     micro_batch_size: int | None = None  # None: a process's whole share of the batch
@@ -119,14 +149,14 @@ class TrainConfig:
 
 
 @dataclass(kw_only=True)
-class WandbConfig:
+class WandbConfig(Section):
     mode: str = "disabled"
     project: str = "mini-transformer"
     group: str | None = None
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(Section):
     ffn: FFNConfig = field(default_factory=FFNConfig)
     model: ModelConfig
     arch: ArchConfig
@@ -160,6 +190,10 @@ class Config:
         return ratios
 
     @property
+    def ffns_per_layer(self) -> int:
+        return 2 if self.arch.macaron else 1
+
+    @property
     def ffn_bias(self) -> bool:
         return self.arch.bias if self.ffn.bias is None else self.ffn.bias
 
@@ -180,7 +214,10 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested dicts as one dict with dotted keys."""
     flat = {}
     for key, value in tree.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 

@@ -12,11 +12,12 @@ from mini_transformer.config.compose import (
     composed,
     ffn_preset,
     is_file,
-    layer,
+    kept_from_file,
     presets,
     quoted,
     read_experiment,
     read_value,
+    spell_out_ffn,
     split,
     unquoted,
 )
@@ -25,9 +26,9 @@ from mini_transformer.config.typed import GROUPS, TEXT_KEYS, as_text, require_ke
 from mini_transformer.errors import InputError, unknown
 
 
-def _written(value: object) -> str:
+def _as_override(value: object) -> str:
     if isinstance(value, list):
-        return f"[{','.join(map(_written, value))}]"
+        return f"[{','.join(map(_as_override, value))}]"
     return quoted(value) if isinstance(value, str) else json.dumps(value)
 
 
@@ -42,7 +43,8 @@ class Spelling:
                 self._choose(key, text)
             else:
                 require_key(key, Config)
-                self.for_hydra.append(f"{'++' if key.startswith('ffn.options') else ''}{key}={self._value(key, text)}")
+                prefix = "++" if key.startswith("ffn.options") else ""  # the schema does not list a variant's options
+                self.for_hydra.append(f"{prefix}{key}={self._value(key, text)}")
 
     def _is_own_group(self, override: str) -> bool:
         group = override.lstrip("+").partition("=")[0].partition("@")[0]
@@ -101,26 +103,20 @@ class Spelling:
         self.for_hydra.append(f"{group}={','.join(map(quoted, names))}")
         if group == "ffn" and len(names) == 1:  # an experiment is composed after the group, and would win over it
             chosen = ffn_preset(names[0], self.config_dir)
-            self.for_hydra += [f"++{key}={_written(value)}" for key, value in chosen.items() if key not in self.typed]
+            self.for_hydra += [
+                f"++{key}={_as_override(value)}" for key, value in chosen.items() if key not in self.typed
+            ]
 
     def _experiment_names_ffn(self) -> bool:
-        names = set(self._names("experiment", self.typed.get("experiment", "null"))) & set(
-            presets("experiment", self.config_dir)
-        )
-        return any(
-            composed((("experiment", name), ("ffn", "relu")), self.config_dir)["ffn.name"] != "relu" for name in names
-        )
+        chosen = self._names("experiment", self.typed.get("experiment", "null"))
+        for name in set(chosen) & set(presets("experiment", self.config_dir)):
+            if composed((("experiment", name), ("ffn", "relu")), self.config_dir)["ffn.name"] != "relu":
+                return True
+        return False
 
     def _store_file(self, path: str) -> str:
         """A file of settings, as a preset of the group `experiment`."""
-        settings = {
-            key: value for key, value in layer(read_experiment(path), self.typed).items() if key not in self.typed
-        }
-        if "ffn" in self.typed:
-            replaced = ffn_preset(self.typed["ffn"], self.config_dir)
-            settings = {key: value for key, value in settings.items() if key not in replaced}
-        elif "ffn" in settings:
-            settings = ffn_preset(str(settings.pop("ffn")), self.config_dir) | settings
+        settings = spell_out_ffn(kept_from_file(read_experiment(path), self.typed, self.config_dir), self.config_dir)
         if experiment := settings.pop("experiment", None):
             settings = {"defaults": [f"/experiment/{experiment}@_global_"]} | settings
         defaults = [*settings.pop("defaults", []), "_self_"]
@@ -135,7 +131,12 @@ class Spelling:
             (group, name) for group in GROUPS if group in self.typed for name in self._names(group, self.typed[group])
         ]
         for group, name in chosen:
-            if name in presets(group, self.config_dir) or is_file(name):
-                values = read_experiment(name) if is_file(name) else composed(((group, name),), self.config_dir)
-                for key in [key for key, value in values.items() if value == "???" and key not in self.typed]:
+            if is_file(name):
+                values = read_experiment(name)
+            elif name in presets(group, self.config_dir):
+                values = composed(((group, name),), self.config_dir)
+            else:
+                continue
+            for key, value in values.items():
+                if value == "???" and key not in self.typed:
                     raise InputError(f"This config needs a value for {key}. Add {key}=...")

@@ -12,7 +12,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from mini_transformer.config.checks import validate
+from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config, Settings, flatten
 from mini_transformer.errors import InputError, first_line, unknown
 
@@ -40,13 +40,20 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _keep_names_as_typed(node: yaml.Node | None) -> None:
     """YAML would read an arm called `on` as True, and one called `1.10` as 1.1."""
-    for item in node.value if isinstance(node, yaml.CollectionNode) else ():
-        key, value = item if isinstance(item, tuple) else (None, item)
-        names = [key, value] if key and key.value in ("name", "baseline") else [key]
-        for name in names:
-            if isinstance(name, yaml.ScalarNode) and name.tag.endswith(("bool", "int", "float", "timestamp")):
-                name.tag, name.style = "tag:yaml.org,2002:str", '"'
-        _keep_names_as_typed(value)
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _keep_names_as_typed(item)
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            _quote(key)
+            if key.value in ("name", "baseline"):
+                _quote(value)
+            _keep_names_as_typed(value)
+
+
+def _quote(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode) and node.tag.endswith(("bool", "int", "float", "timestamp")):
+        node.tag, node.style = "tag:yaml.org,2002:str", '"'
 
 
 def literal(value: Any) -> Any:
@@ -60,7 +67,9 @@ def literal(value: Any) -> Any:
 
 def as_text(value: Any) -> Any:
     """A path or a name. In it `${...}` is text, unless it names a key or calls a resolver."""
-    names = re.findall(r"\$\{([^}]*)", value) if isinstance(value, str) else []
+    if not isinstance(value, str):
+        return literal(value)
+    names = re.findall(r"\$\{([^}]*)", value)
     expands = names and all(name in schema_defaults(Config) or ":" in name for name in names)
     return value if expands and not os.path.exists(value) else literal(value)
 
@@ -94,8 +103,12 @@ def schema_defaults(schema: type) -> Settings:
 
 def require_key(key: str, schema: type, prefix: str = "") -> None:
     keys = schema_defaults(schema)
-    if key not in keys and not key.startswith("ffn.options."):
-        raise unknown("key", prefix + key, [prefix + k for k in (*keys, *(() if prefix else (*GROUPS, "ffn")))])
+    if key in keys or key.startswith("ffn.options."):
+        return
+    choices = [prefix + known for known in keys]
+    if schema is Config:
+        choices += [*GROUPS, "ffn"]
+    raise unknown("key", prefix + key, choices)
 
 
 @cache
@@ -130,9 +143,10 @@ def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
         raise InputError(f"{prefix}{error.full_key} is not valid: {first_line(error)}.") from None
 
 
-def finish_config(config: Config) -> Config:
-    config.compile, config.train.cuda_graph = config.compile.lower(), config.train.cuda_graph.lower()
+def to_config(values: Settings) -> Config:
+    """The checked, frozen config with these values."""
+    config = structure(Config, values)
+    implied: Settings = {"compile": config.compile.lower(), "train.cuda_graph": config.train.cuda_graph.lower()}
     if config.tokenizer.name and config.tokenizer.kind == "bpe":
-        config.tokenizer.kind, config.tokenizer.vocab_size = "pretrained", None
-    validate(config)
-    return config
+        implied |= {"tokenizer.kind": "pretrained", "tokenizer.vocab_size": None}
+    return changed(config, implied)

@@ -18,7 +18,7 @@ from filelock import FileLock
 from tokenizers import Tokenizer
 
 from mini_transformer.config.formats import FORMAT, read_json
-from mini_transformer.config.schema import Config, digest
+from mini_transformer.config.schema import Config, TokenizerConfig, digest
 from mini_transformer.console import progress, say, warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.sources import Source, local_source, training_source
@@ -27,6 +27,7 @@ from mini_transformer.errors import InputError
 from mini_transformer.storage.files import file_hash, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
 
+READING = 2  # the format that last changed how text is read
 SPLITS = ("train", "val", "test")
 CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5
 BATCH_CHARACTERS = 2**20
@@ -81,12 +82,8 @@ def prepare(config: Config) -> Corpus:
         key: value for key, value in asdict(data).items() if not key.endswith(("path", "hub", "cache_dir", "format_1"))
     }
     kind = pretrained.to_str() if pretrained else [config.tokenizer.kind, config.tokenizer.vocab_size]
-    folder = root / digest(
-        1 if data.read_as_format_1 else FORMAT,
-        {split: source.content for split, source in sources.items()},
-        settings,
-        kind,
-    )
+    contents = {split: source.content for split, source in sources.items()}
+    folder = root / digest(1 if data.read_as_format_1 else READING, contents, settings, kind)
     if not _intact(folder):
         with writing(folder), FileLock(folder.with_suffix(".lock")):
             if not _intact(folder):  # another process may have built it meanwhile
@@ -96,6 +93,11 @@ def prepare(config: Config) -> Corpus:
                 _build(folder, config, sources, pretrained)
 
     corpus = Corpus(folder, read_json(folder / "meta.json"), bool(data.read_as_format_1))
+    _describe(corpus, sources)
+    return corpus
+
+
+def _describe(corpus: Corpus, sources: dict[str, Source]) -> None:
     meta, counts = corpus.meta, corpus.meta["tokens"]
     say(
         f"Data: {sources['train'].name}. Documents: {meta['documents']:,}. Tokens: {counts['train']:,} train, "
@@ -110,7 +112,6 @@ def prepare(config: Config) -> Corpus:
             f"Held-out documents that also occur in the training split: {meta['leaked_documents']:,}. "
             "Held-out losses will look better than they are. Remove the duplicates."
         )
-    return corpus
 
 
 def _fingerprint(folder: Path) -> str:
@@ -124,9 +125,9 @@ def _checksum(folder: Path, meta: dict[str, Any]) -> str:
 def _intact(folder: Path) -> bool:
     try:
         meta = read_json(folder / "meta.json")
-        return meta["fingerprint"] == _fingerprint(folder) and (
-            meta["format"] == 1 or meta["checksum"] == _checksum(folder, meta)
-        )
+        if meta["fingerprint"] != _fingerprint(folder):
+            return False
+        return meta["format"] == 1 or meta["checksum"] == _checksum(folder, meta)
     except (OSError, KeyError, InputError):
         return False
 
@@ -141,22 +142,23 @@ def _build(folder: Path, config: Config, sources: dict[str, Source], pretrained:
             with progress("Reading", None) as update:
                 spool = Spool(file, config.data, lambda count: update(count, f"{count / 1e6:.1f}M characters"))
                 _read(spool, config, sources)
-            if (
-                pretrained
-                and config.tokenizer.kind == "char"
-                and (unseen := spool.alphabet - set(pretrained.get_vocab()))
-            ):
-                raise InputError(
-                    f"The text has characters that the tokenizer of init_from={config.init_from} lacks: "
-                    f"{sorted(unseen)[:20]}. Remove them, or start from a run with tokenizer=bpe or bytes."
-                )
-            write_atomic(partial / "tokenizer.json", (pretrained or _fit_tokenizer(spool, config)).to_str())
+            if pretrained and config.tokenizer.kind == "char":
+                _require_known_characters(spool.alphabet, pretrained, config.init_from)
+            write_atomic(partial / "tokenizer.json", (pretrained or _fit_tokenizer(spool, config.tokenizer)).to_str())
             meta = _encode(spool, partial, config.data.max_tokens)
         meta["checksum"] = _checksum(partial, meta)
         write_atomic(partial / "meta.json", to_json(meta, 2))
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _require_known_characters(alphabet: set[str], tokenizer: Tokenizer, run: str | None) -> None:
+    if unseen := alphabet - set(tokenizer.get_vocab()):
+        raise InputError(
+            f"The text has characters that the tokenizer of init_from={run} lacks: "
+            f"{sorted(unseen)[:20]}. Remove them, or start from a run with tokenizer=bpe or bytes."
+        )
 
 
 def _read(spool: Spool, config: Config, sources: dict[str, Source]) -> None:
@@ -176,10 +178,10 @@ def _read(spool: Spool, config: Config, sources: dict[str, Source]) -> None:
             )
 
 
-def _fit_tokenizer(spool: Spool, config: Config) -> Tokenizer:
-    if config.tokenizer.kind == "char":
+def _fit_tokenizer(spool: Spool, config: TokenizerConfig) -> Tokenizer:
+    if config.kind == "char":
         return tokenizing.for_characters(spool.alphabet, spool.documents > 1)
-    size = tokenizing.planned_vocab_size(config.tokenizer)
+    size = tokenizing.planned_vocab_size(config)
     if size == tokenizing.BYTE_VOCAB:
         return tokenizing.train_bpe([], size)
     wanted = min(max(1000 * size, 4_000_000), 32_000_000)  # characters, spread over the training split

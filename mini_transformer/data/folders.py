@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from mini_transformer.data.formats import READERS
@@ -17,6 +17,12 @@ from mini_transformer.storage.reports import REPORT_FILES
 
 SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
 OUR_MARKS = ("run.json", "study.json", ".report.json", "multirun.yaml", "pyvenv.cfg")
+OUTPUT_SIGNS = (  # files that, together, show a folder to hold no text of the user's
+    *((mark,) for mark in OUR_MARKS),
+    ("meta.json", "train.bin"),
+    ("model.safetensors", "tokenizer.json"),
+    ("report.html", "results.csv"),
+)
 NOTES = re.compile(r"(readme|licen[cs]e|notice|citation|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 PLAIN = (".txt", ".md")
 FORMAT_1_SUFFIXES = (*PLAIN, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -37,8 +43,7 @@ def walk(root: Path, leave_out: Callable[[Path], bool] = lambda _: False, follow
 
 def _is_output(folder: Path) -> bool:
     """A run, a study, a report, an exported model, a token cache or a virtual environment."""
-    together = ("meta.json", "train.bin"), ("model.safetensors", "tokenizer.json"), ("report.html", "results.csv")
-    return any(all((folder / name).exists() for name in names) for names in [*zip(OUR_MARKS), *together])
+    return any(all((folder / name).exists() for name in names) for names in OUTPUT_SIGNS)
 
 
 def _without_our_own(files: list[Path], root: Path) -> list[Path]:
@@ -48,10 +53,9 @@ def _without_our_own(files: list[Path], root: Path) -> list[Path]:
 
     def is_ours(file: Path) -> bool:
         inside = file.relative_to(root)
-        top = [part for part in (inside, *inside.parents[:-1]) if len(part.parts) == 1]
-        return any(top[0].match(name) for name in own) or any(
-            is_output(root / folder) for folder in inside.parents[:-1]
-        )
+        if any(Path(inside.parts[0]).match(name) for name in own):
+            return True
+        return any(is_output(root / folder) for folder in inside.parents[:-1])
 
     return [file for file in files if not is_ours(file)]
 
@@ -60,33 +64,43 @@ def find_files(key: str, text: str, as_format_1: bool) -> tuple[dict[str, list[P
     """The files of each split, and those that are passed over."""
     path = Path(os.path.expanduser(text))
     root = next(folder for folder in (path, *path.parents, Path()) if os.path.isdir(folder))  # what exists is literal
-    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True) if root != path else ["."]
-    look = walk if as_format_1 else partial(walk, leave_out=_is_output, follow_links=True)
-    found = sorted(
-        {file for name in names for file in (look(root / name) if (root / name).is_dir() else [root / name])}
-    )
-    if not found and root != path:
+    is_glob = root != path
+    found = _expand(root, str(path.relative_to(root)), as_format_1) if is_glob else _files_in(root, as_format_1)
+    if is_glob and not found:
         raise InputError(f"{key}={text}: no such file or folder, and no file matches it. Check the path.")
     if as_format_1:
-        files = [
-            file
-            for file in found
-            if suffix(file) in FORMAT_1_SUFFIXES and file.suffix.lower() != ".zst" or file.suffix == path.suffix != ""
-        ]
+        files = [file for file in found if _format_1_read(file) or file.suffix == path.suffix != ""]
         return {"train": files}, sorted(set(found) - set(files))
 
     found = _without_our_own(found, root)
-    asked = [file for file in found if suffix(file) in READERS or (root != path and file.suffix == path.suffix != "")]
+    asked = [file for file in found if suffix(file) in READERS or (is_glob and file.suffix == path.suffix != "")]
     content = [file for file in found if not NOTES.fullmatch(file.name) and _may_be_text(file)]
-    splits = _own_splits(
-        [file for file in asked if file in set(content)] or content, root, bool(set(asked) & set(content))
-    )
+    asked_content = sorted(set(asked) & set(content))
+    splits = _own_splits(asked_content or content, root, others_allowed=bool(asked_content))
     if not splits:
-        records = any(suffix(file) not in PLAIN for file in set(asked) & set(content))
-        splits = {"train": [file for file in asked if not (records and NOTES.fullmatch(file.name))]}
+        has_records = any(suffix(file) not in PLAIN for file in asked_content)  # a README beside those is not data
+        splits = {"train": [file for file in asked if not (has_records and NOTES.fullmatch(file.name))]}
     read = {file for files in splits.values() for file in files}
     _require_most_is_read(f"{key}={text}", root, read, [file for file in content if file not in read], found)
     return splits, sorted(set(found) - read)
+
+
+def _expand(root: Path, pattern: str, as_format_1: bool) -> list[Path]:
+    files = set()
+    for name in glob.glob(pattern, root_dir=root, recursive=True):
+        match = root / name
+        files.update(_files_in(match, as_format_1) if match.is_dir() else [match])
+    return sorted(files)
+
+
+def _files_in(folder: Path, as_format_1: bool) -> list[Path]:
+    if as_format_1:
+        return walk(folder)
+    return walk(folder, leave_out=_is_output, follow_links=True)
+
+
+def _format_1_read(file: Path) -> bool:
+    return suffix(file) in FORMAT_1_SUFFIXES and file.suffix.lower() != ".zst"
 
 
 def _may_be_text(file: Path) -> bool:
@@ -99,16 +113,15 @@ def _own_splits(files: list[Path], root: Path, others_allowed: bool) -> dict[str
     file has one, since it may belong to a title."""
 
     def split_of(file: Path, whole_names: bool) -> str | None:
-        parts = [
-            part.lower().partition(".")[0] if whole_names else part.lower() for part in file.relative_to(root).parts
-        ]
-        words = parts if whole_names else re.findall("[a-z]+", " ".join(parts))
+        parts = [part.lower() for part in file.relative_to(root).parts]
+        words = [part.partition(".")[0] for part in parts] if whole_names else re.findall("[a-z]+", " ".join(parts))
         return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
 
     named = {file: split_of(file, whole_names=False) for file in files}
     if None in named.values():
-        exact = others_allowed and any(split_of(file, whole_names=True) == "train" for file in files)
-        named = {file: (split_of(file, whole_names=True) or "train") if exact else None for file in files}
+        if not others_allowed or not any(split_of(file, whole_names=True) == "train" for file in files):
+            return {}
+        named = {file: split_of(file, whole_names=True) or "train" for file in files}
     if "train" not in named.values() or set(named.values()) == {"train"}:
         return {}
     return {

@@ -54,7 +54,7 @@ def _numbered(blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
     for block in itertools.chain(blocks, [None]):
         text += block or ""
         end = len(text) if block is None else max(len(text) - HELD_BACK, at)
-        for found in SEPARATOR.finditer(text, at) if "<|endoftext|>" in text else ():
+        for found in _separators(text, at):
             if found.end() > end:
                 end = min(end, found.start())
                 break
@@ -64,6 +64,11 @@ def _numbered(blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
         if end > at:
             yield story, text[at:end]
         text, at = text[max(end - 2, 0) :], min(end, 2)  # SEPARATOR looks two characters back
+
+
+def _separators(text: str, start: int) -> Iterator[re.Match[str]]:
+    if "<|endoftext|>" in text:  # far faster than the pattern
+        yield from SEPARATOR.finditer(text, start)
 
 
 def _json_lines(path: Path, config: DataConfig) -> Iterator[Document]:
@@ -94,9 +99,12 @@ def _unwrapped(value: Any, config: DataConfig, path: Path) -> list[Any]:
     lists = [value[key] for key in names or value if isinstance(value[key], list)]
     if len(lists) != 1 or len(names) > 1:
         return [value]
-    records = [item for item in lists[0] if isinstance(item, dict)]
-    is_chat = any({"role", "from"} & set(item) for item in records) and not config.read_as_format_1
-    return lists[0] if (names and not is_chat) or (not names and len(records) == len(lists[0])) else [value]
+    rows = lists[0]
+    records = [item for item in rows if isinstance(item, dict)]
+    if names:
+        is_chat = any({"role", "from"} & set(item) for item in records) and not config.read_as_format_1
+        return [value] if is_chat else rows
+    return rows if len(records) == len(rows) else [value]
 
 
 def _table(path: Path, config: DataConfig) -> Iterator[Document]:

@@ -1,6 +1,7 @@
 """The text of a record: one column, several joined, or the turns of a conversation."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -38,10 +39,10 @@ def find_columns(names: Collection[str], config: DataConfig, where: object) -> d
 
 
 def require_columns(names: Iterable[str], found: Iterable[str], config: DataConfig, where: object) -> None:
-    for wanted in set(wanted_columns(config)) - set(found):
+    if missing := set(wanted_columns(config)) - set(found):
         listing = ", ".join(repr(name[:40]) for name in itertools.islice(names, 30))
         raise InputError(
-            f"{where} has no column '{wanted}', only {listing}. Name the one with the text as data.column, "
+            f"{where} has no column '{min(missing)}', only {listing}. Name the one with the text as data.column, "
             "or several to be joined as data.column=[a,b]."
         )
 
@@ -56,7 +57,7 @@ def text_of(values: Iterable[Any], where: str) -> str:
 
 def _text(value: Any, where: str) -> str | None:
     if isinstance(value, int | float):
-        return None if value != value else str(value)
+        return None if math.isnan(value) else str(value)
     if isinstance(value, str | None):
         return value
     if isinstance(value, list) and all(
@@ -92,7 +93,9 @@ def from_records(records: Iterable[tuple[str, Any]], config: DataConfig, source:
                 elsewhere = {key: where for key, value in record.items() if _is_prose(value)} | elsewhere
             if not found and count >= LOOK_AHEAD:
                 break
-        for key in elsewhere.keys() - beside_text if found and not config.read_as_format_1 else ():
+        unread = elsewhere.keys() - beside_text
+        if unread and found and not config.read_as_format_1:
+            key = min(unread)
             both = ",".join([*wanted_columns(config), key])
             raise InputError(
                 f"{elsewhere[key]} has its text under '{key}'. To read that too, set data.column=[{both}]."

@@ -71,9 +71,8 @@ def _file_source(name: str, splits: dict[str, list[Path]], config: DataConfig) -
 
     hashes = {split: _hashes(files) for split, files in splits.items()}
     if len(splits) > 1:
-        name += (
-            " with its own splits (" + "; ".join(f"{split}: {_listed(files)}" for split, files in splits.items()) + ")"
-        )
+        listing = "; ".join(f"{split}: {_listed(files)}" for split, files in splits.items())
+        name += f" with its own splits ({listing})"
     content = hashes if len(splits) > 1 else hashes["train"]
     return Source(name, content, lambda: {split: documents(files) for split, files in splits.items()})
 
@@ -127,9 +126,10 @@ def _hub_source(name: str, config: DataConfig, cache_dir: Path) -> Source:
             dataset = datasets.load_dataset(where, config.subset, revision=revision, streaming=True)
             return _splits(dataset, name, config)
 
-    return Source(
-        name, [name, revision] if revision else [_hashes(walk(folder)), [p.name for p in walk(folder)]], stream
-    )
+    if revision:
+        return Source(name, [name, revision], stream)
+    files = walk(folder)
+    return Source(name, [_hashes(files), [file.name for file in files]], stream)
 
 
 def _revision(name: str, cache_dir: Path) -> str:

@@ -23,12 +23,16 @@ GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over [0, 1)
 
 def pieces(document: Document) -> Iterator[str]:
     """A document in pieces whose boundaries depend on its text alone. Nothing, if it is blank."""
+    if document is None:
+        return
+    blocks = [document] if isinstance(document, str) else document
     text, blank = "", True
-    for block in [document] if isinstance(document, str) else document or ():
+    for block in blocks:
         text, at = text + block, 0
         blank = blank and not block.strip()
         while len(text) - at > PIECE and not blank:
-            end = found.end() if (found := LAST_WORD_END.match(text, at, at + PIECE)) else at + PIECE
+            word_end = LAST_WORD_END.match(text, at, at + PIECE)
+            end = word_end.end() if word_end else at + PIECE
             yield text[at:end]
             at = end
         text = text[at:]
@@ -78,30 +82,32 @@ class Spool:
         for row in rows:
             line = "".join(pieces(row))
             self.skipped_rows += not line
-            yield line + "\n" * (line[-1:] not in ("", "\n"))
+            if line and not line.endswith("\n"):
+                line += "\n"
+            yield line
 
     @property
     def documents(self) -> int:
         return sum(map(len, self.hashes.values()))
 
     @property
-    def carved(self) -> dict[str, Fraction]:
+    def held_out_shares(self) -> dict[str, Fraction]:
         """The splits that the source lacks, with the share of its training text that each takes."""
         fractions = {"val": self.config.val_fraction, "test": self.config.test_fraction}
         return {name: Fraction(str(share)) for name, share in fractions.items() if share and name not in self.hashes}
 
     def _by_document(self) -> list[str] | None:
         """The split of each document of the training text, or None if there are too few to hold out two."""
-        count, carved = len(self.hashes["train"]), self.carved
-        if carved and count * min(carved.values()) < 2:
+        count, shares = len(self.hashes["train"]), self.held_out_shares
+        if shares and count * min(shares.values()) < 2:
             return None
-        names = [*carved, "train"]
-        edges = [float(edge) for edge in itertools.accumulate(carved.values())]
+        names = [*shares, "train"]
+        edges = [float(edge) for edge in itertools.accumulate(shares.values())]
         return [names[i] for i in np.searchsorted(edges, np.arange(1, count + 1) * GOLDEN % 1)]
 
     def _tail_edges(self) -> list[tuple[str, int, int]]:
         """(split, first character, end) when the tail of the training text is held out."""
-        shares = {"train": 1 - sum(self.carved.values()), **self.carved}
+        shares = {"train": 1 - sum(self.held_out_shares.values()), **self.held_out_shares}
         ends = [int(self.characters["train"] * share) for share in itertools.accumulate(shares.values())]
         return list(zip(shares, [0, *ends], ends))
 

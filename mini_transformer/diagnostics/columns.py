@@ -59,23 +59,16 @@ class Log:
         for name, cell in record.items():
             if name not in self.names:
                 self.names[name] = self._keeps(name)
-            if (
-                self.names[name]
-                and cell is not None
-                and not (isinstance(cell, str) and cell.strip().casefold() in BLANK)
-            ):
+            if self.names[name] and not _is_blank(cell):
                 column = self.columns[name]
                 try:
                     column.values.append(float(cell))
                     column.rows.append(len(self.lines))
                 except (TypeError, ValueError, OverflowError):
-                    column.fault = (
-                        column.fault
-                        or f"line {line}: the {name} {str(cell)[:40]!r} should be a number, without separators"
-                    )
-        self.runs.append(
-            zlib.crc32(repr([record.get(name) for name in self.run_labels]).encode()) if self.run_labels else 0
-        )
+                    fault = f"line {line}: the {name} {str(cell)[:40]!r} should be a number, without separators"
+                    column.fault = column.fault or fault
+        labels = [record.get(name) for name in self.run_labels]
+        self.runs.append(zlib.crc32(repr(labels).encode()) if labels else 0)
         self.lines.append(line)
 
     def dense(self, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -138,6 +131,10 @@ class Log:
             return round(present[np.asarray(self.columns[name].rows)].sum() / max(present.sum(), 1), 1), step_rank(name)
 
         return max(filter(step_rank, self.columns), key=merit, default=None)
+
+
+def _is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.strip().casefold() in BLANK)
 
 
 def _widened(record: Record) -> Record:

@@ -53,12 +53,10 @@ def _only_log(folder: Path, *columns: str | None) -> Curve:
     curves = {path: curve for path, curve in curves.items() if len(curve.steps) > 1} or curves  # not a summary
     if len(curves) > 1:
         raise InputError(f"{folder} holds several logs: {', '.join(map(str, list(curves)[:10]))}. Name one.")
+    if not curves and len(refusals) == 1:
+        raise refusals[0]
     if not curves:
-        raise (
-            refusals[0]
-            if len(refusals) == 1
-            else InputError(f"{folder} holds no losses that can be read. Name its log.")
-        )
+        raise InputError(f"{folder} holds no losses that can be read. Name its log.")
     return next(iter(curves.values()))
 
 
@@ -84,11 +82,8 @@ def _read_log(path: Path, step: str | None, loss: str | None, lr: str | None) ->
     used = {"step": step or "the row's number", "loss": " then ".join(losses)}
     if held_out and (val := _latest(_series(log, held_out, step, logged)[0], restarts)).steps.size:
         finite = np.isfinite(val.values)
-        curve.val_steps, curve.val_loss, used["validation loss"] = (
-            val.steps[finite],
-            val.values[finite],
-            " then ".join(held_out),
-        )
+        curve.val_steps, curve.val_loss = val.steps[finite], val.values[finite]
+        used["validation loss"] = " then ".join(held_out)
     if len(rates) == 1 and (rate := _latest(_series(log, rates, step, logged)[0], restarts)).steps.size:
         curve.lr, used["learning rate"] = np.interp(train.steps, rate.steps, np.nan_to_num(rate.values)), rates[0]
     curve.notes.append(f"Read {path}. Columns: {'; '.join(f'{kind} from {name}' for kind, name in used.items())}.")
@@ -104,10 +99,12 @@ def _series(log: Log, names: list[str], step: str | None, beside: Series | None 
     """Several columns are one run's parts if they follow one another. A value without a step goes with `beside`."""
     dense = [log.dense(name) for name in names]
     present = np.any([has for _, has in dense], 0)
-    step = step if step and (beside is None or log.dense(step)[1][present].any()) else log.step_column(present)
-    steps, has_step = (
-        _steps(log, step) if step else (np.cumsum(present), present if beside is None else present & False)
-    )
+    if not step or (beside is not None and not log.dense(step)[1][present].any()):
+        step = log.step_column(present)
+    if step:
+        steps, has_step = _steps(log, step)
+    else:  # the training losses are numbered, and any other series follows them
+        steps, has_step = np.cumsum(present), present & (beside is None)
     if beside is not None and not has_step[present].any():
         steps = beside.steps[np.maximum(np.searchsorted(beside.rows, np.arange(len(present)), "right") - 1, 0)]
         has_step = present

@@ -1,4 +1,4 @@
-"""All the detectors behind one door: plain floats in, events out. Training and `diagnose` both use it."""
+"""All the detectors together: losses in, events out. Training and `diagnose` both use it."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -44,7 +44,7 @@ class OverfitDetector:
 
 
 class Monitor:
-    """`remeasure` settles the cause of a jump. After `patience` steps far above its best, a run has diverged.
+    """`remeasure` finds the cause of a jump. After `patience` steps far above its best, a run has diverged.
 
     The detectors always run, so that whether a run has diverged cannot depend on `enabled`, which only reports them.
     """
@@ -73,7 +73,7 @@ class Monitor:
         return min(starts, default=None)
 
     def update(self, step: int, loss: float, lr: float | None = None, worst: float | None = None) -> list[Event]:
-        """Takes one step's loss, and returns the events that it settles."""
+        """Takes one step's loss, and returns the events that it confirms."""
         if not math.isfinite(loss):
             return self.diverge(step, "the loss is not finite")
         learned = self.spikes.loss.count > 0 and self.spikes.loss.level < NEAR_ZERO
@@ -98,13 +98,13 @@ class Monitor:
         watching = self.spikes.episode is None
         return self.overfit.update(step, val_loss, self.spikes.loss.level) if watching else []
 
-    def note(self, kind: str, step: int, **figures: Any) -> list[Event]:
-        self.notes.append(Event(kind=kind, step=step, end_step=step) | cast(Event, figures))
+    def note(self, kind: str, step: int, **details: Any) -> list[Event]:
+        self.notes.append(Event(kind=kind, step=step, end_step=step) | cast(Event, details))
         return self.notes[-1:]
 
-    def diverge(self, step: int, reason: str, **figures: Any) -> list[Event]:
+    def diverge(self, step: int, reason: str, **details: Any) -> list[Event]:
         self.diverged = True
-        return self.note("diverged", step, reason=reason, **figures)
+        return self.note("diverged", step, reason=reason, **details)
 
     def finish(self) -> list[Event]:
         """At the end of a curve: it has diverged if three quarters of its last rows are far above its best."""
@@ -112,8 +112,8 @@ class Monitor:
             return self.diverge(self.zeros[0], "the loss is stuck at exactly 0", end_step=self.zeros[-1])
         spikes = self.spikes
         rows = (spikes.calm + (spikes.episode.rows if spikes.episode else []))[-50:]
-        blamed_on_data = spikes.episode and spikes.events[-1]["cause"] == "data"
-        if self.diverged or blamed_on_data or len(rows) < FIRST_ROWS:
+        caused_by_data = spikes.episode and spikes.events[-1]["cause"] == "data"
+        if self.diverged or caused_by_data or len(rows) < FIRST_ROWS:
             return []
         level = sorted(row[1] for row in rows)[len(rows) // 4]
         if not spikes.is_far(level):
@@ -165,13 +165,11 @@ def spike_score(values: Sequence[float | None]) -> float | None:
 
 def describe(event: Event) -> str:
     kind, start, end = event["kind"], event["step"], event["end_step"]
-    span = (
-        f"from step {start:,}"
-        if end is None
-        else f"at step {start:,}"
-        if end == start
-        else f"at steps {start:,} to {end:,}"
-    )
+    span = f"at step {start:,}"
+    if end is None:
+        span = f"from step {start:,}"
+    elif end != start:
+        span = f"at steps {start:,} to {end:,}"
     if kind in ("spike", "outlier"):
         detail = f"loss {event['baseline']:.3f} to {event['peak']:.3f}"
         detail += ", recovered" if event["recovered"] else ", not recovered"

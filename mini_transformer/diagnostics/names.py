@@ -6,6 +6,7 @@ from functools import lru_cache
 HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 NOT_THE_LOSS = {"scale", "scaler", "scaling", "weight", "coef", "min", "max", "std", "best", "aux", "z", "time"}
 OTHER_METRICS = {"lr", "learning", "acc", "accuracy", "norm", "grad", "ppl", "perplexity", "throughput", "mfu", "epoch"}
+STEP_WORDS = {"step", "steps", "iter", "iters", "iteration", "iterations", "it", "updates", "batch"}
 RUN_LABELS = {"run", "run id", "run name", "name", "seed", "trial", "experiment", "exp", "model", "variant", "config"}
 
 
@@ -36,17 +37,7 @@ def loss_rank(name: str) -> int:
 def step_rank(name: str) -> int:
     """0 for what is no step. The trainer's own count ranks above a logger's."""
     found = words(name)
-    if not found or found[-1] not in (
-        "step",
-        "steps",
-        "iter",
-        "iters",
-        "iteration",
-        "iterations",
-        "it",
-        "updates",
-        "batch",
-    ):
+    if not found or found[-1] not in STEP_WORDS:
         return 0
     if {"loss", "per", "max", "total", "warmup", "time", "ms", "sec", "s"} & set(found):
         return 0

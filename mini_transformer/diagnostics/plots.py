@@ -1,8 +1,10 @@
 """The pictures of one run or one curve."""
 
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -53,9 +55,8 @@ def _envelope(steps: np.ndarray, loss: np.ndarray) -> tuple[np.ndarray, np.ndarr
     if len(steps) <= 4 * STRETCHES:
         return steps, loss
     starts = np.linspace(0, len(steps), STRETCHES, endpoint=False).astype(int)
-    return steps[starts].repeat(2), np.stack(
-        [np.fmin.reduceat(loss, starts), np.fmax.reduceat(loss, starts)], 1
-    ).ravel()
+    lowest, highest = np.fmin.reduceat(loss, starts), np.fmax.reduceat(loss, starts)
+    return steps[starts].repeat(2), np.stack([lowest, highest], 1).ravel()
 
 
 def _draw_loss(axes: Axes, curve: Curve) -> None:
@@ -69,8 +70,9 @@ def _draw_loss(axes: Axes, curve: Curve) -> None:
             at = np.array([event.get("peak_step", event["step"]) for event in found])
             heights = np.interp(at, steps[finite], loss[finite])
             axes.plot(at, heights, marker, color=colour, label=f"{kind} ({len(found)})")
-        for event in found if kind in ("spike", "plateau", "rise", "overfit") else ():
-            axes.axvspan(event["step"], event["end_step"] or steps[-1], color=colour, alpha=0.15, linewidth=0)
+        if kind in ("spike", "plateau", "rise", "overfit"):
+            for event in found:
+                axes.axvspan(event["step"], event["end_step"] or steps[-1], color=colour, alpha=0.15, linewidth=0)
     if finite.any() and loss[finite].max() > 20 * loss[finite].min() > 0:
         axes.set_yscale("log")
     axes.set(xlabel="Step", title="Loss")
@@ -102,18 +104,32 @@ def draw_run(folder: RunFolder, result: Result) -> None:
 
 
 def draw_probes(probes: Sequence[Probe], path: Path) -> None:
-    keys = [key for key in PROBES if np.isfinite(column(probes, key)).any()]
     layers = max(row["layer"] for row in probes) + 1
+    lines = []
+    for layer in range(layers):
+        colour = colormaps["viridis"](0.9 * layer / max(layers - 1, 1))
+        lines.append(([row for row in probes if row["layer"] == layer], {"color": colour, "marker": "."}))
     figure = Figure((13, 5.5))
-    grid = figure.add_gridspec(2, 4, left=0.05, right=0.93, bottom=0.09, top=0.94, hspace=0.45, wspace=0.32)
-    for cell, key in enumerate(keys):
-        axes = figure.add_subplot(grid[cell], title=PROBES[key], xlabel="Step")
-        axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
-        axes.yaxis.set_major_locator(MaxNLocator(3))
-        for layer in range(layers):
-            rows = [row for row in probes if row["layer"] == layer]
-            colour = colormaps["viridis"](0.9 * layer / max(layers - 1, 1))
-            axes.plot(column(rows, "step"), column(rows, key), ".-", color=colour, label=None if cell else str(layer))
-    if keys:
-        figure.legend(title="Layer", loc="center right", frameon=False)
+    figure.subplots_adjust(left=0.05, right=0.93, bottom=0.09, top=0.94, hspace=0.45, wspace=0.32)
+    if panels := probe_panels(figure, lines, against="step", keys=PROBES, columns=4):
+        figure.legend(panels[0].lines, map(str, range(layers)), title="Layer", loc="center right", frameon=False)
     save_figure(figure, path)
+
+
+def probe_panels(
+    figure: Figure, lines: Sequence[tuple[list[Probe], dict[str, Any]]], against: str, keys: Iterable[str], columns: int
+) -> list[Axes]:
+    """A panel for each probe that has values. A line is its rows and its style; rows at the same x are averaged."""
+    keys = [key for key in keys if any(np.isfinite(column(rows, key)).any() for rows, _ in lines)]
+    panels = []
+    for number, key in enumerate(keys, 1):
+        axes = figure.add_subplot(math.ceil(len(keys) / columns), columns, number, title=PROBES[key])
+        if number > len(keys) - columns:
+            axes.set_xlabel(against.capitalize())
+        axes.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(3))
+        for rows, style in lines:
+            x, values = column(rows, against), column(rows, key)
+            axes.plot(np.unique(x), [values[x == at].mean() for at in np.unique(x)], linewidth=1, **style)
+        panels.append(axes)
+    return panels

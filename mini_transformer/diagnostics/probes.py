@@ -1,6 +1,6 @@
 """The health of each layer's FFN on fixed tokens, from a separate pass over the uncompiled model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mini_transformer.model.gpt import Transformer
 from mini_transformer.storage.records import Probe
 
 Weights = list[Tensor]
@@ -20,7 +21,7 @@ def snapshot(ffn: nn.Module) -> Weights:
     return [weight.detach().clone() for weight in ffn.parameters()]
 
 
-def _norm(tensors: Any) -> float:
+def _norm(tensors: Iterable[Tensor | None]) -> float:
     return float(torch.nn.utils.get_total_norm([tensor.detach() for tensor in tensors if tensor is not None]))
 
 
@@ -40,7 +41,7 @@ class _Seen:
 
 
 def probe(
-    model: Any, inputs: Tensor, targets: Tensor, outputs: list[list[nn.Module]], before: list[Weights]
+    model: Transformer, inputs: Tensor, targets: Tensor, outputs: list[list[nn.Module]], before: list[Weights]
 ) -> list[Probe]:
     """A row for each block with an FFN. What enters a block's `outputs`, the last projection, is its hidden layer."""
     loss, seen = _watch(model, inputs, targets, outputs)
@@ -50,15 +51,12 @@ def probe(
     for layer, (block, found, old) in enumerate(zip(model.blocks, seen, before)):
         if found.output is None or found.stream is None:
             continue
-        ffn, now = block.ffn, list(block.ffn.parameters())
+        ffn: Any = block.ffn  # it may have an `activation` and a `route`
+        now = list(ffn.parameters())
         row = Probe(layer=layer, dead_units=None, sparsity=None, gate_saturation=None, max_activation=None)
         # An expert that no token chose shows in the load, not here.
-        if hidden := [h.float().flatten(0, -2).abs() for h in found.hidden.values() if h.numel()]:
-            line = QUIET * _rms(torch.cat([h.flatten() for h in hidden]))
-            peaks = torch.cat([h.amax(0) for h in hidden])
-            row["dead_units"] = float((peaks <= line).float().mean())
-            row["sparsity"] = sum(int((h <= line).sum()) for h in hidden) / sum(h.numel() for h in hidden)
-            row["max_activation"] = float(peaks.max())
+        if hidden := [units for units in found.hidden.values() if units.numel()]:
+            row |= _hidden_units(hidden)
         if found.gate is not None:
             row["gate_saturation"] = _saturation(ffn.activation, found.gate)
         row["output_ratio"] = float(_rms(found.output) / _rms(found.stream))
@@ -71,6 +69,18 @@ def probe(
     return rows
 
 
+def _hidden_units(hidden: list[Tensor]) -> Probe:
+    """From the hidden layer of an FFN, or of each of its experts."""
+    sizes = [units.float().flatten(0, -2).abs() for units in hidden]  # each (tokens, units)
+    off_below = QUIET * _rms(torch.cat([size.flatten() for size in sizes]))
+    peaks = torch.cat([size.amax(0) for size in sizes])
+    return Probe(
+        dead_units=float((peaks <= off_below).float().mean()),
+        sparsity=sum(int((size <= off_below).sum()) for size in sizes) / sum(size.numel() for size in sizes),
+        max_activation=float(peaks.max()),
+    )
+
+
 def _saturation(activation: Callable[[Tensor], Tensor], gate: Tensor) -> float:
     gate = gate.float().requires_grad_()
     active = activation(gate.clone())  # it may work in place
@@ -78,7 +88,9 @@ def _saturation(activation: Callable[[Tensor], Tensor], gate: Tensor) -> float:
     return float((slope.abs() < FLAT).float().mean())
 
 
-def _watch(model: Any, inputs: Tensor, targets: Tensor, outputs: list[list[nn.Module]]) -> tuple[Tensor, list[_Seen]]:
+def _watch(
+    model: Transformer, inputs: Tensor, targets: Tensor, outputs: list[list[nn.Module]]
+) -> tuple[Tensor, list[_Seen]]:
     seen: list[_Seen] = []  # hooks write to the last entry, so a shared FFN is seen once for each layer
 
     def keep(field: str, _: nn.Module, given: tuple[Tensor, ...], made: Tensor | None = None) -> None:
@@ -91,14 +103,16 @@ def _watch(model: Any, inputs: Tensor, targets: Tensor, outputs: list[list[nn.Mo
     with ExitStack() as hooks:
         for block, projections in zip(model.blocks, outputs):
             hooks.enter_context(block.register_forward_pre_hook(lambda *_: seen.append(_Seen())))
-            if block.ffn_norm is None:
+            branch = block.branches[-1]
+            if branch.layer != "ffn":
                 continue
-            reads_stream = block.ffn if block.post_norm else block.ffn_norm
+            reads_stream = block.get_submodule(branch.before[0])
             hooks.enter_context(reads_stream.register_forward_pre_hook(partial(keep, "stream")))
             hooks.enter_context(block.ffn.register_forward_pre_hook(partial(keep, "input")))
             hooks.enter_context(block.ffn.register_forward_hook(partial(keep, "output")))
             for projection in projections:
                 hooks.enter_context(projection.register_forward_pre_hook(keep_hidden))
-            if isinstance(getattr(block.ffn, "gate", None), nn.Module) and hasattr(block.ffn, "activation"):
-                hooks.enter_context(block.ffn.gate.register_forward_hook(partial(keep, "gate")))
+            gate = getattr(block.ffn, "gate", None)
+            if isinstance(gate, nn.Module) and hasattr(block.ffn, "activation"):
+                hooks.enter_context(gate.register_forward_hook(partial(keep, "gate")))
         return model(inputs, targets)[0].sum() / (targets >= 0).sum(), seen

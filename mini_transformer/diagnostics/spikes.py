@@ -16,7 +16,7 @@ JUMP_SHARE, SPIKE_SHARE, FAR_SHARE, TALL_SHARE = 0.02, 0.05, 0.25, 1.5  # of the
 LASTING_ROWS, LASTING_STEPS, CALM_ROWS, SETTLED_ROWS = 6, 20, 5, 300
 
 
-def share(fraction: float, loss: float) -> float:
+def share_of_loss(fraction: float, loss: float) -> float:
     return fraction * max(abs(loss), 1.0)
 
 
@@ -45,10 +45,10 @@ class Baseline:
 
     def jumps(self, value: float) -> bool:
         if self.count < FIRST_ROWS:
-            return self.count > 0 and value > self.level + share(TALL_SHARE, self.level)
+            return self.count > 0 and value > self.level + share_of_loss(TALL_SHARE, self.level)
         # An estimate of the noise from few rows may be well short.
         sds = JUMP_SD * (1 + 8 / self.count)
-        return value > self.level + max(sds * self.noise, share(JUMP_SHARE, self.level))
+        return value > self.level + max(sds * self.noise, share_of_loss(JUMP_SHARE, self.level))
 
 
 @dataclass
@@ -69,6 +69,15 @@ class Episode:
     measured_height: float = 0.0
 
 
+def _has_a_spikes_shape(event: Event, episode: Episode) -> bool:
+    """For a curve whose batches cannot be measured again: it climbed, is tall, or stayed high."""
+    baseline, raised, span = event["baseline"], episode.raised, episode.last_raised - event["step"]
+    lasting = raised >= LASTING_ROWS or (raised >= 3 and span >= LASTING_STEPS)
+    high = episode.raised_sum > raised * share_of_loss(SPIKE_SHARE, baseline)
+    tall = episode.far >= 3 or event["height"] > max(share_of_loss(TALL_SHARE, baseline), TALL_SD * event["noise"])
+    return episode.climbed or tall or (lasting and high)
+
+
 @dataclass
 class SpikeDetector:
     events: list[Event] = field(default_factory=list)
@@ -81,7 +90,7 @@ class SpikeDetector:
     episode: Episode | None = None  # the working state of the last event, while it lasts
 
     def update(self, step: int, loss: float, worst: float | None, remeasure: Remeasure | None) -> list[Event]:
-        """Returns the event that this row settles, if any. The event goes on changing while its episode lasts."""
+        """Returns the event that this row confirms, if any. The event goes on changing while its episode lasts."""
         if self.first is None:
             self.first = loss
         if self.episode is None:
@@ -112,7 +121,7 @@ class SpikeDetector:
         low = min(max(self.loss.slow_level, level), level + noise)
         self.best = low if self.best is None else min(self.best, low)
         self.lowest = low if self.lowest is None else min(self.lowest, low)
-        if level - self.best <= max(CLIMB_SD * noise, share(SPIKE_SHARE, self.best)):
+        if level - self.best <= max(CLIMB_SD * noise, share_of_loss(SPIKE_SHARE, self.best)):
             return []
         start, line = len(self.calm) - 1, self.best + CALM_SD * noise
         while start > 0 and median(row[1] for row in self.calm[max(start - CALM_ROWS, 0) : start]) > line:
@@ -138,24 +147,25 @@ class SpikeDetector:
         rise = loss - event["baseline"]
         if loss > event["peak"]:
             event |= {"peak_step": step, "peak": loss, "height": rise}
-        if rise > max(RAISED_SD * event["noise"], share(JUMP_SHARE, event["baseline"])):
+        if rise > max(RAISED_SD * event["noise"], share_of_loss(JUMP_SHARE, event["baseline"])):
             episode.raised += 1
             episode.raised_sum += rise
             episode.last_raised = step
-        episode.far += rise > max(JUMP_SD * event["noise"], share(FAR_SHARE, event["baseline"]))
+        episode.far += rise > max(JUMP_SD * event["noise"], share_of_loss(FAR_SHARE, event["baseline"]))
         level = median(row[1] for row in rows[-LEVEL_ROWS:])
-        if abs(level - episode.low) > max(2 * event["noise"], share(JUMP_SHARE, level)):
+        if abs(level - episode.low) > max(2 * event["noise"], share_of_loss(JUMP_SHARE, level)):
             episode.low, episode.low_at = level, episode.count
         episode.far_from = (episode.far_from or step) if self.is_far(level) else None
 
     def is_far(self, level: float) -> bool:
         best = self.lowest if self.lowest is not None else self.first
-        return best is not None and level - best > max(share(FAR_SHARE, best), RAISED_SD * self.loss.noise)
+        return best is not None and level - best > max(share_of_loss(FAR_SHARE, best), RAISED_SD * self.loss.noise)
 
     def _judge(self, remeasure: Remeasure | None) -> list[Event]:
+        """Names the open episode a spike or an outlier, and ends it if it is over."""
         event, episode = self.events[-1], self.episode
         assert episode is not None
-        was_spike, baseline, noise = event["kind"] == "spike", event["baseline"], event["noise"]
+        was_spike = event["kind"] == "spike"
         if remeasure and self.calm:
             # Measure at the start, and again whenever the episode has doubled in height or in raised rows.
             grown = episode.raised > 2 * episode.measured_at or event["height"] > 2 * episode.measured_height
@@ -164,18 +174,20 @@ class SpikeDetector:
                 event |= self._cause(event, remeasure)
             spike = event["cause"] == "model"
         else:
-            raised, span = episode.raised, episode.last_raised - event["step"]
-            lasting = raised >= LASTING_ROWS or (raised >= 3 and span >= LASTING_STEPS)
-            high = episode.raised_sum > raised * share(SPIKE_SHARE, baseline)
-            tall = episode.far >= 3 or event["height"] > max(share(TALL_SHARE, baseline), TALL_SD * noise)
-            spike = was_spike or episode.climbed or tall or (lasting and high)
+            spike = was_spike or _has_a_spikes_shape(event, episode)
         event["kind"] = "spike" if spike else "outlier"
 
-        later: list[Event] = []  # settled by rows that turn out to belong to the next episode
+        later = self._end_if_over(event, episode, remeasure)
+        confirmed = (spike and not was_spike) or (not spike and self.episode is not episode)
+        return [event, *later] if confirmed else later
+
+    def _end_if_over(self, event: Event, episode: Episode, remeasure: Remeasure | None) -> list[Event]:
+        """Returns the events confirmed by rows that turn out to belong to the next episode."""
+        baseline = event["baseline"]
         # A long episode needs a longer calm to end, so that noise on its way down does not cut it in two.
         needed = min(max(CALM_ROWS, episode.count // 4), LEVEL_ROWS)
         recent = [row for row in episode.rows[-needed:] if row[0] > event["peak_step"]]
-        line = baseline + max(CALM_SD * noise, share(JUMP_SHARE / 2, baseline))
+        line = baseline + max(CALM_SD * event["noise"], share_of_loss(JUMP_SHARE / 2, baseline))
         if len(recent) == needed and median(row[1] for row in recent) <= line:
             back = next(i for i, row in enumerate(recent) if row[1] <= line)
             end = max((row[0] for row in episode.rows if row[0] < recent[back][0]), default=event["step"])
@@ -184,19 +196,17 @@ class SpikeDetector:
             self._close(recent[back:again])
             if recent[again:]:
                 self._open(recent[again : again + 1], baseline)
-                later = [new for step, loss in recent[again + 1 :] for new in self.update(step, loss, None, remeasure)]
-        elif spike and self._relapses():
-            rows = episode.rows[-3:]
+                return [new for step, loss in recent[again + 1 :] for new in self.update(step, loss, None, remeasure)]
+        elif event["kind"] == "spike" and self._relapses():
             event["end_step"] = episode.rows[-4][0]
-            self._open(rows, baseline)
+            self._open(episode.rows[-3:], baseline)
         elif episode.count - episode.low_at >= SETTLED_ROWS and episode.far_from is None:
             self._close(episode.rows)  # the loss has settled a little higher, and that is its level from now on
-        settled = (spike and not was_spike) or (not spike and self.episode is not episode)
-        return [event, *later] if settled else later
+        return []
 
     def _leaps(self, rows: list[list[Any]], level: float, noise: float = 0.0) -> bool:
         """Three rows on end that are far above `level`, which hard batches are not."""
-        line = level + max(JUMP_SD * max(noise, self.loss.noise), share(FAR_SHARE, level))
+        line = level + max(JUMP_SD * max(noise, self.loss.noise), share_of_loss(FAR_SHARE, level))
         return len(rows) == 3 and all(loss > line for _, loss in rows)
 
     def _relapses(self) -> bool:
@@ -218,16 +228,16 @@ class SpikeDetector:
             self.loss.add(loss)
 
     def _cause(self, event: Event, remeasure: Remeasure) -> Event:
-        """The data is to blame if a batch of known loss costs what it did, while the suspect one is still hard."""
+        """The cause is the data if a batch of known loss costs what it did, while the suspect one is still hard."""
         known_step, known_loss = self.calm[max(len(self.calm) - 10, 0)]
         change = remeasure(known_step)[0] - known_loss
-        figures: Event = {"known_step": known_step, "known_loss_change": change}
-        if not change <= max(event["height"] / 4, share(JUMP_SHARE, known_loss)):
-            return figures | {"cause": "model", "excerpt": None}
+        details: Event = {"known_step": known_step, "known_loss_change": change}
+        if not change <= max(event["height"] / 4, share_of_loss(JUMP_SHARE, known_loss)):
+            return details | {"cause": "model", "excerpt": None}
         loss, excerpt = remeasure(event["peak_step"])
         if loss - event["baseline"] < event["height"] / 4 and event["height"] > 2 * JUMP_SD * event["noise"]:
-            return figures | {"cause": "model", "excerpt": None}  # it was worse then, and has recovered since
-        return figures | {"cause": "data", "excerpt": excerpt}
+            return details | {"cause": "model", "excerpt": None}  # it was worse then, and has recovered since
+        return details | {"cause": "data", "excerpt": excerpt}
 
     def _odd_sequence(self, step: int, loss: float, worst: Any, remeasure: Remeasure | None) -> list[Event]:
         """One sequence is far harder than usual, in a batch whose mean is not: only the data can do that."""

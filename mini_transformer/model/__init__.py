@@ -1,5 +1,6 @@
-"""The GPT, its FFN variants, and the counting that makes them comparable."""
+"""A minimal GPT with a swappable FFN. Start with gpt.py. It needs nothing but torch."""
 
-from mini_transformer.model import ffn, moe
+from pathlib import Path
 
-__all__ = ["ffn", "moe"]  # importing these registers the built-in variants
+# Modules that were released under this package's name, and have moved, can still be imported from it.
+__path__.append(str(Path(__file__).parents[1] / "compat" / "model_paths"))

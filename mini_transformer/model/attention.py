@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_transformer.config.schema import Config
 from mini_transformer.model.norm import RMSNorm
+from mini_transformer.model.shape import ModelShape
 
 ROTARY_BASE = 10_000.0
 
@@ -30,26 +30,39 @@ def attend_by_products(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tenso
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, shape: ModelShape) -> None:
         super().__init__()
-        d_model, self.n_heads, self.dropout = config.model.d_model, config.model.n_heads, config.model.dropout
-        self.query, self.key, self.value, self.out = (nn.Linear(d_model, d_model, config.arch.bias) for _ in range(4))
-        norm = RMSNorm if config.arch.qk_norm else nn.Identity
-        self.query_norm, self.key_norm = norm(d_model // self.n_heads), norm(d_model // self.n_heads)
+        self.n_heads, self.dropout = shape.n_heads, shape.dropout
+        # Three matrices and not one, because Muon would update a single matrix differently.
+        self.query = nn.Linear(shape.d_model, shape.d_model, shape.bias)
+        self.key = nn.Linear(shape.d_model, shape.d_model, shape.bias)
+        self.value = nn.Linear(shape.d_model, shape.d_model, shape.bias)
+        self.out = nn.Linear(shape.d_model, shape.d_model, shape.bias)
+        norm = RMSNorm if shape.qk_norm else nn.Identity
+        self.query_norm, self.key_norm = norm(shape.head_dim), norm(shape.head_dim)
 
     def forward(self, x: Tensor, rotary: Tensor | None) -> Tensor:
-        # One product for speed, from three matrices, which Muon would not update alike if they were one.
-        parts = self.query, self.key, self.value
-        bias = None if self.query.bias is None else torch.cat([part.bias for part in parts])
-        fused = F.linear(x, torch.cat([part.weight for part in parts]), bias)
-        q, k, v = fused.unflatten(-1, (3, self.n_heads, -1)).unbind(2)
-        q, k = self.query_norm(q), self.key_norm(k)  # (B, T, heads, head_dim)
+        q, k, v = self._project(x)  # each (B, T, heads, head_dim)
+        q, k = self.query_norm(q), self.key_norm(k)
         if rotary is not None:
             q, k = rotate(q, rotary), rotate(k, rotary)
-        q, k, v = (part.type_as(v).transpose(1, 2) for part in (q, k, v))
+        q, k, v = (part.type_as(v).transpose(1, 2) for part in (q, k, v))  # each (B, heads, T, head_dim)
         dropout = self.dropout if self.training else 0.0
         if x.device.type == "cpu" and v.dtype.itemsize == 2:
             mixed = attend_by_products(q, k, v, dropout)
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
         return self.out(mixed.transpose(1, 2).flatten(2))
+
+    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Training takes one product for all three layers, unless one of them has been replaced or has a hook."""
+        layers = self.query, self.key, self.value
+        if not (self.training and all(map(_is_plain_linear, layers))):
+            return tuple(layer(x).unflatten(-1, (self.n_heads, -1)) for layer in layers)
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = None if self.query.bias is None else torch.cat([layer.bias for layer in layers])
+        return F.linear(x, weight, bias).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and not (layer._forward_hooks or layer._forward_pre_hooks)

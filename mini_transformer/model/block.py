@@ -1,78 +1,113 @@
-"""A residual block: attention, then the FFN, with norms before them, after them or on both sides."""
+"""A residual block, as a list of branches. Each adds one layer's output to the residual stream."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
-from mini_transformer.config.schema import Config
-from mini_transformer.errors import InputError
 from mini_transformer.model.attention import Attention
+from mini_transformer.model.caller import FFNCaller
 from mini_transformer.model.ffn import NoFFN
-from mini_transformer.model.norm import EPS, RMSNorm
-from mini_transformer.model.registry import Caller
-from mini_transformer.model.spec import BlockSpec
+from mini_transformer.model.mixing import LocalMixing
+from mini_transformer.model.norm import make_norm
+from mini_transformer.model.shape import ModelShape
+
+# Calls a branch's layer with (layer, x, rotary, tokens). It returns the output, and a term for the training loss.
+Call = Callable[[nn.Module, Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor | float]]
 
 
-def make_norm(config: Config) -> nn.Module:
-    width = config.model.d_model
-    return RMSNorm(width) if config.arch.norm == "rmsnorm" else nn.LayerNorm(width, EPS, bias=config.arch.bias)
+@dataclass(frozen=True)
+class Branch:
+    """x = on_sum(x + scale * after(layer(before(x))))
+
+    It names its modules and the block holds them, so a parameter has the same name in every kind of block.
+    """
+
+    before: tuple[str, ...]
+    layer: str
+    after: tuple[str, ...]
+    on_sum: tuple[str, ...]
+    call: Call
+    scale: float = 1.0
+    parallel: bool = False  # it reads the block's input, and not what the branch before it left
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, ffn: nn.Module) -> None:
+    attention: Attention
+    ffn: nn.Module
+
+    def __init__(self, shape: ModelShape, *ffns: nn.Module) -> None:
         super().__init__()
-        self.parallel, self.post_norm = config.arch.parallel, config.arch.norm_position == "post"
-        sandwich, has_ffn = config.arch.norm_position == "sandwich", not isinstance(ffn, NoFFN)
-        self.attention_norm = make_norm(config)
-        self.attention = Attention(config)
-        self.attention_out_norm = make_norm(config) if sandwich else nn.Identity()
-        self.attention_dropout = nn.Dropout(config.model.dropout)
-        self.ffn_norm = make_norm(config) if has_ffn else None
-        self.ffn: Any = ffn
-        self.ffn_out_norm = make_norm(config) if sandwich and has_ffn else nn.Identity()
-        self.ffn_dropout = nn.Dropout(config.ffn_dropout)
-        self.run_ffn = Caller(ffn)
+        self.shape = shape
+        self.branches: list[Branch] = []
+        if shape.macaron:
+            self.first = nn.Module()  # holds the FFN that comes before attention
+            self._add_ffn("first.ffn", ffns[0])
+        self.branches.append(self._branch("attention", Attention(shape), _call_attention, shape.dropout))
+        self._add_ffn("ffn", ffns[-1])
 
     def forward(self, x: Tensor, rotary: Tensor | None, tokens: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
-        """The residual stream (B, T, d_model), and what the FFN adds to the training loss."""
-        if self.post_norm:
-            attended = self.attention_norm(x + self.attention_dropout(self.attention(x, rotary)))
+        """The residual stream (B, T, D), and what the FFN adds to the training loss."""
+        block_input = x
+        penalties: Tensor | float = 0.0
+        for branch in self.branches:
+            given = self._through(branch.before, block_input if branch.parallel else x)
+            output, penalty = branch.call(self.get_submodule(branch.layer), given, rotary, tokens)
+            x = self._through(branch.on_sum, torch.add(x, self._through(branch.after, output), alpha=branch.scale))
+            penalties = penalties + branch.scale * penalty
+        return x, penalties
+
+    def _through(self, names: tuple[str, ...], x: Tensor) -> Tensor:
+        for name in names:
+            x = self.get_submodule(name)(x)
+        return x
+
+    def _add_ffn(self, name: str, ffn: nn.Module) -> None:
+        if isinstance(ffn, NoFFN):
+            self._hold(name, ffn)
+            return
+        branch = self._branch(name, ffn, partial(_call_ffn, FFNCaller(ffn)), self.shape.ffn_dropout)
+        if self.shape.local_mixing:
+            branch = replace(branch, before=(*branch.before, self._hold(f"{name}_mixing", LocalMixing())))
+        self.branches.append(replace(branch, scale=0.5 if self.shape.macaron else 1.0, parallel=self.shape.parallel))
+
+    def _branch(self, name: str, layer: nn.Module, call: Call, dropout: float) -> Branch:
+        """Gives the layer its norms and its dropout."""
+        before, after, on_sum = [], [], []
+        norm = self._hold(f"{name}_norm", make_norm(self.shape))
+        if self.shape.norm_position == "post":
+            before.append(self._hold(f"{name}_copy", Copy()))
+            on_sum.append(norm)
         else:
-            mixed = self.attention(self.attention_norm(x), rotary)
-            attended = x + self.attention_dropout(self.attention_out_norm(mixed))
-        if self.ffn_norm is None:
-            return attended, 0.0
+            before.append(norm)
+        self._hold(name, layer)
+        if self.shape.norm_position == "sandwich":
+            after.append(self._hold(f"{name}_out_norm", make_norm(self.shape)))
+        if dropout:
+            after.append(self._hold(f"{name}_dropout", nn.Dropout(dropout)))
+        return Branch(tuple(before), name, tuple(after), tuple(on_sum), call)
 
-        # In post-norm, a copy: a variant may work in place on its input.
-        given = attended.clone() if self.post_norm else self.ffn_norm(x if self.parallel else attended)
-        penalty = self.run_ffn.penalty(self.ffn, given, tokens)
-        out = attended + self.ffn_dropout(self.ffn_out_norm(self.run_ffn(self.ffn, given, tokens)))
-        return self.ffn_norm(out) if self.post_norm else out, penalty
-
-
-def output_layers(ffn: nn.Module, spec: BlockSpec) -> list[nn.Module]:
-    """The layers whose input is the hidden units. None can be told if the last matrix is not a layer of its own."""
-    uses = spec.traced.uses
-    owners = [name.rpartition(".")[0] for name, use in uses.items() if use.kind == "matrix"]
-    writers = [name.rpartition(".")[0] for name, use in uses.items() if use.output]
-    return (
-        [ffn.get_submodule(name) for name in writers]
-        if all(name and owners.count(name) == 1 for name in writers)
-        else []
-    )
+    def _hold(self, name: str, module: nn.Module) -> str:
+        owner, _, attribute = name.rpartition(".")
+        self.get_submodule(owner).add_module(attribute, module)
+        return name
 
 
-def add_hidden_dropout(ffn: nn.Module, spec: BlockSpec, rate: float) -> None:
-    if not (layers := output_layers(ffn, spec)) and not isinstance(ffn, NoFFN):
-        raise InputError(
-            f"ffn.hidden_dropout cannot find the hidden units of ffn={spec.ffn}. Make its last projection a layer, "
-            "such as nn.Linear, or give it a dropout of its own and set that through ffn.options."
-        )
-    for layer in layers:
-        layer.register_forward_pre_hook(partial(_drop_input, rate))
+class Copy(nn.Module):
+    """Stands in for a norm before a layer, which may work in place on its input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.clone()
 
 
-def _drop_input(rate: float, layer: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return F.dropout(given[0], rate, layer.training), *given[1:]
+def _call_attention(layer: nn.Module, x: Tensor, rotary: Tensor | None, _: Tensor | None) -> tuple[Tensor, float]:
+    return layer(x, rotary), 0.0
+
+
+def _call_ffn(
+    caller: FFNCaller, ffn: nn.Module, x: Tensor, _: Tensor | None, tokens: Tensor | None
+) -> tuple[Tensor, Tensor | float]:
+    penalty = caller.penalty(ffn, x, tokens)
+    return caller(ffn, x, tokens), penalty

@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_transformer.model.registry import register_ffn
-
 
 class PlainFFN(nn.Module):
     """down(activation(up(x)))"""
@@ -40,19 +38,16 @@ class GatedFFN(nn.Module):
         return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
-@register_ffn("relu")
 class ReLU(PlainFFN):
     def activation(self, x: Tensor) -> Tensor:
         return F.relu(x)
 
 
-@register_ffn("gelu")
 class GELU(PlainFFN):
     def activation(self, x: Tensor) -> Tensor:
         return F.gelu(x)
 
 
-@register_ffn("gelu_tanh")
 class TanhGELU(PlainFFN):
     """The approximation that GPT-2 was trained with."""
 
@@ -60,20 +55,17 @@ class TanhGELU(PlainFFN):
         return F.gelu(x, approximate="tanh")
 
 
-@register_ffn("silu")
 class SiLU(PlainFFN):
     def activation(self, x: Tensor) -> Tensor:
         return F.silu(x)
 
 
-@register_ffn("relu2")
 class SquaredReLU(PlainFFN):
     def activation(self, x: Tensor) -> Tensor:
         x = F.relu(x)
         return x * x
 
 
-@register_ffn("xielu")
 class XIELU(PlainFFN):
     """arXiv 2411.13010. Both learned slopes start at 0.8."""
 
@@ -88,7 +80,6 @@ class XIELU(PlainFFN):
         return torch.where(x > 0, positive, negative) + 0.5 * x
 
 
-@register_ffn("polynorm")
 class PolyNorm(PlainFFN):
     """A learned mix of x^3, x^2 and x, each normalised over the hidden units."""
 
@@ -103,37 +94,31 @@ class PolyNorm(PlainFFN):
         return self.mix[0] * cubic + self.mix[1] * square + self.mix[2] * linear + self.shift
 
 
-@register_ffn("glu")
 class GLU(GatedFFN):
     def activation(self, x: Tensor) -> Tensor:
         return torch.sigmoid(x)
 
 
-@register_ffn("bilinear")
 class Bilinear(GatedFFN):
     def activation(self, x: Tensor) -> Tensor:
         return x
 
 
-@register_ffn("reglu")
 class ReGLU(GatedFFN):
     def activation(self, x: Tensor) -> Tensor:
         return F.relu(x)
 
 
-@register_ffn("geglu")
 class GEGLU(GatedFFN):
     def activation(self, x: Tensor) -> Tensor:
         return F.gelu(x)
 
 
-@register_ffn("swiglu")
 class SwiGLU(GatedFFN):
     def activation(self, x: Tensor) -> Tensor:
         return F.silu(x)
 
 
-@register_ffn("swiglu_clamped")
 class ClampedSwiGLU(GatedFFN):
     """As in gpt-oss."""
 
@@ -145,7 +130,6 @@ class ClampedSwiGLU(GatedFFN):
         return self.down(self.activation(self.gate(x)) * (self.up(x).clamp(-7, 7) + 1))
 
 
-@register_ffn("linear")
 class Linear(PlainFFN):
     """The control for the nonlinearity."""
 
@@ -153,7 +137,6 @@ class Linear(PlainFFN):
         return x
 
 
-@register_ffn("none")
 class NoFFN(nn.Module):
     """The control for the FFN itself: the blocks have attention only."""
 
@@ -162,3 +145,23 @@ class NoFFN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.zeros_like(x)
+
+
+# By the name that `ffn=` takes.
+DENSE_FFNS: dict[str, type[nn.Module]] = {
+    "relu": ReLU,
+    "gelu": GELU,
+    "gelu_tanh": TanhGELU,
+    "silu": SiLU,
+    "relu2": SquaredReLU,
+    "xielu": XIELU,
+    "polynorm": PolyNorm,
+    "glu": GLU,
+    "bilinear": Bilinear,
+    "reglu": ReGLU,
+    "geglu": GEGLU,
+    "swiglu": SwiGLU,
+    "swiglu_clamped": ClampedSwiGLU,
+    "linear": Linear,
+    "none": NoFFN,
+}

@@ -1,30 +1,32 @@
 """A top-k mixture of experts of any other variant."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from mini_transformer.errors import InputError
-from mini_transformer.model.init import has_own_init
-from mini_transformer.model.registry import Caller, Site, register_ffn
+from mini_transformer.model.caller import FFNCaller, has_own_init
 
+MAX_EXPERTS = 1024
 ROUND_TO = 32
 
 
-@register_ffn("moe")
-class MixtureOfExperts(nn.Module):
-    """No token is dropped, so the layer stays position-wise. `hidden` is the width of one expert.
+class ExpertSource(Protocol):
+    config: Any  # has the defaults of `expert`, `experts`, `top_k` and `balance`
 
-    An option that is not given takes the value of the key of its name, such as ffn.top_k.
-    """
+    def build(self, name: str, hidden: int) -> nn.Module: ...
+
+
+class MixtureOfExperts(nn.Module):
+    """No token is dropped, so the layer stays position-wise. `hidden` is the width of one expert."""
 
     def __init__(
         self,
         d_model: int,
         hidden: int,
         bias: bool,
-        site: Site,
+        site: ExpertSource,
         expert: str | None = None,
         experts: int | None = None,
         top_k: int | None = None,
@@ -32,60 +34,68 @@ class MixtureOfExperts(nn.Module):
         normalise: bool | None = None,
     ) -> None:
         super().__init__()
-        config = site.config
-        expert, experts = expert or config.expert, config.experts if experts is None else experts
-        self.top_k = config.top_k if top_k is None else top_k
-        self.balance = config.balance if balance is None else balance
+        expert = expert or site.config.expert
+        experts = site.config.experts if experts is None else experts
+        self.top_k = site.config.top_k if top_k is None else top_k
+        self.balance = site.config.balance if balance is None else balance
         # One probability, normalised, is always 1, and the loss would teach the router nothing.
         self.normalise = self.top_k > 1 if normalise is None else normalise
         if expert in ("moe", "none"):
             raise InputError(f"ffn.expert={expert} cannot be an expert. Choose another variant, such as swiglu.")
-        if not 1 <= self.top_k <= experts <= 1024:
-            raise InputError(f"ffn.top_k={self.top_k} must be from 1 to ffn.experts={experts}, and that at most 1,024.")
+        if not 1 <= self.top_k <= experts <= MAX_EXPERTS:
+            raise InputError(
+                f"ffn.top_k={self.top_k} must be from 1 to ffn.experts={experts}, and that at most {MAX_EXPERTS:,}."
+            )
         self.router = nn.Linear(d_model, experts, bias=False)
-        self.experts: Any = nn.ModuleList(site.build(expert, hidden) for _ in range(experts))
-        self.run_expert = Caller(self.experts[0])
+        self.experts = nn.ModuleList(site.build(expert, hidden) for _ in range(experts))
+        self.run_expert = FFNCaller(self.experts[0])
         if has_own_init(self.experts[0]):
             self.reset_parameters = self._reset_experts
 
-    def _reset_experts(self) -> None:
-        for expert in self.experts:
-            expert.reset_parameters()
+    def forward(self, x: Tensor, tokens: Tensor | None = None) -> Tensor:
+        rows = x.flatten(0, -2)  # (N, D), a row for each token
+        weight, choice = self.router(rows).type_as(x).softmax(-1).topk(self.top_k)  # each (N, k)
+        if self.normalise:
+            weight = weight / weight.sum(-1, keepdim=True)
+
+        # Sort the (token, choice) pairs by expert, so that each expert runs once, on its own rows.
+        order = choice.flatten().argsort(stable=True)
+        source_row, sizes = order // self.top_k, self._batch_sizes(choice.flatten())
+        batches = rows.index_select(0, source_row).split(sizes)
+        ids = [None] * len(sizes) if tokens is None else tokens.flatten()[source_row].split(sizes)
+        outputs = torch.cat([self._run(*work) for work in zip(self.experts, batches, ids)])
+
+        weighted = outputs * weight.flatten().index_select(0, order)[:, None]
+        return torch.zeros_like(rows).index_add(0, source_row, weighted).view_as(x)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each expert's probability, and whether it is among the top k: both (..., experts)."""
         probability = self.router(x).type_as(x).softmax(-1)
         return probability, torch.zeros_like(probability).scatter_(-1, probability.topk(self.top_k).indices, 1.0)
 
-    def forward(self, x: Tensor, tokens: Tensor | None = None) -> Tensor:
-        rows = x.flatten(0, -2)
-        weight, choice = self.router(rows).type_as(x).softmax(-1).topk(self.top_k)
-        if self.normalise:
-            weight = weight / weight.sum(-1, keepdim=True)
-        order = choice.flatten().argsort(stable=True)  # the (token, choice) pairs, expert by expert
-        source, sizes = order // self.top_k, self._batch_sizes(choice.flatten())
-        ids = [None] * len(sizes) if tokens is None else tokens.flatten()[source].split(sizes)
-        batches = rows.index_select(0, source).split(sizes)
-        outputs = torch.cat([self._run(*work) for work in zip(self.experts, batches, ids)])
-        weighted = outputs * weight.flatten().index_select(0, order)[:, None]
-        return torch.zeros_like(rows).index_add(0, source, weighted).view_as(x)
-
-    def _run(self, expert: nn.Module, rows: Tensor, tokens: Tensor | None) -> Tensor:
-        """In 16 bits a CPU builds a kernel for each new shape, so there some rows are run twice to round the count."""
-        count, more = len(rows), -len(rows) % ROUND_TO
-        if rows.is_cpu and torch.is_autocast_enabled("cpu") and more and count > ROUND_TO:
-            rows = torch.cat([rows, rows[:more]])
-            tokens = None if tokens is None else torch.cat([tokens, tokens[:more]])
-        return self.run_expert(expert, rows, tokens)[:count]
-
-    def _batch_sizes(self, choices: Tensor) -> list[int]:
-        if choices.is_meta:  # being counted, and any routing costs the same
-            return [len(part) for part in choices.tensor_split(len(self.experts))]
-        return choices.bincount(minlength=len(self.experts)).tolist()
-
     def penalty(self, x: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """The balance loss, taken within each sequence so that the micro-batch size cannot change it, and the mean
-        of the experts' own penalties."""
+        """The balance loss, plus the mean of the experts' own penalties.
+
+        The balance is taken within each sequence, so that the micro-batch size cannot change it.
+        """
         probability, chosen = self.route(x)
         balance = self.balance * len(self.experts) * (chosen.mean(-2) * probability.mean(-2)).sum(-1).mean()
         return balance + sum(self.run_expert.penalty(expert, x, tokens) for expert in self.experts) / len(self.experts)
+
+    def _run(self, expert: nn.Module, rows: Tensor, tokens: Tensor | None) -> Tensor:
+        """In 16 bits a CPU builds a kernel for each new shape, so there some rows are run twice to round the count."""
+        count, padding = len(rows), -len(rows) % ROUND_TO
+        if rows.is_cpu and torch.is_autocast_enabled("cpu") and padding and count > ROUND_TO:
+            rows = torch.cat([rows, rows[:padding]])
+            if tokens is not None:
+                tokens = torch.cat([tokens, tokens[:padding]])
+        return self.run_expert(expert, rows, tokens)[:count]
+
+    def _batch_sizes(self, choices: Tensor) -> list[int]:
+        if choices.is_meta:  # its FLOPs are being counted, and any routing costs the same
+            return [len(part) for part in choices.tensor_split(len(self.experts))]
+        return choices.bincount(minlength=len(self.experts)).tolist()
+
+    def _reset_experts(self) -> None:
+        for expert in self.experts:
+            expert.reset_parameters()  # type: ignore[operator]

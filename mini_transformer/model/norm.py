@@ -1,4 +1,4 @@
-"""RMSNorm, with a shorter path for the CPU, where torch builds it from a dozen separate passes."""
+"""The norms. RMSNorm has a shorter path for the CPU, where torch builds it from a dozen separate passes."""
 
 from typing import Any
 
@@ -6,7 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mini_transformer.model.shape import ModelShape
+
 EPS = 1e-5
+
+
+def make_norm(shape: ModelShape) -> nn.Module:
+    if shape.norm == "rmsnorm":
+        return RMSNorm(shape.d_model)
+    return nn.LayerNorm(shape.d_model, EPS, bias=shape.bias)
 
 
 class _CpuRMSNorm(torch.autograd.Function):

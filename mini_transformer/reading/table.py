@@ -27,9 +27,10 @@ class Table:
             return max(splits, key=lambda split: (len(split[0]) > 1 and is_wanted(split[0]), len(split[0])))
 
         self.header, self.delimiter = header_of(first)
-        for number, line in itertools.islice(filled, 20) if not is_wanted(self.header) else ():
-            if is_wanted(header_of(line)[0]):
-                raise InputError(f"{path}: the header seems to be on line {number}. Remove the lines above it.")
+        if not is_wanted(self.header):
+            for number, line in itertools.islice(filled, 20):
+                if is_wanted(header_of(line)[0]):
+                    raise InputError(f"{path}: the header seems to be on line {number}. Remove the lines above it.")
         if len(self.header) == 1:
             self.delimiter = "\0"  # there is none, and `decode` lets no NUL through
 
@@ -37,7 +38,10 @@ class Table:
         return itertools.islice(decode(self.path, self.encoding, by_line=True), after, None)
 
     def _has_a_row_a_line(self) -> bool:
-        """Then a quote is only a character, and must not join lines. A few lines with commas could be so by chance."""
+        """Whether every line has the header's number of cells. If so, a quote is text and does not join lines.
+
+        A short CSV could have that shape by chance, so it needs over 20 rows.
+        """
         count = 0
         for line in filter(str.strip, self._lines(self.header_line)):
             if line.count(self.delimiter) != len(self.header) - 1:
@@ -46,7 +50,10 @@ class Table:
         return len(self.header) > 1 and (self.delimiter == "\t" or count > 20)
 
     def _holds_rows(self, cell: str) -> bool:
-        lines = cell.split("\n") if self.delimiter == "\t" and "\n" in cell else []
+        """Whether a stray quote in a TSV has made one cell of the rows below it."""
+        if self.delimiter != "\t" or "\n" not in cell:
+            return False
+        lines = cell.split("\n")
         return sum(line.strip().count("\t") == len(self.header) - 1 for line in lines) > max(0.8 * len(lines), 3)
 
     def rows(self, quotes_always_join: bool = False, short_rows: bool = False) -> Iterator[tuple[int, list[str]]]:

@@ -1,7 +1,8 @@
 """What the figures share. An arm has one colour and marker in all of them, and a cell one dash."""
 
+import math
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,7 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from mini_transformer.analysis.comparison import Comparison, Outcome
+from mini_transformer.analysis.comparison import Comparison
+from mini_transformer.analysis.outcomes import Outcome
 
 # Okabe and Ito's palette without its yellow, then five of Paul Tol's muted one. Markers and dashes back them up.
 COLOURS = (
@@ -28,7 +30,7 @@ WIDTH, POINTS = 5.6, 60
 LABEL_WIDTH = 20  # characters
 
 
-def look(arm: Outcome, **changes: Any) -> dict[str, Any]:
+def arm_style(arm: Outcome, **changes: Any) -> dict[str, Any]:
     colour, marker = COLOURS[arm.index % len(COLOURS)], MARKERS[arm.index % len(MARKERS)]
     dash = DASHES[(arm.index // 7 + arm.cell_index) % len(DASHES)]
     return {"color": colour, "marker": marker, "linestyle": dash, "markersize": 4, **changes}
@@ -37,6 +39,27 @@ def look(arm: Outcome, **changes: Any) -> dict[str, Any]:
 def canvas(height: float = 3.4, **labels: Any) -> tuple[Figure, Axes]:
     figure = Figure((WIDTH, height), layout="constrained")
     return figure, figure.add_subplot(**labels)
+
+
+class IntervalBar(NamedTuple):
+    at: float
+    low: float | None  # None: there is no interval to draw
+    high: float | None
+    colour: str
+
+
+def draw_intervals(axes: Axes, bars: list[IntervalBar], upright: bool) -> None:
+    """Call it last, since it fixes the limits. An infinite end runs to the edge."""
+    spans = [(at, low, high, colour) for at, low, high, colour in bars if low is not None and high is not None]
+    for at, low, high, _ in spans:
+        for end in filter(math.isfinite, (low, high)):
+            axes.update_datalim([(at, end) if upright else (end, at)])
+    axes.autoscale_view()
+    first, last = axes.get_ylim() if upright else axes.get_xlim()
+    for at, low, high, colour in spans:
+        across, along = [at, at], [max(low, first), min(high, last)]
+        x, y = (across, along) if upright else (along, across)
+        axes.plot(x, y, color=colour, linewidth=2, scalex=False, scaley=False)
 
 
 def _labels(arms: list[Outcome]) -> tuple[list[str], list[int]]:
@@ -50,7 +73,7 @@ def with_legend(figure: Figure, arms: list[Outcome]) -> Figure:
     columns = min(52 // (6 + min(max(map(len, names)), LABEL_WIDTH)), 4)
     tallest = max(part.sum() for part in np.array_split(lines, columns))
     figure.set_figheight(figure.get_figheight() + 0.22 * tallest)
-    handles = [Line2D([], [], **look(arm)) for arm in arms]
+    handles = [Line2D([], [], **arm_style(arm)) for arm in arms]
     figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
     return figure
 

@@ -5,18 +5,12 @@ import textwrap
 from dataclasses import replace
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, NullLocator
 
-from mini_transformer.analysis.comparison import Comparison, Outcome
-from mini_transformer.report.canvas import canvas, look, with_legend
-
-
-def _upright_interval(axes: Axes, x: float, low: float, high: float, colour: str) -> None:
-    """Call it once the limits are set. An open end runs to the edge."""
-    bottom, top = axes.get_ylim()
-    axes.plot([x, x], [max(low, bottom), min(high, top)], color=colour, linewidth=1.6, scaley=False)
+from mini_transformer.analysis.comparison import Comparison
+from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.report.canvas import IntervalBar, arm_style, canvas, draw_intervals, with_legend
 
 
 def _first_of_each(study: Comparison) -> list[Outcome]:
@@ -28,18 +22,14 @@ def gap_by_cell(study: Comparison) -> Figure | None:
     if len(cells := list(study.baselines)) < 2:
         return None
     figure, axes = canvas(ylabel=f"Difference in {study.loss_name}", xlim=(-0.5, len(cells) - 0.5))
-    axes.axhline(0, color=look(study.baseline)["color"], linewidth=1.2)
+    axes.axhline(0, color=arm_style(study.baseline)["color"], linewidth=1.2)
     axes.set_xticks(range(len(cells)), [textwrap.fill(cell, max(60 // len(cells), 8)) for cell in cells])
     compared, intervals = [arm for arm in study.arms if arm.difference.diff is not None], []
     for arm in compared:
         x, found = cells.index(arm.cell) + 0.6 * ((arm.index + 0.5) / len(study.by_label) - 0.5), arm.difference
-        axes.plot(x, found.diff or 0, **look(arm, linestyle="", markersize=6))
-        if found.low is not None and found.high is not None:
-            axes.update_datalim([(x, end) for end in (found.low, found.high) if math.isfinite(end)])
-            intervals.append((x, found.low, found.high, look(arm)["color"]))
-    axes.autoscale_view(scalex=False)
-    for interval in intervals:
-        _upright_interval(axes, *interval)
+        axes.plot(x, found.diff or 0, **arm_style(arm, linestyle="", markersize=6))
+        intervals.append(IntervalBar(x, found.low, found.high, arm_style(arm)["color"]))
+    draw_intervals(axes, intervals, upright=True)
     return with_legend(figure, _first_of_each(study))
 
 
@@ -52,7 +42,7 @@ def ladder_loss(study: Comparison) -> Figure | None:
     axes.xaxis.set_minor_formatter(NullFormatter())
     for arm in _first_of_each(study):
         rungs = study.ladder.rungs[arm.label]
-        axes.plot([rung.flops for rung in rungs], np.array([rung.loss_mean for rung in rungs], float), **look(arm))
+        axes.plot([rung.flops for rung in rungs], np.array([rung.loss_mean for rung in rungs], float), **arm_style(arm))
     return with_legend(figure, _first_of_each(study))
 
 
@@ -61,21 +51,18 @@ def ladder_multiplier(study: Comparison) -> Figure | None:
     if not study.ladder or not study.ladder.in_flops.falls:
         return None
     figure, axes = canvas(xlabel="Width", ylabel="Compute multiplier", xscale="log")
-    axes.axhline(1, color=look(study.baseline)["color"], linewidth=1.2)
+    axes.axhline(1, color=arm_style(study.baseline)["color"], linewidth=1.2)
     others, intervals = [arm for arm in _first_of_each(study) if arm.label != study.baseline.label], []
     for place, arm in enumerate(others):
         rungs = study.ladder.rungs[arm.label]
         widths = np.array([rung.d_model for rung in rungs]) * 1.02 ** (place - (len(others) - 1) / 2)
-        axes.plot(widths, np.array([rung.multiplier for rung in rungs], float), **look(arm, markersize=6), linewidth=1)
+        axes.plot(
+            widths, np.array([rung.multiplier for rung in rungs], float), **arm_style(arm, markersize=6), linewidth=1
+        )
         for x, rung in zip(widths, rungs):
-            if rung.multiplier_low is not None and rung.multiplier_high is not None:
-                axes.update_datalim(
-                    [(x, end) for end in (rung.multiplier_low, rung.multiplier_high) if 0 < end < math.inf]
-                )
-                intervals.append((x, rung.multiplier_low, rung.multiplier_high, look(arm)["color"]))
-    axes.autoscale_view()
-    for interval in intervals:
-        _upright_interval(axes, *interval)
+            low = -math.inf if rung.multiplier_low == 0 else rung.multiplier_low  # an open end
+            intervals.append(IntervalBar(x, low, rung.multiplier_high, arm_style(arm)["color"]))
+    draw_intervals(axes, intervals, upright=True)
     ticks = [rung.d_model for rung in study.ladder.rungs[study.baseline.label]]
     axes.set_xticks(ticks, map(str, ticks))
     axes.xaxis.set_minor_locator(NullLocator())

@@ -6,13 +6,24 @@ from collections.abc import Callable
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 
-from mini_transformer.analysis.comparison import Comparison, Outcome, Trial
+from mini_transformer.analysis.comparison import Comparison
+from mini_transformer.analysis.outcomes import Outcome, Trial
 from mini_transformer.analysis.verdicts import DECIDED
 from mini_transformer.diagnostics.curve import column
-from mini_transformer.diagnostics.plots import PROBES
-from mini_transformer.report.canvas import POINTS, STYLE, WIDTH, by_arm, canvas, look, with_legend
+from mini_transformer.diagnostics.plots import PROBES, probe_panels
+from mini_transformer.report.canvas import (
+    POINTS,
+    STYLE,
+    WIDTH,
+    IntervalBar,
+    arm_style,
+    by_arm,
+    canvas,
+    draw_intervals,
+    with_legend,
+)
 from mini_transformer.report.cell_figures import gap_by_cell, ladder_loss, ladder_multiplier
 
 
@@ -27,27 +38,26 @@ def _binned(values: np.ndarray) -> np.ndarray:
 
 def forest(study: Comparison) -> Figure:
     """Each arm's difference from the baseline. The 95% intervals hold together, so one excludes zero exactly when its
-    arm differs. Small marks are single seeds, a hollow mark has no verdict, and a grey band is the margin."""
+    arm differs. Small marks are single seeds, a hollow mark is inconclusive, and a grey band is the margin."""
     figure, axes = by_arm(study, f"Difference in {study.loss_name} (lower is better)")
     axes.axvline(0, color="#777777", linewidth=0.8)
     if margin := study.record.margin:
         axes.axvspan(-margin, margin, color="#EEEEEE", linewidth=0)
     intervals = []
     for y, arm in enumerate(study.arms):
-        found, base, style = arm.difference, study.baselines[arm.cell].losses, look(arm, linestyle="", markersize=7)
-        if found.low is not None and found.high is not None:
-            axes.update_datalim([(end, y) for end in (found.low, found.high) if math.isfinite(end)])
-            intervals.append((y, found.low, found.high, style["color"]))
+        found, base, style = (
+            arm.difference,
+            study.baselines[arm.cell].losses,
+            arm_style(arm, linestyle="", markersize=7),
+        )
+        intervals.append(IntervalBar(y, found.low, found.high, style["color"]))
         if found.diff is not None:
             gaps = np.array(list(arm.losses.values()), float) - np.array([base.get(seed) for seed in arm.losses], float)
             axes.plot(gaps, [y + 0.27] * len(gaps), "|", color=style["color"], markersize=4)
         if found.diff is not None or found.verdict == "baseline":
             filled = found.verdict in (*DECIDED, "baseline")
             axes.plot(found.diff or 0, y, **style, markerfacecolor=style["color"] if filled else "white", zorder=3)
-    axes.autoscale_view(scaley=False)
-    left, right_edge = axes.get_xlim()
-    for y, low, high, colour in intervals:  # an open end runs to the edge
-        axes.plot([max(low, left), min(high, right_edge)], [y, y], color=colour, linewidth=2, scalex=False)
+    draw_intervals(axes, intervals, upright=False)
     rows = [arm.summary for arm in study.arms]
     verdicts = [f"{row.verdict}, {row.diverged} diverged" if row.diverged else row.verdict for row in rows]
     right = axes.secondary_yaxis("right")
@@ -63,7 +73,7 @@ def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.nda
     for arm in study.arms:
         if arm.finished:
             x, y = _binned(np.mean([x_of(t) for t in arm.finished], 0)), _binned(_losses(arm.finished).mean(0))
-            axes.plot(x, y, **look(arm), markevery=[-1], linewidth=1.2)
+            axes.plot(x, y, **arm_style(arm), markevery=[-1], linewidth=1.2)
             lows.append(y.min())
             highs.append(y[len(y) // 8 :].max())  # the first steps would flatten the rest
     if not lows:
@@ -92,14 +102,16 @@ def loss_time(study: Comparison) -> Figure | None:
 
 def loss_lr(study: Comparison) -> Figure | None:
     """The search for each arm's learning rate. A ring marks a run with a spike, a cross on top one that diverged."""
-    if not (lrs := study.lrs_tried):
+    if len(lrs := study.lrs_tried) < 2:
         return None
     figure, axes = canvas(xlabel="Learning rate", ylabel="Validation loss", xscale="log")
     for arm in study.arms:
-        trials = sorted(arm.stage("tune"), key=lambda trial: trial.lr)
-        axes.plot([t.lr for t in trials], column([t.result for t in trials], "val_loss"), **look(arm), linewidth=1.2)
+        trials = arm.lr_search
+        axes.plot(
+            [t.lr for t in trials], column([t.result for t in trials], "val_loss"), **arm_style(arm), linewidth=1.2
+        )
         for trial in trials:
-            mark = {"color": look(arm)["color"], "markerfacecolor": "none", "clip_on": False}
+            mark = {"color": arm_style(arm)["color"], "markerfacecolor": "none", "clip_on": False}
             if trial.status == "diverged":
                 axes.plot(trial.lr, 1 - 0.025 * (arm.index % 12), "x", transform=axes.get_xaxis_transform(), **mark)
             elif trial.result["events"]["spike"]:
@@ -114,7 +126,7 @@ def loss_lr(study: Comparison) -> Figure | None:
 def paired_curves(study: Comparison) -> Figure | None:
     """Training loss minus the baseline's on the very same batches, so that the noise of the batches cancels."""
     figure, axes = canvas(xlabel="Step", ylabel="Difference in training loss")
-    axes.axhline(0, color=look(study.baseline)["color"], linewidth=1.2)
+    axes.axhline(0, color=arm_style(study.baseline)["color"], linewidth=1.2)
 
     def batches(arm: Outcome) -> object:
         train = arm.config.train
@@ -126,7 +138,9 @@ def paired_curves(study: Comparison) -> Figure | None:
         trials = [trial for trial in arm.finished if trial.seed in base]
         if trials and arm is not baseline and batches(arm) == batches(baseline):
             gaps = (_losses(trials) - _losses([base[trial.seed] for trial in trials])).mean(0)
-            axes.plot(_binned(np.arange(1, len(gaps) + 1)), _binned(gaps), **look(arm), markevery=[-1], linewidth=1.2)
+            axes.plot(
+                _binned(np.arange(1, len(gaps) + 1)), _binned(gaps), **arm_style(arm), markevery=[-1], linewidth=1.2
+            )
     return with_legend(figure, study.arms) if len(axes.lines) > 1 else None
 
 
@@ -135,7 +149,7 @@ def parameter_share(study: Comparison) -> Figure:
     figure, axes = by_arm(study, "Parameters")
     for y, arm in enumerate(study.arms):
         result = arm.example.result
-        for part, colour in ("total", "#E4E4E4"), ("non_embedding", "#B4B4B4"), ("ffn", look(arm)["color"]):
+        for part, colour in ("total", "#E4E4E4"), ("non_embedding", "#B4B4B4"), ("ffn", arm_style(arm)["color"]):
             axes.barh(y, result["params"][part], 0.7, color=colour)
         axes.text(result["params"]["total"], y, f" FFN {result['ffn_share']:.1%}", va="center")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -150,33 +164,24 @@ def loss_share(study: Comparison) -> Figure | None:
         return None
     figure, axes = canvas(xlabel="FFN share of non-embedding parameters", ylabel=study.loss_name.capitalize())
     for arm, row in rows:
-        axes.errorbar(row.ffn_share_non_embedding, row.loss_mean or 0, row.loss_sd, **look(arm, markersize=6))
+        axes.errorbar(row.ffn_share_non_embedding, row.loss_mean or 0, row.loss_sd, **arm_style(arm, markersize=6))
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
     return with_legend(figure, study.arms)
 
 
 def probes(study: Comparison) -> Figure | None:
     """FFN probes by layer at the last evaluation, averaged over seeds."""
-    last = {
-        arm.name: [row for trial in arm.finished for row in trial.folder.probes if row["step"] == trial.result["steps"]]
-        for arm in study.arms
-    }
+    lines = []
+    for arm in study.arms:
+        last = [row for trial in arm.finished for row in trial.folder.probes if row["step"] == trial.result.steps]
+        lines.append((last, arm_style(arm)))
     # The last update is as small as the schedule makes it, which says nothing about the variant.
-    keys = [
-        key for key in PROBES if key != "update_ratio" and any(np.isfinite(column(r, key)).any() for r in last.values())
-    ]
-    if not keys:
+    keys = [key for key in PROBES if key != "update_ratio"]
+    figure = Figure(layout="constrained")
+    panels = probe_panels(figure, lines, against="layer", keys=keys, columns=2)
+    if not panels:
         return None
-    figure = Figure((WIDTH, 1.7 * -(-len(keys) // 2)), layout="constrained")
-    for cell, key in enumerate(keys, 1):
-        axes = figure.add_subplot(-(-len(keys) // 2), 2, cell, title=PROBES[key])
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.set_xlabel("Layer" if cell > len(keys) - 2 else "")
-        for arm in study.arms:
-            layers, values = column(last[arm.name], "layer"), column(last[arm.name], key)
-            axes.plot(
-                np.unique(layers), [values[layers == i].mean() for i in np.unique(layers)], **look(arm), linewidth=1
-            )
+    figure.set_size_inches(WIDTH, 1.7 * math.ceil(len(panels) / 2))
     return with_legend(figure, study.arms)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from mini_transformer.analysis.comparison import Comparison, Outcome
+from mini_transformer.analysis.comparison import Comparison
+from mini_transformer.analysis.outcomes import Outcome
 from mini_transformer.analysis.verdicts import EARLY_SHARE
 from mini_transformer.storage.identity import decisive
 
@@ -23,13 +24,19 @@ def _baseline(base: Outcome) -> Iterator[str]:
     config, result = base.config, base.example.result
     model, arch, optim, data = config.model, config.arch, config.optim, config.data
     features = [f"{arch.norm_position}-norm {NORMS[arch.norm]}", f"{arch.position} positions"]
-    features += ["QK-norm"] if arch.qk_norm else []
+    optional = {"QK-norm": arch.qk_norm, "parallel blocks": arch.parallel, "Macaron blocks": arch.macaron}
+    features += [name for name, present in optional.items() if present]
     features += [f"{'tied' if arch.tie_embeddings else 'untied'} embeddings", "biases" if arch.bias else "no biases"]
     yield (
         f"The baseline, {base.name}, is a decoder-only transformer with {model.n_layers} layers, "
         f"width {model.d_model}, {model.n_heads} heads and context {model.context} ({', '.join(features)}), and "
         f"{result.params['non_embedding']:,} non-embedding parameters."
     )
+    if arch.local_mixing:
+        yield (
+            "It uses local mixing, and so is not a plain GPT: a quarter of the channels of each FFN's input come from "
+            "the position before, and a quarter from two before. The FFN itself is position-wise."
+        )
     if config.init_from:
         yield f"It started from the final weights of the run {Path(config.init_from).name}."
     else:
@@ -85,12 +92,21 @@ def _tuning(study: Comparison) -> Iterator[str]:
         yield f"The learning rate was fixed, not tuned, for {fixed}."
     if carried := study.record.carried_lr:
         yield f"The learning rate of the rung below was carried over, not tuned, for {', '.join(carried)}."
-    if lrs := study.lrs_tried:
+    if len(lrs := study.lrs_tried) > 1:
         whose = "Each other arm's" if untuned or carried else "Each arm's"
+        choice = "the best of those tried"
+        if study.record.tuning == "fit":
+            choice = "the vertex of a parabola through the best run and its neighbours"
         yield (
             f"{whose} learning rate was chosen on validation loss, with one seed, by the same search "
-            f"({lrs[0]:g} to {lrs[-1]:g} were tried), and the arms were then trained on fresh seeds."
+            f"({lrs[0]:g} to {lrs[-1]:g} were tried), as {choice}. The arms were then trained on fresh seeds."
         )
+    if tuned := [f"{arm.name} ({arm.summary.tuned})" for arm in study.arms if arm.summary.tuned]:
+        yield f"Options were chosen in that search too, for {', '.join(tuned)}."
+    if trials := [f"{arm.name} {arm.summary.tuning_runs}" for arm in study.arms if arm.summary.tuning_runs]:
+        yield f"The numbers of tuning trials were: {', '.join(trials)}."
+    if at_edge := [arm.name for arm in study.arms if arm.lr_at_edge]:
+        yield f"The best learning rate was at the edge of the search for {', '.join(at_edge)}."
 
 
 def _statistics(study: Comparison) -> Iterator[str]:
@@ -101,9 +117,11 @@ def _statistics(study: Comparison) -> Iterator[str]:
         f"For each of the {len(seeds)} seeds, arms of the same shape shared their batches and their initial weights "
         f"outside the FFN. Differences in {study.loss_name} (nats per token, on "
         f"{result.data['eval_tokens'][study.split]:,} fixed tokens) are paired by seed. Their 95% t intervals use a "
-        f"variance moderated by that of the other arms, and hold simultaneously over the {family} (Sidak's "
+        f"variance pooled with that of the other arms, and hold simultaneously over the {family} (Sidak's "
         "correction). An arm is better or worse if its interval excludes zero."
     )
+    if any(arm.difference.tuning_error for arm in study.arms):
+        yield "The intervals include the uncertainty of how far tuning left each arm from its best loss."
     if record.margin:
         yield f"It is equivalent if its interval lies within {record.margin:g} of zero."
     if len(record.looks) > 1:

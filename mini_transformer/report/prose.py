@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from mini_transformer.analysis.comparison import Comparison, Outcome
+from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.ladder import Ladder
-from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS
+from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS, Difference
 from mini_transformer.report.methods import methods
 
-__all__ = ["findings", "headline", "ladder_findings", "methods"]
+__all__ = ["findings", "headline", "ladder_findings", "methods", "over_all_cells"]
 PHRASES = {
     "better": "Better than",
     "worse": "Worse than",
@@ -22,19 +23,37 @@ def headline(study: Comparison) -> str:
     if study.ladder:
         answer = _ladder_headline(study.ladder)
     elif len(study.baselines) > 1:
-        answer = " ".join(
-            _across(arms, study) for label, arms in study.by_label.items() if label != study.baseline.label
-        )
+        challengers = [arms for label, arms in study.by_label.items() if label != study.baseline.label]
+        answer = " ".join(_across(arms, study) for arms in challengers)
     else:
         names = {verdict: [arm.name for arm in study.arms if arm.difference.verdict == verdict] for verdict in PHRASES}
         answer = " ".join(f"{PHRASES[v]} {study.baseline.name}: {', '.join(names[v])}." for v in PHRASES if names[v])
-    answer = (
-        answer or f"No verdict: that takes an arm beside {study.baseline.label}, and two seeds on which both finished."
-    )
+    if twins := [
+        f"{arm.name} is the same run as {arm.difference.same_as}" for arm in study.arms if arm.difference.same_as
+    ]:
+        answer = f"{answer} No verdict: {'; '.join(twins)}.".strip()
+    if not answer:
+        answer = f"No verdict: that takes an arm beside {study.baseline.label}, and two seeds on which both finished."
     if controls := study.unbeaten_controls:
-        pairs = "; ".join(f"{study.baselines[arm.cell].name} does not beat {arm.name}" for arm in controls)
-        return f"Too short to tell: {pairs}, which has no FFN. Train for longer before ranking FFNs. {answer}"
+        pairs = "; ".join(
+            f"{study.baselines[arm.cell].name} does not beat {arm.name}, which has no {arm.lacks}" for arm in controls
+        )
+        return f"Too short to tell: {pairs}. Train for longer before ranking FFNs. {answer}"
     return answer
+
+
+def over_all_cells(study: Comparison) -> list[str]:
+    """A sentence on the verdicts that stand at 5% with all the cells as one family. It is empty with one cell."""
+    decided = [arm for arm in study.arms if arm.difference.holds_over_cells is not None]
+    if not decided:
+        return []
+    cells = f"all {len(study.baselines)} {'rungs' if study.record.ladder else 'cells'}"
+    holding = [f"{arm.name} is {arm.difference.verdict}" for arm in decided if arm.difference.holds_over_cells]
+    if not holding:
+        return [f"None of these verdicts holds at 5% over {cells} together."]
+    if len(holding) == len(decided):
+        return [f"Every verdict also holds at 5% over {cells} together."]
+    return [f"Only these verdicts hold at 5% over {cells} together: {'; '.join(holding)}."]
 
 
 def _across(arms: list[Outcome], study: Comparison) -> str:
@@ -114,6 +133,8 @@ def findings(study: Comparison) -> list[str]:
 
 def _finding(arm: Outcome, study: Comparison) -> str:
     found = arm.difference
+    if found.same_as:
+        return f"{arm.name} has no verdict: it is the same run as {found.same_as}."
     if found.diff is None:
         return f"{arm.name} has no verdict: on no seed did both it and the baseline finish."
     change = f"its {study.loss_name} is {abs(found.diff):.4f} {'lower' if found.diff < 0 else 'higher'}"
@@ -122,13 +143,20 @@ def _finding(arm: Outcome, study: Comparison) -> str:
     if not found.error:
         return f"{arm.name} is {found.verdict}: the difference is {found.diff:+.4f} on every seed."
     if math.isinf(found.high - found.low):
-        return f"{arm.name} is {found.verdict}: {change}, but that leaves out seeds on which one of the two diverged."
+        return f"{arm.name} is {found.verdict}: {change}, but that leaves out seeds that one did not finish."
     text = f"{arm.name} is {found.verdict}: {change} (95% interval {found.low:+.4f} to {found.high:+.4f})."
     if found.verdict == "equivalent":
         return f"{text} That is within the margin of {study.record.margin:g}."
     if found.verdict == "inconclusive":
         gain, cost = (math.ceil(1000 * bound) / 1000 for bound in (-found.low, found.high))
-        seeds = f"about {found.seeds_needed}" if found.seeds_needed else f"over {MOST_SEEDS:,}"
         text += f" So any gain is under {gain:.3f}, and any cost under {cost:.3f}."
-        text += f" A gap of the size seen would take {seeds} seeds."
+        text += f" A gap of the size seen would take {_what_it_would_take(found)}."
     return text
+
+
+def _what_it_would_take(found: Difference) -> str:
+    if found.seeds_needed:
+        return f"about {found.seeds_needed} seeds"
+    if found.tuning_error:
+        return "more LRs in study.lrs, since seeds do not reduce what tuning leaves unknown"
+    return f"over {MOST_SEEDS:,} seeds"

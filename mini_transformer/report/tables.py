@@ -5,8 +5,9 @@ import io
 import re
 from collections.abc import Callable
 
-from mini_transformer.analysis.comparison import Comparison, Summary
+from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.ladder import Ladder, Rung
+from mini_transformer.analysis.outcomes import Summary
 from mini_transformer.report.prose import times
 
 Grid = tuple[list[str], list[list[str]]]
@@ -30,13 +31,19 @@ def interval(low: float | None, high: float | None) -> str:
     return "" if low is None else f"{low:+.4f} to {high:+.4f}"
 
 
+def _seeds(row: Summary) -> str:
+    lost = {"diverged": row.diverged, "failed": row.failed}
+    total = row.n + row.diverged + row.failed
+    return ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count) or str(row.n)
+
+
 def main_table(study: Comparison) -> Grid:
     columns: dict[str, Callable[[Summary], str]] = {
         "Variant": lambda row: row.variant,
         "Parameters": lambda row: f"{row.params:,}",
         "FLOPs/token": lambda row: f"{row.flops_per_token:,}",
-        "LR": lambda row: number(row.lr, "g"),
-        "Seeds": lambda row: f"{row.diverged} of {row.n + row.diverged} diverged" if row.diverged else str(row.n),
+        "LR": lambda row: ", ".join(filter(None, [number(row.lr, "g"), row.tuned])),
+        "Seeds": _seeds,
         f"{study.loss_name.capitalize()} (sd)": lambda row: (
             number(row.loss_mean, ".4f") + ("" if row.loss_sd is None else f" ({row.loss_sd:.4f})")
         ),
@@ -73,6 +80,7 @@ def cost_table(study: Comparison) -> Grid:
         "FFN share": lambda row: f"{row.ffn_share:.1%}",
         "Active parameters": lambda row: f"{row.params_active:,}",
         "Tokens per second": lambda row: f"{row.tokens_per_second:,.0f}",
+        "Tuning trials": lambda row: str(row.tuning_runs),
         "LR sensitivity": lambda row: number(row.lr_sensitivity, ".4f"),
         "Smallest effect findable": lambda row: number(row.detectable, ".4f"),
     }
@@ -84,7 +92,7 @@ def event_table(study: Comparison) -> Grid:
     rows = [
         [arm.name, stage, *(str(sum(trial.result["events"].get(kind, 0) for trial in trials)) for kind in kinds)]
         for arm in study.arms
-        for stage in ("tune", "confirm")
+        for stage in ("tune", "confirm", "replicate")
         if (trials := arm.stage(stage))
     ]
     return ["Variant", "Stage", *(kind.capitalize() for kind in kinds)], rows

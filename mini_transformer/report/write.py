@@ -13,7 +13,7 @@ from mini_transformer.analysis.comparison import Comparison, load_study
 from mini_transformer.analysis.loose_runs import load_runs
 from mini_transformer.console import say, show_table, warn
 from mini_transformer.report import figures, prose, tables
-from mini_transformer.report.canvas import STYLE, look
+from mini_transformer.report.canvas import STYLE, arm_style
 from mini_transformer.storage.reports import claim_report, replace_report
 
 
@@ -22,7 +22,7 @@ def write_report(folders: Sequence[Path], out: Path | None = None, baseline: str
     study = load_study(folders[0], baseline) if is_study else load_runs(folders, baseline)
     out = out or (folders[0] if is_study else Path("report"))
     for trial in study.ended:
-        _ = trial.metrics  # refuses a log that was cut short, whichever figures are drawn
+        trial.validate_log()  # whichever figures are drawn
     files = _files(study)
     claim_report(out, "--out")
     if aside := replace_report(out, files):
@@ -31,11 +31,8 @@ def write_report(folders: Sequence[Path], out: Path | None = None, baseline: str
     show_table(*tables.main_table(study))
     if study.ladder:
         show_table(*tables.ladder_table(study.ladder))
-    say(
-        "\n".join(
-            [prose.headline(study), *(prose.ladder_findings(study.ladder) if study.ladder else prose.findings(study))]
-        )
-    )
+    findings = prose.ladder_findings(study.ladder) if study.ladder else prose.findings(study)
+    say("\n".join([prose.headline(study), *prose.over_all_cells(study), *findings]))
     for caution in study.cautions:
         warn(caution)
     say(f"Report: {out / 'report.html'}")
@@ -63,7 +60,7 @@ def _files(study: Comparison) -> dict[str, bytes]:
         tables=tables,
         images=images,
         captions=figures.CAPTIONS,
-        colours={name: look(arm)["color"] for arm in study.arms for name in (arm.name, arm.label)},
+        colours={name: arm_style(arm)["color"] for arm in study.arms for name in (arm.name, arm.label)},
     )
     return files | {name: text.encode() for name, text in texts.items()}
 

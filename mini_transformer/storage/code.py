@@ -1,4 +1,4 @@
-"""A fixed copy of a user's code, and whether this user has agreed to run it."""
+"""A snapshot of a user's code, and whether this user has agreed to run it."""
 
 import hashlib
 import json

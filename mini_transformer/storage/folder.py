@@ -19,9 +19,10 @@ from mini_transformer.storage.files import read_rows, to_json, write_atomic, wri
 from mini_transformer.storage.identity import Identity, differences, run_prefix
 from mini_transformer.storage.records import Event, Probe, Result, StepRow
 
+FAILURE = "failure.log"  # why the last attempt at the run raised an error or was killed
 # All that a run writes, in the order in which it is removed.
 OWN_FILES = (
-    *("result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
+    *(FAILURE, "result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
     *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", CODE_FOLDER),
 )
 REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
@@ -31,16 +32,24 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
 
-    @property
-    def about(self) -> Settings:
-        """run.json: what, beside the config, the run was started with."""
+    def validate(self) -> Settings:
+        """Refuses a folder that is not a run's, or is of a later format. Returns its run.json."""
         if not (self.path / "run.json").is_file():
             raise InputError(f"{self.path} is not a run folder: it has no run.json.")
         return read_json(self.path / "run.json")
 
+    @property
+    def about(self) -> Settings:
+        """run.json: what, beside the config, the run was started with."""
+        return self.validate()
+
+    @property
+    def is_claimed(self) -> bool:
+        return (self.path / "run.json").exists() and (self.path / "config.yaml").exists()
+
     @cached_property
     def config(self) -> Config:
-        _ = self.about
+        self.validate()
         return restore(self.path)
 
     @property
@@ -67,6 +76,17 @@ class RunFolder:
         return self.status not in (None, "interrupted")
 
     @property
+    def failure(self) -> str | None:
+        path = self.path / FAILURE
+        return path.read_text("utf-8", "replace").strip() if path.exists() else None
+
+    def record_failure(self, reason: str) -> None:
+        """So that a report on the folder knows of a seed that was lost."""
+        if self.is_claimed and not self.ended:
+            with suppress(InputError):  # the failure may be a full disk
+                write_atomic(self.path / FAILURE, reason + "\n")
+
+    @property
     def metrics(self) -> list[StepRow]:
         return read_rows(self.path / "metrics.jsonl")
 
@@ -84,7 +104,7 @@ class RunFolder:
         paths = sorted(self.path.glob("checkpoint-" + "[0-9]" * 8 + ".safetensors"))
         return {int(path.stem.removeprefix("checkpoint-")): path for path in paths}
 
-    def _own(self) -> list[Path]:
+    def _own_files(self) -> list[Path]:
         return [path for pattern in OWN_FILES for path in self.path.glob(pattern)]
 
     def differences(self, config: Config, identity: Identity) -> list[str]:
@@ -96,7 +116,9 @@ class RunFolder:
 
     def claim(self, config: Config, identity: Identity, code: Code | None) -> None:
         """Make this the folder of the given run, or refuse. The caller holds the lock."""
-        own = self._own()
+        if self.is_claimed and self.failure and not self.checkpoints:  # it came to nothing, so the folder is free
+            self.discard()
+        own = self._own_files()
         if own and not (self.path / "run.json").exists():
             raise InputError(f"{self.path} is not a run folder but holds a {own[0].name}. Choose another run_dir.")
         if own and config.overwrite:
@@ -112,6 +134,7 @@ class RunFolder:
         for path in [path for pattern in OWN_FILES for path in self.path.glob(f".{pattern}*.partial")]:
             path.unlink()
         if not self.ended:
+            (self.path / FAILURE).unlink(missing_ok=True)
             stored = replace(config, run_dir=None, overwrite=False, trust_code=False)
             write_atomic(self.path / "config.yaml", to_yaml(stored))
             if code and self.about["format"] > 1 and not (self.path / CODE_FOLDER / code.entry).exists():
@@ -126,10 +149,13 @@ class RunFolder:
     def forget_replaced(self) -> None:
         shutil.rmtree(self.path / REPLACED, ignore_errors=True)
 
-    def give_up(self) -> None:
+    def discard(self) -> None:
         """Removes a run that came to nothing, and brings back the one that it replaced."""
-        for path in self._own():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for path in self._own_files():
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         (self.path / "run.json").unlink()
         for path in self.path.glob(f"{REPLACED}/*"):
             path.rename(self.path / path.name)

@@ -79,10 +79,8 @@ def differences(stored: Config, was: Identity, config: Config, identity: Identit
             settings |= flatten({"data": asdict(source.data), "tokenizer": asdict(source.tokenizer)})
             settings["the data fingerprint"] = f"{known.data}/{known.tokenizer}"
     if stored.ffn.label == config.ffn.label:
-        old["the revision of the built-in maths"], new["the revision of the built-in maths"] = (
-            was.revisions,
-            identity.revisions,
-        )
+        old["the revision of the built-in maths"] = was.revisions
+        new["the revision of the built-in maths"] = identity.revisions
         if was.variant is None or was.variant != identity.format_1_variant:
             old["the variant's source"], new["the variant's source"] = was.variant, identity.variant
     old["the weights of init_from"], new["the weights of init_from"] = was.init_from, identity.init_from

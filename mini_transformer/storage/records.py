@@ -116,14 +116,15 @@ class Result(dict[str, Any]):
 
 
 @dataclass
-class Placed:
+class StudyRun:
     """A run in its place in a study."""
 
     variant: str
-    stage: str  # tune or confirm
+    stage: str  # tune, confirm or replicate
     seed: int
     lr: float
     run_dir: str  # from the study's folder
+    tuned: str = ""  # its combination from study.tune
 
 
 @dataclass
@@ -142,7 +143,7 @@ class StudyRecord:
     baseline: str  # its label
     seeds: int
     arms: list[str]
-    runs: list[Placed]
+    runs: list[StudyRun]
     places: dict[str, Place] = field(default_factory=dict)
     looks: list[int] = field(default_factory=list)  # the seed counts at which verdicts are drawn; empty: `seeds`
     margin: float | None = None
@@ -151,6 +152,9 @@ class StudyRecord:
     carried_lr: list[str] = field(default_factory=list)  # arms that take their LR from the rung below
     changed_late: list[str] = field(default_factory=list)  # what was changed by hand after results had been seen
     eval_by_context: bool = True
+    tuning: str = "grid"
+    replicate_from: int | None = None  # the first seed on which winners are repeated
+    notes: list[str] = field(default_factory=list)  # cautions that the runs alone would not show
 
     def place(self, arm: str) -> Place:
         return self.places.get(arm, Place(arm, ""))
@@ -166,7 +170,7 @@ class StudyRecord:
         stored = read_json(path)
         del stored["format"]
         try:
-            stored["runs"] = [Placed(**run) for run in stored["runs"]]
+            stored["runs"] = [StudyRun(**run) for run in stored["runs"]]
             stored["places"] = {arm: Place(**place) for arm, place in stored.get("places", {}).items()}
             return cls(**stored)
         except (KeyError, TypeError, AttributeError):

@@ -31,7 +31,7 @@ def written(folder: Path) -> dict[str, list[str]]:
     return {name: [] for name in present} if is_ours or (folder / "study.json").exists() else {}
 
 
-def _note(folder: Path, files: dict[str, list[str]]) -> None:
+def _write_manifest(folder: Path, files: dict[str, list[str]]) -> None:
     write_atomic(folder / MANIFEST, to_json({"format": FORMAT, "files": files}, 1))
 
 
@@ -44,7 +44,7 @@ def claim_report(folder: Path, key: str) -> None:
         )
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    _note(folder, own)
+    _write_manifest(folder, own)
 
 
 def new_earlier_folder(folder: Path) -> Path:
@@ -60,14 +60,15 @@ def replace_report(folder: Path, files: dict[str, bytes]) -> Path | None:
     edited = [name for name in own if _checksum((folder / name).read_bytes()) not in own[name] + sums.get(name, [])]
     aside = new_earlier_folder(folder) if edited else None
     with writing(folder):
-        for name in edited if aside else ():
-            (folder / name).rename(Path(aside or "", Path(name).name))
+        if aside:
+            for name in edited:
+                (folder / name).rename(aside / Path(name).name)
         # Either checksum will do, should this be cut short.
-        _note(folder, {name: own.get(name, []) + sums.get(name, []) for name in own | sums})
+        _write_manifest(folder, {name: own.get(name, []) + sums.get(name, []) for name in own | sums})
         (folder / "figures").mkdir(exist_ok=True)
         for name in own.keys() - files.keys():
             (folder / name).unlink(missing_ok=True)
     for name, content in files.items():
         write_atomic(folder / name, content)
-    _note(folder, sums)
+    _write_manifest(folder, sums)
     return aside

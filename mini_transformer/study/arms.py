@@ -3,59 +3,90 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
-from copy import deepcopy
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mini_transformer.config.compose import build, parse
+from mini_transformer.config.compose import build, composed, is_file, parse, spell_out_ffn
 from mini_transformer.config.schema import Config, ModelConfig, Settings, flatten
 from mini_transformer.config.typed import GROUPS, file_settings, schema_defaults
 from mini_transformer.errors import InputError
 
 MAX_ARMS = 100
+# A preset gives these a value to start from. Setting one for all arms does not go against an arm's preset.
+SUGGESTED_BY_PRESETS = ("optim.lr", "model.context", "tokenizer.vocab_size")
+WIDTH_RULES = ("ffn.ratio", "ffn.match", "ffn.multiple_of")  # these do nothing beside ffn.hidden
 
 
-@dataclass
+@dataclass(frozen=True)
 class Point:
-    """A combination from `study.grid` or `study.across`, or a rung."""
+    """A combination from `study.grid`, `study.across` or `study.tune`, or a rung."""
 
     settings: Settings
     tags: dict[str, str]  # what its keys add to an arm's name
 
+    @property
+    def name(self) -> str:
+        return " ".join(self.tags.values())
 
-@dataclass
+    def without(self, keys: Collection[str]) -> "Point":
+        return Point(self.settings, {key: tag for key, tag in self.tags.items() if key not in keys})
+
+
+@dataclass(frozen=True)
 class Arm:
+    """With `study.tune`, there is one of these for each combination that an arm tries, and all have its name."""
+
     title: str  # as the study's author wrote it
     own: Settings  # what the author set under that title
     point: Point
-    cell: str
+    cell_point: Point
+    tuned_point: Point
     config: Config
     resize: bool  # change d_model to have the baseline's non-embedding parameters
-    fixed_lr: bool  # its name states its LR
-    variants: Any = None  # from labels.choose_ffns
+    ignored: dict[str, str]  # shared keys that it does not get, each with the setting of its own that decides instead
 
     @property
     def label(self) -> str:
-        return " ".join([self.title, *self.point.tags.values()]).strip()
+        return f"{self.title} {self.point.name}".strip()
+
+    @property
+    def cell(self) -> str:
+        return self.cell_point.name
 
     @property
     def name(self) -> str:
         return f"{self.label} {self.cell}".strip()
 
+    @property
+    def tuned(self) -> str:
+        return self.tuned_point.name
 
-def as_settings(overrides: Any) -> Settings:
+    @property
+    def lr_is_in_name(self) -> bool:
+        return "optim.lr" in self.point.settings | self.cell_point.settings
+
+    def sets(self, key: str) -> bool:
+        """For itself, and not as one of a cell or of the whole study."""
+        return key in self.own | self.point.settings | self.tuned_point.settings
+
+
+def as_settings(overrides: object) -> Settings:
     if isinstance(overrides, dict):
         return file_settings(overrides)
+    if isinstance(overrides, list):
+        return parse([str(item) for item in overrides])
     if isinstance(overrides, str):
         return parse(overrides.split()) if "=" in overrides else {"ffn": overrides}
-    return parse([str(item) for item in overrides]) if isinstance(overrides, list) else {}
+    return {}
 
 
 def read_variants(given: Any, study_keys: Iterable[str]) -> list[tuple[str, Settings]]:
     named: list[tuple[str, Settings]] = []
-    for item in [{name: value} for name, value in given.items()] if isinstance(given, dict) else given or []:
+    if isinstance(given, dict):
+        given = [{name: value} for name, value in given.items()]
+    for item in given or []:
         if not isinstance(item, dict):
             named.append((str(item), {"ffn": str(item)}))
         elif "name" in item:
@@ -79,7 +110,7 @@ def _is_a_key(name: str, value: Any, study_keys: Iterable[str], titles: list[str
     if name == "baseline":  # a fair name for an arm, unless it points at another
         return value in titles
     if isinstance(value, dict):
-        return name in ("overrides", "grid", "across", "slurm") or any(f"{name}.{key}" in keys for key in value)
+        return name in ("overrides", "grid", "across", "tune", "slurm") or any(f"{name}.{key}" in keys for key in value)
     return name in {*keys, *study_keys, "overrides"}
 
 
@@ -112,28 +143,70 @@ def make_arms(
     variants: list[tuple[str, Settings]],
     grid: list[Point],
     cells: list[Point],
+    tuned: list[Point],
     shared: Settings,
     config_dir: str | None,
 ) -> list[Arm]:
     if max(len(variants), 1) * len(grid) * len(cells) > MAX_ARMS:
         raise InputError(f"This study has more than the limit of {MAX_ARMS} arms. Split it.")
+    if max(len(variants), 1) * len(grid) * len(cells) * len(tuned) > 10 * MAX_ARMS:
+        raise InputError(f"study.tune gives more than the limit of {10 * MAX_ARMS:,} combinations in all. Try fewer.")
     arms = []
-    for cell, (title, own), point in itertools.product(cells, variants or [("", {})], grid):
-        cell_name = " ".join(cell.tags.values())
-        name = " ".join(filter(None, [title, *point.tags.values(), cell_name]))
-        keys = Counter(
-            "ffn" if key == "ffn.name" else key for part in (own, point.settings, cell.settings) for key in part
-        )
-        if twice := [key for key, count in keys.items() if count > 1]:
-            raise InputError(f"The arm '{name}' gets {twice[0]} twice, among its own settings, the grid and the cell.")
-        settings = cell.settings | own | point.settings
-        if {"seed", "run_dir", "overwrite"} & set(settings):
-            raise InputError(f"The arm '{name}' sets seed, run_dir or overwrite, which the study decides. Remove it.")
-        resize = bool(settings.pop("resize", False))
+    for cell, (title, own), point, option in itertools.product(cells, variants or [("", {})], grid, tuned):
+        name = " ".join(filter(None, [title, point.name, cell.name]))
+        settings = _merged(name, [cell.settings, own, point.settings, option.settings])
         try:
-            config = build({key: value for key, value in shared.items() if key not in settings} | settings, config_dir)
+            resize = _as_flag(settings.pop("resize", False))
+            ignored = _overridden(shared, settings, config_dir)
+            kept = {key: value for key, value in shared.items() if key not in ignored}
+            config = build(kept | settings, config_dir)
         except InputError as error:
             raise InputError(f"In the arm '{name}': {error}") from None
-        fixed_lr = "optim.lr" in point.settings | cell.settings
-        arms.append(Arm(title, own, deepcopy(point), cell_name, config, resize, fixed_lr))
+        arms.append(Arm(title, own, point, cell, option, config, resize, ignored))
     return arms
+
+
+def _merged(name: str, parts: list[Settings]) -> Settings:
+    same_as = {"ffn.name": "ffn", "optim.name": "optim"}
+    keys = Counter(key for part in parts for key in {same_as.get(key, key) for key in part})
+    if twice := [key for key, count in keys.items() if count > 1]:
+        raise InputError(
+            f"The arm '{name}' gets {twice[0]} twice, among its own settings, study.grid, study.tune and its cell."
+        )
+    if {"seed", "run_dir", "overwrite"} & set(keys):
+        raise InputError(f"The arm '{name}' sets seed, run_dir or overwrite, which the study decides. Remove it.")
+    return {key: value for part in parts for key, value in part.items()}
+
+
+def _as_flag(value: object) -> bool:
+    text = str(value).lower()
+    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0", "none"):
+        raise InputError(f"resize={value} must be true or false.")
+    return text in ("true", "yes", "on", "1")
+
+
+def _overridden(shared: Settings, own: Settings, config_dir: str | None) -> dict[str, str]:
+    """The more specific setting wins. These are the shared keys that would undo an arm's own, each with that one."""
+    found = {}
+    for key, value in own.items():
+        for decided, wanted in _decided_by(key, value, config_dir).items():
+            if decided in shared and shared[decided] != wanted and decided not in own:
+                found[decided] = f"{key}={value}"
+    return found
+
+
+def _decided_by(key: str, value: object, config_dir: str | None) -> Settings:
+    """The other keys that a setting stands for, or needs."""
+    if key in WIDTH_RULES:
+        return {"ffn.hidden": None}
+    if key == "ffn":
+        return spell_out_ffn({key: value}, config_dir)
+    if key not in GROUPS or value is None or is_file(value):
+        return {}
+    preset = composed(((key, str(value)),), config_dir)
+    if key == "experiment":
+        usual = composed((), config_dir)
+        preset = {name: value for name, value in preset.items() if usual.get(name) != value}
+    else:
+        preset = {name: value for name, value in preset.items() if name.startswith(f"{key}.")}
+    return {name: value for name, value in preset.items() if name not in SUGGESTED_BY_PRESETS}

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from mini_transformer.errors import InputError, Interrupted, first_line
-from mini_transformer.study.plan import Job, Plan
+from mini_transformer.study.plan import Job
+from mini_transformer.study.spec import StudyConfig
 from mini_transformer.study.workers import Ended, Progress, run_job
 
 DEFAULTS = {"timeout_min": 240, "cpus_per_task": 1}
@@ -24,7 +26,7 @@ SLURM_ONLY = (
     "setup",
 )
 MAX_REQUEUES = 100
-QUEUE_SECONDS = 20  # between looks at the queue
+QUEUE_SECONDS = 20  # between checks of the queue
 
 
 class SlurmTask:
@@ -53,27 +55,25 @@ def _ask(*command: str) -> str | None:
 
 
 class Cluster:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, study: StudyConfig, folder: Path) -> None:
         try:
             import submitit
         except ImportError:
             raise InputError('study.launcher needs submitit. In the clone, run: pip install ".[slurm]"') from None
         self.pending: dict[Any, Job] = {}
-        self.slurm = plan.study.launcher == "slurm"
-        self.missing: set[Any] = set()  # from the queue, at the last look
-        self.looked = time.monotonic()
-        given = {f"slurm_{key}" if key in SLURM_ONLY else key: value for key, value in (plan.study.slurm or {}).items()}
+        self.slurm = study.launcher == "slurm"
+        self.missing: set[Any] = set()  # from the queue, at the last check
+        self.checked_at = time.monotonic()
+        given = {f"slurm_{key}" if key in SLURM_ONLY else key: value for key, value in (study.slurm or {}).items()}
         options = {"name": "mini-transformer", **DEFAULTS} | given
-        if plan.study.workers:
-            options.setdefault("slurm_array_parallelism", plan.study.workers)
+        if study.workers:
+            options.setdefault("slurm_array_parallelism", study.workers)
         try:
-            cluster = plan.study.launcher.removeprefix("submitit_")
-            self.executor = submitit.AutoExecutor(plan.folder / "logs", cluster, slurm_max_num_timeout=MAX_REQUEUES)
+            cluster = study.launcher.removeprefix("submitit_")
+            self.executor = submitit.AutoExecutor(folder / "logs", cluster, slurm_max_num_timeout=MAX_REQUEUES)
             self.executor.update_parameters(**options)
         except (RuntimeError, NameError, ValueError, AssertionError) as error:
-            raise InputError(
-                f"Cannot use study.launcher={plan.study.launcher}: {' '.join(str(error).split())}"
-            ) from None
+            raise InputError(f"Cannot use study.launcher={study.launcher}: {' '.join(str(error).split())}") from None
         limit = re.search(r"MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config") or "") if self.slurm else None
         self.array_size = max(int(limit[1]), 1) if limit else 1000
 
@@ -91,13 +91,13 @@ class Cluster:
                 yield [(self.pending.pop(handle), _outcome(handle)) for handle in over], list(self.pending.values())
 
     def _lost(self) -> set[Any]:
-        """The jobs that were missing from the queue at two looks in a row. One that is suspended or requeued is in it.
+        """The jobs that were missing from the queue at two checks in a row. One that is suspended or requeued is in it.
 
         submitit's own test waits for ever on PREEMPTED, gives up on SUSPENDED, and needs accounting.
         """
-        if time.monotonic() - self.looked < QUEUE_SECONDS:
+        if time.monotonic() - self.checked_at < QUEUE_SECONDS:
             return set()
-        self.looked = time.monotonic()
+        self.checked_at = time.monotonic()
         if (queue := _ask("squeue", "--noheader", "--all", "--array", "--me", "--format=%i")) is None:
             return set()
         before, self.missing = self.missing, {handle for handle in self.pending if handle.job_id not in queue.split()}

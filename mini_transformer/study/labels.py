@@ -1,40 +1,40 @@
-"""Which FFN each arm trains. Its title may say, but never in silence, and never against its settings."""
+"""Which FFN each arm trains. Its title may name it. A title that could mislead is refused."""
 
 import re
 from collections import Counter
+from dataclasses import replace
 from difflib import get_close_matches
 
+from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Settings
 from mini_transformer.errors import InputError
-from mini_transformer.model.registry import VARIANTS, is_built_in, is_control, names_in_use
-from mini_transformer.model.variants import find_variants, registered_by
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import Arm
+from mini_transformer.variants.lookup import Variants, find_variants, registered_by
+from mini_transformer.variants.registry import VARIANTS, is_built_in, is_control, names_in_use
 
 NAMES_FFN = {"ffn", "ffn.name", "ffn.layers"}
 
 
-def choose_ffns(arms: list[Arm], shared: Settings) -> list[Arm]:
-    """Also fixes each arm's code, reading every file once."""
-    modules: dict[str, Code] = {}
-    for arm in arms:
-        ffn, stated = arm.config.ffn, NAMES_FFN & {*arm.own, *arm.point.settings}
-        if not stated:
-            registered = registered_by(ffn.module, modules) if ffn.module else VARIANTS
-            ffn.name = _from_title(arm, [*filter(is_built_in, VARIANTS), *registered], bool(NAMES_FFN & set(shared)))
-        elif ffn.layers and "ffn.layers" not in stated:
-            raise InputError(
-                f"The arm '{arm.name}' names an FFN, but ffn.layers would replace it. Set ffn.layers by arm."
-            )
-        arm.variants = find_variants(arm.config, modules)
-        if arm.variants.code and arm.variants.code.entry not in arm.variants.code.files:
-            raise InputError(
-                f"A study's workers cannot be sent ffn={ffn.label}. Put it in a file, and name that as ffn.module."
-            )
-    arms = _share_out_options(arms)
-    if doubled := [name for name, count in Counter(arm.name for arm in arms).items() if count > 1]:
-        raise InputError(f"Two arms are named '{doubled[0]}'. Give each its own name.")
+def choose_ffns(arms: list[Arm], shared: Settings, modules: dict[str, Code]) -> list[Arm]:
+    """`modules` gets a snapshot of each file of variants, so that the study reads it only once."""
+    arms = [_with_its_ffn(arm, shared, modules) for arm in arms]
+    arms = _share_out_options(arms, [find_variants(arm.config, modules) for arm in arms])
+    for (name, _), count in Counter((arm.name, arm.tuned) for arm in arms).items():
+        if count > 1:
+            raise InputError(f"Two arms are named '{name}'. Give each its own name.")
     return arms
+
+
+def _with_its_ffn(arm: Arm, shared: Settings, modules: dict[str, Code]) -> Arm:
+    ffn, stated = arm.config.ffn, set(filter(arm.sets, NAMES_FFN))
+    if stated and ffn.layers and "ffn.layers" not in stated:
+        raise InputError(f"The arm '{arm.name}' names an FFN, but ffn.layers would replace it. Set ffn.layers by arm.")
+    if stated:
+        return arm
+    registered = registered_by(ffn.module, modules) if ffn.module else VARIANTS
+    name = _from_title(arm, [*filter(is_built_in, VARIANTS), *registered], bool(NAMES_FFN & set(shared)))
+    return replace(arm, config=changed(arm.config, {"ffn.name": name}))
 
 
 def _from_title(arm: Arm, known: list[str], chosen_for_all: bool) -> str:
@@ -62,16 +62,20 @@ def _from_title(arm: Arm, known: list[str], chosen_for_all: bool) -> str:
     )
 
 
-def _share_out_options(arms: list[Arm]) -> list[Arm]:
-    """An option that is set for all arms, or swept, goes to the variants that take it. The others are run once."""
-    taken = {option for arm in arms for option in arm.config.ffn.options if arm.variants.takes(option)}
+def _share_out_options(arms: list[Arm], variants: list[Variants]) -> list[Arm]:
+    """An option that is shared, swept or tuned goes to the variants that take it. The others are run once."""
+    taken = {option for arm, its in zip(arms, variants) for option in arm.config.ffn.options if its.takes(option)}
     kept: list[Arm] = []
-    for arm in arms:
-        label = arm.label
-        for option in taken:
-            if not arm.variants.takes(option) and (key := f"ffn.options.{option}") not in arm.own:
-                arm.config.ffn.options.pop(option, None)
-                arm.point.tags.pop(key, None)
-        if label == arm.label or arm.name not in [other.name for other in kept]:
-            kept.append(arm)
+    for arm, its in zip(arms, variants):
+        unwanted = {f"ffn.options.{option}" for option in taken if not its.takes(option)} - set(arm.own)
+        options = {key: value for key, value in arm.config.ffn.options.items() if f"ffn.options.{key}" not in unwanted}
+        plain = replace(
+            arm,
+            point=arm.point.without(unwanted),
+            tuned_point=arm.tuned_point.without(unwanted),
+            config=changed(arm.config, {"ffn.options": options}),
+        )
+        was_renamed = (plain.name, plain.tuned) != (arm.name, arm.tuned)
+        if not was_renamed or (plain.name, plain.tuned) not in [(other.name, other.tuned) for other in kept]:
+            kept.append(plain)
     return kept

@@ -1,38 +1,36 @@
-"""From a study's arms to runs: sizes matched, data prepared, and each run given its folder."""
+"""From a study's arms to its design and its runs: sizes matched, data prepared, and each run given its folder."""
 
 import math
-import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
-import torch
-
+from mini_transformer.analysis.design import Design, DesignArm, Run
 from mini_transformer.analysis.verdicts import look_counts
+from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config, digest
 from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import InputError, VariantCrashed
-from mini_transformer.model.accounting import Sizes, measure, sizes_of, sketch
-from mini_transformer.model.spec import fit_parameters
+from mini_transformer.fairness.accounting import Sizes, measure
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.folder import RunFolder, find_run
 from mini_transformer.storage.identity import study_name, text_key
-from mini_transformer.storage.records import Place, Placed, StudyRecord
+from mini_transformer.storage.records import Place, StudyRecord, StudyRun
 from mini_transformer.study import home
 from mini_transformer.study.arms import Arm
+from mini_transformer.study.machine import Share, share_machine
+from mini_transformer.study.sizing import SizedArm, equal_flops_steps, resized, rung_steps
 from mini_transformer.study.spec import Spec
-from mini_transformer.training.hardware import SMALL_MODEL, Hardware, pick_device
-from mini_transformer.training.identify import corpus_for, identify, resolved, settle
+from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.identify import corpus_for, identify, resolve_run_folder, resolved
+from mini_transformer.variants.lookup import Variants, find_variants
 
-RUNS_PER_GPU = 4  # for small models
 
-
-@dataclass
+@dataclass(frozen=True)
 class Job:
-    arm: str
-    stage: str
+    run: Run
     config: Config
     corpus: Corpus
     code: Code | None  # as it was when the study started
@@ -42,203 +40,194 @@ class Job:
         return RunFolder(str(self.config.run_dir))
 
     def __str__(self) -> str:
-        return f"{self.arm} ({self.stage}, lr {self.config.optim.lr:g}, seed {self.config.seed})"
+        run = self.run
+        details = filter(None, [run.stage, run.tuned, f"lr {run.lr:g}", f"seed {run.seed}"])
+        return f"{run.arm} ({', '.join(details)})"
 
 
 class Plan:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.study = spec, spec.config
-        self.looks = look_counts(self.study.seeds, self.study.max_seeds)
-        for arm in spec.arms:
-            if arm.resize:
-                resize(arm, spec.baseline_of(arm))
-            sizes = self._measure(arm, planned_vocab_size(arm.config.tokenizer))
-            if sizes and self.study.launcher != "slurm":  # a login node says nothing about the others
-                Hardware(arm.config).require_memory(sizes)
-        by_text = {text_key(arm.config): arm.config for arm in spec.arms}
-        stored = home.sample_runs(self.study.dir, self.study.name, spec.shared)
-        prepared = {key: corpus_for(config, stored) for key, config in by_text.items()}
-        self.corpora = {arm.name: prepared[text_key(arm.config)] for arm in spec.arms}
-        measured = {arm.name: self._measure(arm, self.corpora[arm.name].meta["vocab_size"]) for arm in spec.arms}
-        self.sizes = {name: sizes for name, sizes in measured.items() if sizes}
-        self.identities = {arm.name: identify(arm.config, self.corpora[arm.name], arm.variants) for arm in spec.arms}
+        self.notes = list(spec.notes)
+        self.arms = self._sized_arms()
         if self.study.ladder:
-            self._set_steps()
+            self._set_steps(lambda arm, base: rung_steps(arm, base, self.arms, self.study.tokens_per_param))
         if self.study.equal_flops:
-            self._equalise_flops()
-        self._find_folder()
-        self._require_same_evaluation()
-        self.gpus, self.workers, self.threads = 0, 1, 1
-        if self.study.launcher != "slurm":
-            self._share_machine()
+            self._set_steps(equal_flops_steps)
 
-    def _measure(self, arm: Arm, vocab_size: int) -> Sizes | None:
-        """None for a variant that crashes. Its runs will fail and say why, and the other arms go on."""
+        self.folder, self.relatives = self._find_folder()
+        earlier = StudyRecord.read(self.folder) or (StudyRecord.read(self.relatives[0]) if self.relatives else None)
+        self._evaluate_like(earlier)
+        self.design = self._design(earlier)
+        self.share = Share()
+        if self.study.launcher != "slurm":
+            largest = max(arm.sizes.params["total"] for arm in self.arms if arm.sizes)
+            self.share = share_machine(self.baseline.config.device, largest, self.study.workers)
+
+    def baseline_of(self, arm: Arm) -> SizedArm:
+        return next(other for other in self.arms if (other.label, other.cell) == (self.study.baseline, arm.cell))
+
+    @property
+    def baseline(self) -> SizedArm:
+        return self.baseline_of(self.arms[0])
+
+    def arm_of(self, run: Run) -> SizedArm:
+        return next(arm for arm in self.arms if (arm.name, arm.tuned) == (run.arm, run.tuned))
+
+    def _sized_arms(self) -> list[SizedArm]:
+        """A model that cannot fit is refused before any text is read."""
+        with_code = [self._with_code(arm) for arm in self.spec.arms]
+        if self.study.launcher != "slurm":  # a login node says nothing about the others
+            for arm, variants in with_code:
+                if sizes := self._measure(arm, variants, planned_vocab_size(arm.config.tokenizer)):
+                    Hardware(arm.config).require_memory(sizes)
+
+        stored = home.sample_runs(self.study.dir, self.study.name, self.spec.shared)
+        by_text = {text_key(arm.config): arm.config for arm in self.spec.arms}
+        corpora = {key: corpus_for(config, stored) for key, config in by_text.items()}
+        arms = []
+        for arm, variants in with_code:
+            corpus = corpora[text_key(arm.config)]
+            identity = identify(arm.config, corpus, variants)
+            sizes = self._measure(arm, variants, corpus.meta["vocab_size"])
+            arms.append(SizedArm(**vars(arm), variants=variants, corpus=corpus, identity=identity, sizes=sizes))
+        return arms
+
+    def _with_code(self, arm: Arm) -> tuple[Arm, Variants]:
+        """The arm, resized if it asks for that, and its variants."""
+        variants = find_variants(arm.config, self.spec.modules)
+        if variants.code and variants.code.entry not in variants.code.files:
+            raise InputError(
+                f"A study's workers cannot be sent ffn={arm.config.ffn.label}. "
+                "Put it in a file, and name that as ffn.module."
+            )
+        if arm.resize:
+            baseline = self.spec.baseline_of(arm).config
+            target = measure(baseline, 1, find_variants(baseline, self.spec.modules)).params["non_embedding"]
+            arm = replace(arm, config=resized(arm.config, variants, target))
+        return arm, variants
+
+    def _measure(self, arm: Arm, variants: Variants, vocab_size: int) -> Sizes | None:
         try:
-            return measure(arm.config, vocab_size, arm.variants)
+            return measure(arm.config, vocab_size, variants)
         except VariantCrashed:
             if arm.label == self.study.baseline:
                 raise
             return None
 
-    def _set_steps(self) -> None:
-        """Every arm of a rung gets the tokens that its baseline's blocks and head call for."""
-        for arm in self.spec.arms:
-            base = self.spec.baseline_of(arm)
-            head = base.config.model.d_model * self.corpora[base.name].meta["vocab_size"]
-            tokens = self.study.tokens_per_param * (self.sizes[base.name].params["non_embedding"] + head)
-            common = math.lcm(*(other.config.tokens_per_step for other in self.spec.arms))
-            arm.config.train.steps = max(round(tokens / common), 1) * common // arm.config.tokens_per_step
+    def _set_steps(self, steps_of: Callable[[SizedArm, SizedArm], int]) -> None:
+        """`steps_of` takes an arm and its baseline. An arm's own train.steps is more specific, and stays."""
+        arms = []
+        for arm in self.arms:
+            if arm.sets("train.steps") and (self.study.ladder or arm.label != self.study.baseline):
+                rule = "study.equal_flops" if self.study.equal_flops else "study.tokens_per_param"
+                self.notes.append(f"{arm.label} keeps its own train.steps, so {rule} does not apply to it.")
+            elif arm.sizes:
+                steps = steps_of(arm, self.baseline_of(arm))
+                arm = replace(arm, config=changed(arm.config, {"train.steps": steps}))
+            arms.append(arm)
+        self.arms = arms
 
-    def _equalise_flops(self) -> None:
-        def per_step(arm: Arm) -> int:
-            return self.sizes[arm.name].flops["total"] * arm.config.tokens_per_step
+    def _find_folder(self) -> tuple[Path, list[Path]]:
+        """The study's folder, and those of the studies whose runs it may copy."""
+        if self.study.dir:
+            return Path(self.study.dir).expanduser(), []
+        default = Path("studies", study_name(self.study.name, self.spec.shared, self.baseline.identity.data))
+        return home.choose_folder(default, [arm.name for arm in self.arms]), home.relatives(default)
 
-        for arm in self.spec.arms:
-            if arm.name in self.sizes:
-                base = self.spec.baseline_of(arm)
-                arm.config.train.steps = max(round(base.config.train.steps * per_step(base) / per_step(arm)), 1)
-
-    def _find_folder(self) -> None:
-        fingerprint = self.corpora[self.spec.baseline.name].meta["fingerprint"]
-        default = Path("studies", study_name(self.study.name, self.spec.shared, fingerprint))
-        names = [arm.name for arm in self.spec.arms]
-        self.folder = Path(self.study.dir).expanduser() if self.study.dir else home.choose_folder(default, names)
-        self.relatives = [] if self.study.dir else home.relatives(default)
-        earlier = StudyRecord.read(self.folder) or (StudyRecord.read(default) if self.relatives else None)
-        for arm in self.spec.arms:  # new arms must be scored on the tokens that the stored ones were
+    def _evaluate_like(self, earlier: StudyRecord | None) -> None:
+        """New arms are scored on the tokens that the stored ones were, and each arm on its baseline's."""
+        inherited = {"train.eval_by_context": bool(earlier and earlier.eval_by_context)}
+        for i, arm in enumerate(self.arms):
             if arm.config.train.eval_by_context is None:
-                arm.config.train.eval_by_context = earlier.eval_by_context if earlier else False
+                self.arms[i] = replace(arm, config=changed(arm.config, inherited))
 
-    def _require_same_evaluation(self) -> None:
-        def tokens(arm: Arm) -> object:
-            corpus = self.corpora[arm.name]
-            corpus.require(arm.config.model.context)
-            return corpus.meta["tokenizer"], evaluation_fingerprint(evaluation_splits(corpus, arm.config))
+        def tokens(arm: SizedArm) -> object:
+            arm.corpus.require(arm.config.model.context)
+            return arm.identity.tokenizer, evaluation_fingerprint(evaluation_splits(arm.corpus, arm.config))
 
-        for arm in self.spec.arms:
-            if tokens(arm) != tokens(base := self.spec.baseline_of(arm)):
+        for arm in self.arms:
+            if tokens(arm) != tokens(base := self.baseline_of(arm)):
                 raise InputError(
                     f"The arms '{base.name}' and '{arm.name}' would be evaluated on different tokens, so their losses "
                     "cannot be compared. Give them the same held-out data, tokenizer and train.eval_tokens, or vary "
                     "those with study.across."
                 )
 
-    def _share_machine(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        device = pick_device(self.spec.baseline.config.device)
-        self.gpus = torch.cuda.device_count() if device.type == "cuda" and ":" not in self.spec.shared.device else 0
-        largest = max(sizes.params["total"] for sizes in self.sizes.values())
-        given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-        threads = int(given) if given.isdecimal() else 0  # for each run
-        if device.type == "cpu":
-            room = min(
-                cores // max(threads, 1),
-                psutil.cpu_count(logical=False) or cores,
-                psutil.virtual_memory().total // (2**30 + 64 * largest),
-            )
-        else:
-            room = max(self.gpus, 1) * (RUNS_PER_GPU if device.type == "cuda" and largest < SMALL_MODEL else 1)
-        self.workers = self.study.workers or max(room, 1)
-        self.threads = threads or max(cores // self.workers, 1)  # the same for every run: it decides the rounding
+    def _design(self, earlier: StudyRecord | None) -> Design:
+        study, arms = self.study, []
+        tuning = study.tuning or "fit"
+        if not study.tuning and earlier and any(arm.name in earlier.arms for arm in self.arms):
+            tuning = earlier.tuning  # so that a stored study keeps its LRs
+        for name, arm in {arm.name: arm for arm in self.arms}.items():
+            grids = {other.tuned: self.lrs(other) for other in self.arms if other.name == name}
+            below = self._below(arm)
+            carries_lr = len(below) >= (study.tune_rungs or math.inf)
+            arms.append(DesignArm(name, self.baseline_of(arm).name, grids, below[-1] if below else None, carries_lr))
+        looks = look_counts(study.seeds, study.max_seeds)
+        return Design(arms, looks, study.margin, study.extend, tuning == "fit", self.spec.shared.seed)
 
-    def below(self, arm: Arm) -> list[Arm]:
+    def _below(self, arm: Arm) -> list[str]:
         """On a ladder, the same arm on the lower rungs."""
-        same = [other.name for other in self.spec.arms if other.label == arm.label and self.study.ladder]
-        return [
-            other for other in self.spec.arms if other.name in same and same.index(other.name) < same.index(arm.name)
-        ]
+        if not self.study.ladder:
+            return []
+        rungs = list(dict.fromkeys(other.name for other in self.arms if other.label == arm.label))
+        return rungs[: rungs.index(arm.name)]
 
-    def carries_lr(self, arm: Arm) -> bool:
-        return len(self.below(arm)) >= (self.study.tune_rungs or math.inf)
-
-    def lrs(self, arm: Arm, best_below: float | None = None) -> list[float]:
+    def lrs(self, arm: Arm) -> list[float]:
         """Where an arm's search starts. With one value there is no search."""
         lr, given = arm.config.optim.lr, self.study.lrs
-        if arm.fixed_lr or (given is not None and "optim.lr" in arm.own):
+        if arm.lr_is_in_name or (given is not None and "optim.lr" in arm.own):
             return [lr]
-        lrs = [lr / 2, lr, lr * 2] if given is None else sorted({float(lr) for lr in given})
-        if self.carries_lr(arm):
-            return [best_below or lr]
-        if best_below is None or len(lrs) == 1:
-            return lrs
-        step = lrs[1] / lrs[0]
-        return [float(f"{best_below / step:.3g}"), best_below, float(f"{best_below * step:.3g}")]
+        if given is None:
+            return [lr / 2, lr, lr * 2]
+        return sorted({float(lr) for lr in given})
 
-    def run_count(self, arm: Arm) -> int:
-        """Without extended searches and further looks."""
-        tried = len(self.lrs(arm, arm.config.optim.lr if self.below(arm) else None))
-        return self.study.seeds + (tried if tried > 1 else 0)
+    def run_config(self, arm: SizedArm, lr: float, seed: int) -> Config:
+        group = arm.config.wandb.group or self.folder.resolve().name
+        config = resolved(arm.config, arm.corpus, arm.variants)
+        return changed(config, {"optim.lr": lr, "seed": seed, "wandb.group": group})
 
-    def run_flops(self, arm: Arm) -> int:
-        """Of training. An arm that could not be built is refused before its first step."""
-        sizes = self.sizes.get(arm.name)
-        return 3 * sizes.flops["total"] * arm.config.tokens_per_run if sizes else 0
+    def job(self, run: Run) -> Job:
+        arm, runs = self.arm_of(run), self.folder.absolute() / "runs"
+        config = self.run_config(arm, run.lr, run.seed)
+        if self.relatives and not find_run(runs, config, arm.identity):
+            home.borrow_run(self.relatives, config, arm.identity, runs)
+        config, folder = resolve_run_folder(config, arm.identity, runs)
+        return Job(run, changed(config, {"run_dir": str(folder.path)}), arm.corpus, arm.variants.code)
 
-    def run_config(self, arm: Arm, lr: float, seed: int) -> Config:
-        config = resolved(arm.config, self.corpora[arm.name], arm.variants)
-        config.optim.lr, config.seed = lr, seed
-        config.wandb.group = config.wandb.group or self.folder.resolve().name
-        return config
-
-    def job(self, arm: Arm, lr: float, seed_number: int) -> Job:
-        """Seed number 0 tunes, and those from 1 confirm."""
-        config, identity = self.run_config(arm, lr, self.spec.shared.seed + seed_number), self.identities[arm.name]
-        runs = self.folder.absolute() / "runs"
-        for relative in self.relatives if not find_run(runs, config, identity) else ():
-            if (
-                (done := find_run(relative / "runs", config, identity))
-                and done.ended
-                and not (runs / done.path.name).exists()
-            ):
-                home.borrow(done.path, runs)
-                break
-        config.run_dir = str(settle(config, identity, runs).path)
-        return Job(arm.name, "confirm" if seed_number else "tune", config, self.corpora[arm.name], arm.variants.code)
+    def would_make(self, run: StudyRun, study_folder: Path, under_any_name: bool = False) -> bool:
+        """Whether an arm of this study would make a stored run, if it came to that LR and seed."""
+        folder = RunFolder(study_folder / run.run_dir)
+        for arm in self.arms:
+            if not under_any_name and (arm.name, arm.tuned) != (run.variant, run.tuned):
+                continue
+            same_code = folder.identity.variant == arm.identity.variant
+            if same_code and not folder.differences(self.run_config(arm, run.lr, run.seed), arm.identity):
+                return True
+        return False
 
     def record(self) -> StudyRecord:
-        study, arms = self.study, self.spec.arms
+        """Without its runs."""
+        design, sized = self.design, {arm.name: arm for arm in self.arms}
         return StudyRecord(
-            name=study.name,
-            baseline=self.spec.baseline.label,
-            seeds=study.seeds,
-            arms=[arm.name for arm in arms],
+            name=self.study.name,
+            baseline=self.baseline.label,
+            seeds=self.study.seeds,
+            arms=list(sized),
             runs=[],
-            places={arm.name: Place(arm.label, arm.cell) for arm in arms if arm.cell},
-            looks=self.looks,
-            margin=study.margin,
-            ladder=bool(study.ladder),
-            lr_search={
-                arm.name: digest(self.lrs(arm), study.extend, self.spec.shared.seed, len(self.below(arm)))
-                for arm in arms
-            },
-            carried_lr=[arm.name for arm in arms if self.carries_lr(arm)],
-            eval_by_context=bool(self.spec.baseline.config.train.eval_by_context),
+            places={name: Place(arm.label, arm.cell) for name, arm in sized.items() if arm.cell},
+            looks=design.looks,
+            margin=design.margin,
+            ladder=bool(self.study.ladder),
+            lr_search={arm.name: self._search_digest(arm, sized[arm.name]) for arm in design.arms},
+            carried_lr=[arm.name for arm in design.arms if arm.carries_lr],
+            eval_by_context=bool(self.baseline.config.train.eval_by_context),
+            tuning="fit" if design.fit else "grid",
+            notes=list(dict.fromkeys(self.notes)),
         )
 
-    def includes(self, run: Placed) -> bool:
-        """Whether this study's arm of that name would make the stored run."""
-        arm, folder = (
-            next(arm for arm in self.spec.arms if arm.name == run.variant),
-            RunFolder(self.folder / run.run_dir),
-        )
-        if not folder.ended:
-            return True
-        same_code = folder.identity.variant == self.identities[arm.name].variant
-        return same_code and not folder.differences(self.run_config(arm, run.lr, run.seed), self.identities[arm.name])
-
-
-def resize(arm: Arm, baseline: Arm) -> None:
-    """Gives an arm the baseline's non-embedding parameters: d_model comes near, and the FFN's width does the rest."""
-    config = arm.config
-    target, step = measure(baseline.config, 1, baseline.variants).params["non_embedding"], 2 * config.model.n_heads
-    for _ in range(3):
-        scale = (target / measure(config, 1, arm.variants).params["non_embedding"]) ** 0.5
-        config.model.d_model = max(round(config.model.d_model * scale / step), 1) * step
-    model = sketch(config, 1, arm.variants)
-    params = sizes_of(model).params
-    left = target - params["non_embedding"] + params["ffn"]
-    if (specs := [spec for spec in model.specs if spec.hidden]) and left > 0:
-        config.ffn.hidden = fit_parameters(
-            specs[0].site, specs[0].ffn, left // (1 if config.ffn.shared else len(specs))
-        )
+    def _search_digest(self, arm: DesignArm, sized: SizedArm) -> str:
+        """Stored studies hold these, so an arm without options must keep the digest that it has."""
+        lrs = [sized.config.optim.lr] if arm.carries_lr else arm.grids.get("", arm.grids)
+        return digest(lrs, self.design.extend, self.design.tuning_seed, len(self._below(sized)))

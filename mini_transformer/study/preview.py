@@ -1,64 +1,114 @@
 """What a study is about to do, and how long that may take."""
 
+import itertools
 import time
 from collections import Counter, defaultdict
-from dataclasses import replace
+from collections.abc import Iterator
 
 import torch
 
+from mini_transformer.analysis.design import DesignArm
+from mini_transformer.config.checks import changed
+from mini_transformer.config.schema import Settings
 from mini_transformer.console import duration, say, show_table, warn
 from mini_transformer.data.batches import evaluation_rows
-from mini_transformer.data.cache import Corpus
-from mini_transformer.model.gpt import GPT
-from mini_transformer.study.arms import Arm
+from mini_transformer.fairness.build import GPT
+from mini_transformer.storage.identity import decisive
 from mini_transformer.study.plan import Plan
+from mini_transformer.study.sizing import SizedArm
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
 
+ONLY_SET_THE_WIDTH = ("ffn.ratio", "ffn.match", "ffn.hidden", "ffn.multiple_of")
+
 
 def show_plan(plan: Plan) -> None:
-    arms, study, rows = plan.spec.arms, plan.study, []
-    for arm in arms:
-        if arm.name not in plan.sizes:
-            rows.append((arm.name, arm.config.ffn.label, "crashes", "", "", ""))
-            continue
-        sizes, base = plan.sizes[arm.name], plan.sizes[plan.spec.baseline_of(arm).name]
-        change = sizes.params["non_embedding"] / base.params["non_embedding"] - 1
-        size = f"{sizes.params['non_embedding']:,} ({change:+.1%})"
-        lrs = " ".join(f"{lr:g}" for lr in plan.lrs(arm))
-        if plan.carries_lr(arm) or (plan.below(arm) and len(plan.lrs(arm)) > 1):
-            lrs = "the best below" if plan.carries_lr(arm) else "round the best below"
-        rows.append((arm.name, arm.config.ffn.label, str(sizes.ffn_hidden), size, f"{sizes.flops['total']:,}", lrs))
-    show_table(("Arm", "FFN", "FFN width", "Non-embedding parameters", "FLOPs/token", "LRs"), rows)
+    study, design = plan.study, plan.design
+    searches = {arm.name: arm for arm in design.arms}
+    header = "Arm", "FFN", "FFN width", "Non-embedding parameters", "FLOPs/token", "LRs", "Differs by"
+    show_table(header, [_row(plan, arm, searches[arm.name]) for arm in plan.arms])
     if study.ladder:
         _show_rungs(plan)
-    tuned = sum(plan.run_count(arm) > study.seeds for arm in arms)
-    more = study.extend * tuned + (plan.looks[-1] - study.seeds) * len(arms)
-    further = f" and up to {more} more for longer searches and undecided arms," if more else ""
-    where = f"{plan.workers} at a time" if study.launcher == "local" else "through submitit"
+    least, most = sum(map(design.least_runs, design.arms)), sum(map(design.most_runs, design.arms))
+    further = f" and up to {most - least} more for longer searches and undecided arms," if most > least else ""
+    where = f"{plan.share.workers} at a time" if study.launcher == "local" else "through submitit"
     say(
-        f"Plan: {sum(map(plan.run_count, arms))} runs,{further} {where}. "
-        f"Baseline: {study.baseline}. Seeds: {', then '.join(map(str, plan.looks))}. Folder: {plan.folder}"
+        f"Plan: {least} runs,{further} {where}. "
+        f"Baseline: {study.baseline}. Seeds: {', then '.join(map(str, design.looks))}. Folder: {plan.folder}"
     )
+    for warning in dict.fromkeys([*plan.notes, *_same_runs(plan), *_repeated_text(plan)]):
+        warn(warning)
+
+
+def _row(plan: Plan, arm: SizedArm, search: DesignArm) -> list[str]:
+    name, base = f"{arm.name} ({arm.tuned})" if arm.tuned else arm.name, plan.baseline_of(arm)
+    if not arm.sizes or not base.sizes:
+        return [name, arm.config.ffn.label, "crashes", "", "", "", ""]
+    parameters = arm.sizes.params["non_embedding"]
+    change = parameters / base.sizes.params["non_embedding"] - 1
+    lrs = " ".join(f"{lr:g}" for lr in search.grids[arm.tuned])
+    if search.carries_lr:
+        lrs = "the best below"
+    elif search.below and len(search.grids[arm.tuned]) > 1:
+        lrs = "round the best below"
+    return [
+        name,
+        arm.config.ffn.label,
+        str(arm.sizes.ffn_hidden),
+        f"{parameters:,} ({change:+.1%})",
+        f"{arm.sizes.flops['total']:,}",
+        lrs,
+        _differences(arm, plan.baseline if arm is base else base),
+    ]
+
+
+def _differences(arm: SizedArm, other: SizedArm) -> str:
+    """In the settings that they resolved to. The FFN and the LRs have columns of their own."""
+    ours, theirs = decisive(arm.config), decisive(other.config)
+    keys = [key for key in ours if key not in ("ffn.name", "ffn.layers", "optim.lr") and ours[key] != theirs.get(key)]
+    found = [f"{key}={ours[key]}" for key in keys]
+    if arm.identity.data != other.identity.data:
+        found.append("its tokens")
+    return ", ".join(found)
+
+
+def _same_runs(plan: Plan) -> Iterator[str]:
+    def resolved(arm: SizedArm) -> Settings:
+        settings = {key: value for key, value in decisive(arm.config).items() if key not in ONLY_SET_THE_WIDTH}
+        width = arm.sizes.ffn_hidden if arm.sizes else None
+        return settings | {"optim.lr": plan.lrs(arm), "width": width, "identity": arm.identity}
+
+    runs = [(arm, resolved(arm), resolved(plan.baseline_of(arm))) for arm in plan.arms]
+    for (first, *first_pair), (second, *second_pair) in itertools.combinations(runs, 2):
+        if first.name != second.name and first_pair == second_pair:
+            yield f"{first.name} and {second.name} resolve to the same run, and will get no verdict."
+
+
+def _repeated_text(plan: Plan) -> Iterator[str]:
     passes = {  # of the longest arm in each cell
-        arm.cell or arm.name: arm.config.tokens_per_run / plan.corpora[arm.name].meta["tokens"]["train"]
-        for arm in sorted(arms, key=lambda arm: arm.config.tokens_per_run)
+        arm.cell or arm.name: arm.config.tokens_per_run / arm.corpus.meta["tokens"]["train"]
+        for arm in sorted(plan.arms, key=lambda arm: arm.config.tokens_per_run)
     }
     if repeating := [f"{name} ({count:.2f} passes)" for name, count in passes.items() if count > 1]:
-        warn(f"These runs will repeat their data: {', '.join(repeating)}.")
+        yield f"These runs will repeat their data: {', '.join(repeating)}."
+
+
+def _with_run_counts(plan: Plan) -> list[tuple[SizedArm, int]]:
+    """Each arm, with the runs that it has at least."""
+    by_name = {arm.name: arm for arm in reversed(plan.arms)}
+    return [(by_name[arm.name], plan.design.least_runs(arm)) for arm in plan.design.arms]
 
 
 def _show_rungs(plan: Plan) -> None:
-    cost = Counter[str]()
-    for arm in plan.spec.arms:
-        cost[arm.cell] += plan.run_count(arm) * plan.run_flops(arm)
-    rows = [
-        (arm.cell, str(arm.config.model.n_layers), str(arm.config.model.n_heads), f"{arm.config.train.steps:,}")
-        + (f"{arm.config.tokens_per_run:,}", f"{plan.run_flops(arm):.2e}")
-        + (f"{cost[arm.cell]:.2e} ({cost[arm.cell] / cost.total():.0%})",)
-        for arm in plan.spec.arms
-        if arm.label == plan.study.baseline
-    ]
+    cost, rows = Counter[str](), []
+    for arm, count in _with_run_counts(plan):
+        cost[arm.cell] += count * arm.run_flops
+    for arm, _ in _with_run_counts(plan):
+        if arm.label == plan.study.baseline:
+            config = arm.config
+            counts = config.model.n_layers, config.model.n_heads, config.train.steps, config.tokens_per_run
+            of_rung = f"{cost[arm.cell]:.2e} ({cost[arm.cell] / cost.total():.0%})"
+            rows.append([arm.cell, *(f"{count:,}" for count in counts), f"{arm.run_flops:.2e}", of_rung])
     show_table(("Rung", "Layers", "Heads", "Steps", "Tokens", "FLOPs a run", "FLOPs of the rung"), rows)
 
 
@@ -68,25 +118,22 @@ def show_estimate(plan: Plan) -> None:
         say("For an estimate of the time, repeat this on a compute node with study.launcher=local.")
         return
     threads, seconds = torch.get_num_threads(), defaultdict[str, float](float)
-    torch.set_num_threads(plan.threads)
+    torch.set_num_threads(plan.share.threads)
     try:
-        for arm in plan.spec.arms:
-            seconds[arm.cell] += (
-                plan.run_count(arm) * _run_seconds(arm, plan.corpora[arm.name]) / (plan.gpus or plan.workers)
-            )
+        for arm, count in _with_run_counts(plan):
+            seconds[arm.cell] += count * _run_seconds(arm) / (plan.share.gpus or plan.share.workers)
     finally:
         torch.set_num_threads(threads)
     by_cell = "".join(f" {cell}: {duration(taken)}." for cell, taken in seconds.items() if cell)
     say(f"Estimated time from the start on this machine: {duration(sum(seconds.values()))}, uncompiled.{by_cell}")
 
 
-def _run_seconds(arm: Arm, corpus: Corpus) -> float:
-    config = replace(arm.config, compile="false")
+def _run_seconds(arm: SizedArm) -> float:
+    config, corpus = changed(arm.config, {"compile": "false"}), arm.corpus
     hardware, train, times = Hardware(config), config.train, []
-    with hardware.activate(), arm.variants.blame():
-        trainer = Trainer(
-            config, hardware, corpus.tokens("train"), GPT(config, corpus.meta["vocab_size"], arm.variants)
-        )
+    with hardware.activate(), arm.variants.report_user_errors():
+        model = GPT(config, corpus.meta["vocab_size"], arm.variants)
+        trainer = Trainer(config, hardware, corpus.tokens("train"), model)
         for step in range(1, 6):
             began = time.perf_counter()
             trainer.train_step(min(step, train.steps)).grad_norm.cpu()

@@ -1,18 +1,20 @@
 """What a study asks for: its YAML and overrides, as one checked config for each arm."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mini_transformer.config.compose import build, layer, presets
+from mini_transformer.config.compose import build, kept_from_file, presets
 from mini_transformer.config.schema import Config, Settings, flatten
 from mini_transformer.config.typed import TEXT_KEYS, literal, read_yaml, schema_defaults, structure
-from mini_transformer.console import warn
 from mini_transformer.errors import InputError, unknown
+from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import Arm, as_settings, make_arms, points, read_variants, rung
 
-MAX_SEEDS, MAX_RUNGS = 1000, 20
+MAX_SEEDS, MAX_RUNGS, MAX_WORKERS, MAX_EXTEND = 1000, 20, 10_000, 100
+AXES = ("grid", "across", "tune")  # the keys that hold lists of values
 
 
 @dataclass(kw_only=True)
@@ -28,6 +30,8 @@ class StudyConfig:
     match: str | None = None  # ffn.match for every arm
     equal_flops: bool = False  # each arm gets the steps that make its training FLOPs the baseline's
     lrs: Any = None  # None: half, once and twice each arm's optim.lr
+    tuning: str | None = None  # fit or grid; None: fit, unless a stored study that this one goes on from used grid
+    tune: Any = None  # keys with lists of values that are searched with the LR; each variant stays one arm
     extend: int = 2  # how many more LRs an arm may try beyond the edge of the grid
     seeds: int = 5
     max_seeds: int | None = None  # undecided arms get more seeds, up to this
@@ -44,6 +48,8 @@ class Spec:
     config: StudyConfig
     shared: Config
     arms: list[Arm]
+    modules: dict[str, Code]  # the snapshot of each ffn.module
+    notes: list[str]  # about settings that do not act as they may seem to
 
     def baseline_of(self, arm: Arm) -> Arm:
         return next(other for other in self.arms if (other.label, other.cell) == (self.config.baseline, arm.cell))
@@ -53,38 +59,68 @@ class Spec:
         return self.baseline_of(self.arms[0])
 
 
-def load_spec(typed: Settings, config_dir: str | None = None) -> Spec:
-    typed = dict(typed)
-    own, shared = _read(str(typed.pop("study")), config_dir) if "study" in typed else ({}, {})
-    other_arms = "study.baseline" not in typed and any(
-        key.startswith(("study.variants", "study.grid")) for key in typed
-    )
-    study = _study_config(
-        own, {key.removeprefix("study."): typed.pop(key) for key in list(typed) if key.startswith("study.")}
-    )
+def load_spec(overrides: Settings, config_dir: str | None = None) -> Spec:
+    typed_study = {key.removeprefix("study."): value for key, value in overrides.items() if key.startswith("study.")}
+    typed = {key: value for key, value in overrides.items() if key.partition(".")[0] != "study"}
+    file_study, file_shared = _read(str(overrides["study"]), config_dir) if "study" in overrides else ({}, {})
+    study = _study_config(file_study, typed_study)
     if "run_dir" in typed or typed.get("overwrite"):
         raise InputError("A study names its runs' folders itself. Set study.dir, to a new folder to start afresh.")
     if "optim.lr" in typed and study.lrs is not None:
         raise InputError("optim.lr would have no effect, since this study tunes it. Set study.lrs=[...] instead.")
-    shared = layer(shared, typed) | ({"ffn.match": study.match} if study.match else {})
+
+    shared = kept_from_file(file_shared, typed, config_dir) | typed
+    notes = list(_unused_settings(study, shared, typed, typed_study))
+    if study.match and ("ffn.match" not in typed or "match" in typed_study):
+        shared["ffn.match"] = study.match
     shared_config = build(shared, config_dir)
     if study.tune_rungs and not shared_config.arch.base_width:
         raise InputError("Without muP the best LR moves with the width, so study.tune_rungs needs arch.base_width.")
-    if study.ladder and "train.steps" in shared:
-        warn("On a ladder train.steps has no effect: each rung's steps follow from study.tokens_per_param.")
 
     cells = [rung(shared_config.model, width) for width in study.ladder] if study.ladder else points(study.across)
-    arms = make_arms(
-        read_variants(study.variants, schema_defaults(StudyConfig)), points(study.grid), cells, shared, config_dir
-    )
+    variants = read_variants(study.variants, schema_defaults(StudyConfig))
+    arms = make_arms(variants, points(study.grid), cells, points(study.tune), shared, config_dir)
     from mini_transformer.study.labels import choose_ffns  # only now, so that a typo need not wait for torch
 
-    arms = choose_ffns(arms, shared)
+    modules: dict[str, Code] = {}
+    arms = choose_ffns(arms, shared, modules)
+    notes += _overridden_settings(arms, shared, typed)
+    study.baseline = _baseline(study, arms, typed_study)
+    return Spec(study, shared_config, arms, modules, notes)
+
+
+def _baseline(study: StudyConfig, arms: list[Arm], typed_study: Settings) -> str:
+    """Its label. A file's baseline need not be among arms that were typed in place of the file's."""
     labels = {name: arm.label for arm in arms for name in (arm.label, arm.name)}
-    if study.baseline is not None and study.baseline not in labels and not other_arms:
+    if study.baseline in labels:
+        return labels[study.baseline]
+    arms_were_typed = any(key.startswith(("variants", "grid")) for key in typed_study)
+    if study.baseline is not None and ("baseline" in typed_study or not arms_were_typed):
         raise unknown("study.baseline", study.baseline, dict.fromkeys(labels.values()))
-    study.baseline = labels.get(study.baseline or "", arms[0].label)  # a file's baseline goes with the file's arms
-    return Spec(study, shared_config, arms)
+    return arms[0].label
+
+
+def _unused_settings(study: StudyConfig, shared: Settings, typed: Settings, typed_study: Settings) -> Iterator[str]:
+    if study.ladder and "train.steps" in shared:
+        yield "On a ladder train.steps has no effect: each rung's steps follow from study.tokens_per_param."
+    if study.lrs is not None and "optim.lr" in shared:
+        yield f"optim.lr={shared['optim.lr']} has no effect, since study.lrs gives the learning rates."
+    if study.match and shared.get("ffn.match", study.match) != study.match:
+        if "ffn.match" in typed and "match" not in typed_study:
+            yield f"study.match={study.match} has no effect, since ffn.match={typed['ffn.match']} was typed."
+        else:
+            yield f"ffn.match={shared['ffn.match']} has no effect, since study.match={study.match} decides that."
+
+
+def _overridden_settings(arms: list[Arm], shared: Settings, typed: Settings) -> Iterator[str]:
+    for key, value in shared.items():
+        if instead := dict.fromkeys(arm.ignored[key] for arm in arms if key in arm.ignored):
+            yield f"{key}={value} has no effect in the arms with {' or '.join(instead)}, which is more specific."
+        elif key in typed and key != "ffn" and all(arm.sets(key) or key in arm.cell_point.settings for arm in arms):
+            yield f"{key}={value} has no effect, since every arm has a value of its own."
+    for arm in arms:
+        if arm.resize and arm.config.ffn.hidden:
+            yield f"In {arm.label}, ffn.hidden={arm.config.ffn.hidden} has no effect, since resize sets the width."
 
 
 def _read(name: str, config_dir: str | None) -> tuple[Settings, Settings]:
@@ -103,21 +139,19 @@ def _read(name: str, config_dir: str | None) -> tuple[Settings, Settings]:
 
 def _study_config(own: Settings, typed: Settings) -> StudyConfig:
     if "seeds" in typed:
-        own.pop("max_seeds", None)  # a typed count is the count
+        own.pop("max_seeds", None)  # on the command line, it clears the file's max_seeds
     for key, value in typed.items():
         name, _, inner = key.partition(".")
-        if inner and name in ("slurm", "grid", "across"):
-            value = (
-                flatten(own.get(name) or {}) | {inner: value}
-                if name != "slurm"
-                else (own.get(name) or {}) | {inner: value}
-            )
+        if inner and name in AXES:
+            value = flatten(own.get(name) or {}) | {inner: value}
+        elif inner and name == "slurm":
+            value = (own.get(name) or {}) | {inner: value}
         own[name] = value
         if name == "grid" and isinstance(value, dict) and isinstance(own.get("across"), dict):  # typed, so it wins
             own["across"] = {
                 axis: values for axis, values in flatten(own["across"]).items() if axis not in flatten(value)
             }
-    free_form = {key: own.pop(key, None) for key in ("variants", "grid", "across")}  # text, even with a ${ in it
+    free_form = {key: own.pop(key, None) for key in ("variants", *AXES)}  # text, even with a ${ in it
     study = replace(structure(StudyConfig, own, "study."), **free_form)
     _check_arms(study)
     _check_numbers(study)
@@ -129,11 +163,13 @@ def _check_arms(study: StudyConfig) -> None:
         study.variants = [study.variants]
     if not isinstance(study.variants, list | dict | None) or not (study.variants or study.grid):
         raise InputError("A study needs arms. Choose one with study=quick, or list them: study.variants=[relu,swiglu].")
-    for key, axes in ("grid", study.grid), ("across", study.across):
-        if axes is not None and not (
-            isinstance(axes, dict) and all(isinstance(v, list) and v for v in flatten(axes).values())
-        ):
+    for key in AXES:
+        if (axes := getattr(study, key)) is not None and not _holds_lists(axes):
             raise InputError(f"study.{key} must give keys with lists of values, such as ffn.ratio: [2, 4].")
+    if refused := {"optim.lr", "ffn", "ffn.name"} & set(flatten(study.tune or {})):
+        raise InputError(
+            f"study.tune cannot hold {min(refused)}. Set LRs with study.lrs, and FFNs with study.variants."
+        )
     if study.ladder is not None:
         study.ladder = sorted(set(study.ladder))
         if not 2 <= len(study.ladder) <= MAX_RUNGS or not all(0 < w <= 2**20 and w % 2 == 0 for w in study.ladder):
@@ -142,6 +178,10 @@ def _check_arms(study: StudyConfig) -> None:
             raise InputError("study.ladder and study.across both make cells. Run a ladder for each value instead.")
     if study.tune_rungs is not None and (study.tune_rungs < 1 or not study.ladder):
         raise InputError("study.tune_rungs must be 1 or more, and needs study.ladder.")
+
+
+def _holds_lists(axes: object) -> bool:
+    return isinstance(axes, dict) and all(isinstance(values, list) and values for values in flatten(axes).values())
 
 
 def _check_numbers(study: StudyConfig) -> None:
@@ -156,8 +196,12 @@ def _check_numbers(study: StudyConfig) -> None:
     for key, value in ("margin", study.margin), ("tokens_per_param", study.tokens_per_param):
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"study.{key}={value} must be a number above 0.")
-    if study.extend < 0 or (study.workers is not None and study.workers < 1):
-        raise InputError("study.extend must be 0 or more, and study.workers 1 or more.")
+    if not 0 <= study.extend <= MAX_EXTEND:
+        raise InputError(f"study.extend={study.extend} must be a count from 0 to {MAX_EXTEND}.")
+    if study.workers is not None and not 1 <= study.workers <= MAX_WORKERS:
+        raise InputError(f"study.workers={study.workers} must be a count from 1 to {MAX_WORKERS:,}.")
+    if study.tuning not in (None, "fit", "grid"):
+        raise unknown("study.tuning", study.tuning, ("fit", "grid"))
     if study.launcher not in ("local", "slurm", "submitit_local"):
         raise unknown("study.launcher", study.launcher, ("local", "slurm", "submitit_local"))
     if not isinstance(study.slurm, dict | None):

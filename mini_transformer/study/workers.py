@@ -5,20 +5,24 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
+from mini_transformer.config.checks import changed
 from mini_transformer.console import console, warned
 from mini_transformer.errors import InputError
-from mini_transformer.model.registry import names_in_use
-from mini_transformer.model.variants import variants_from_code
-from mini_transformer.study.plan import Job, Plan
+from mini_transformer.study.machine import Share
+from mini_transformer.study.plan import Job
 from mini_transformer.training.run import train
+from mini_transformer.variants.lookup import variants_from_code
+from mini_transformer.variants.registry import names_in_use
 
 
 class Ended(NamedTuple):
@@ -56,15 +60,15 @@ def _serve(pipe: Connection, threads: int, gpu: int | None, environment: dict[st
     try:
         while job := pipe.recv():
             if gpu is not None:
-                job.config.device = f"cuda:{gpu}"
+                job = replace(job, config=changed(job.config, {"device": f"cuda:{gpu}"}))
             pipe.send(run_job(job))
     except (KeyboardInterrupt, EOFError, ConnectionError):
         pass
 
 
 class Workers:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, share: Share) -> None:
+        self.share = share
         self.slots: dict[int, tuple[Any, Connection]] = {}  # each a process, and the pipe to it
 
     def _pipe(self, slot: int) -> Connection:
@@ -72,8 +76,8 @@ class Workers:
             context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
             context.set_forkserver_preload(["torch", "torch._dynamo", "scipy.stats"])  # once, for all workers
             ours, theirs = context.Pipe()
-            gpu = slot % self.plan.gpus if self.plan.gpus else None
-            process = context.Process(target=_serve, args=(theirs, self.plan.threads, gpu, dict(os.environ)))
+            gpu = slot % self.share.gpus if self.share.gpus else None
+            process = context.Process(target=_serve, args=(theirs, self.share.threads, gpu, dict(os.environ)))
             # A worker needs nothing of the caller's script, which multiprocessing would run again in it.
             main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
             try:
@@ -87,7 +91,7 @@ class Workers:
     def run(self, jobs: list[Job]) -> Progress:
         queue, busy = list(jobs), dict[int, Job]()
         while queue or busy:
-            for slot in range(self.plan.workers):
+            for slot in range(self.share.workers):
                 if queue and slot not in busy:
                     busy[slot] = queue.pop(0)
                     self._pipe(slot).send(busy[slot])
@@ -104,11 +108,16 @@ class Workers:
             return Ended(f"its process ended with status {process.exitcode}. If memory ran out, lower study.workers.")
 
     def close(self) -> None:
-        """A worker that is training saves first."""
-        for process, pipe in self.slots.values():
-            pipe.close()
-            process.terminate()
-        for process, _ in self.slots.values():
-            process.join(SECONDS_TO_SAVE)
-            process.kill()
-            process.join()
+        """A worker that is training saves first, unless that takes too long or another signal comes."""
+        processes = [process for process, _ in self.slots.values()]
+        try:
+            for process, pipe in self.slots.values():
+                pipe.close()
+                process.terminate()
+            deadline = time.monotonic() + SECONDS_TO_SAVE
+            for process in processes:
+                process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()

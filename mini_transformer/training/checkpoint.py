@@ -51,8 +51,10 @@ def load(
         raise Damaged(f"{path} is damaged ({first_line(error)}).") from None
     if header["format"] > FORMAT:
         raise InputError(f"{path} has format {header['format']}; this release reads up to {FORMAT}. Upgrade it.")
-    there, here = ({name: tuple(tensor.shape) for name, tensor in held.items()} for held in (tensors, into))
-    for name in here if partly else here | there:
+    there = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    here = {name: tuple(tensor.shape) for name, tensor in into.items()}
+    compared = here if partly else here | there
+    for name in compared:
         if there.get(name) != here.get(name):
             raise InputError(
                 f"{path} does not fit the model: {name} is {there.get(name, 'absent')} there and "

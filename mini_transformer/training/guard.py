@@ -18,7 +18,10 @@ class Guard:
 
     @torch.no_grad()
     def __call__(self, grads: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Clips in place. Returns the norm before that, and as 0.0 or 1.0: skip this update; clipped adaptively."""
+        """Clips in place. Returns the norm before clipping, whether to skip the update, and whether ZClip acted.
+
+        The last two are 0.0 or 1.0.
+        """
         norm = torch.nn.utils.get_total_norm(grads)
         skip, clipped, allowed = ~norm.isfinite(), torch.zeros_like(norm), norm
         if self.config.adaptive_clip or self.config.skip_spikes:
@@ -29,7 +32,7 @@ class Guard:
             if self.config.adaptive_clip:
                 clipped = (z > CLIP_Z) & ~skip
                 allowed = torch.where(z > CLIP_Z, mean + CLIP_Z**2 * sd / z, norm)
-            # A spike counts only up to the threshold: it cannot hide the next, yet a lasting rise is learned.
+            # A spike enters the statistics only up to the threshold, so that it cannot hide the next one.
             self._learn(torch.where(z > SKIP_Z, mean + SKIP_Z * sd, norm if self.config.skip_spikes else allowed))
         if self.config.clip:
             allowed = allowed.clamp(max=self.config.clip)

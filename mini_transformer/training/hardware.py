@@ -19,7 +19,7 @@ from torch import Tensor
 from mini_transformer.config.schema import Config
 from mini_transformer.console import say, warn, warned
 from mini_transformer.errors import InputError, out_of_memory
-from mini_transformer.model.accounting import Sizes
+from mini_transformer.fairness.accounting import Sizes
 from mini_transformer.training.parallel import Processes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,12 +32,12 @@ COMPILE_FROM_STEPS = 1000
 def has_kernels(index: int) -> bool:
     """A build of torch runs on the GPUs that it was compiled for, and through PTX on later ones."""
     major, minor = torch.cuda.get_device_capability(index)
-    built = [
-        found.groups() for arch in torch.cuda.get_arch_list() if (found := re.match(r"(sm|compute)_(\d+)(\d)", arch))
-    ]
-    return not built or any(
-        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major) for kind, a, b in built
-    )
+    built = [found for arch in torch.cuda.get_arch_list() if (found := re.match(r"(sm|compute)_(\d+)(\d)", arch))]
+    for kind, built_major, built_minor in (found.groups() for found in built):
+        not_newer = (int(built_major), int(built_minor)) <= (major, minor)
+        if not_newer and (kind == "compute" or int(built_major) == major):
+            return True
+    return not built
 
 
 def pick_device(name: str) -> torch.device:
@@ -54,10 +54,14 @@ def pick_device(name: str) -> torch.device:
 
 def _named_device(name: str) -> torch.device:
     counts = {"cuda": torch.cuda.device_count() * torch.cuda.is_available(), "mps": torch.mps.device_count(), "cpu": 1}
-    kind, _, index = (next(kind for kind in counts if counts[kind]) if name == "auto" else name).partition(":")
+    kind, _, index = name.partition(":")
+    if name == "auto":
+        kind = next(kind for kind in counts if counts[kind])
     if kind not in counts or (index and not index.isdecimal()):
         raise InputError(f"device={name} is not a device. Choose auto, cpu, mps, cuda or cuda:N.")
-    number = int(index or (os.environ.get("LOCAL_RANK", "0") if kind == "cuda" else "0"))
+    if kind == "cuda" and not index:
+        index = os.environ.get("LOCAL_RANK", "0")
+    number = int(index or 0)
     if number >= counts[kind]:
         raise InputError(
             f"device={name} is not available: torch {torch.__version__} sees {counts[kind]} {kind.upper()} devices. "
@@ -70,7 +74,9 @@ def native_precision(device: torch.device) -> str:
     """Emulated 16-bit arithmetic is slower than fp32, so it is used only on request."""
     if device.type == "cuda":
         major = torch.cuda.get_device_capability(device)[0]
-        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+        if major >= 8:
+            return "bf16"
+        return "fp16" if major == 7 else "fp32"
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
@@ -89,7 +95,7 @@ class Hardware:
         self.cuda = self.device.type == "cuda"
         self.precision = native_precision(self.device) if config.precision == "auto" else config.precision
         self.processes = Processes(config.train)
-        self.read_every = 1 if self.device.type == "cpu" else 10  # steps between waits for the device's figures
+        self.read_every = 1 if self.device.type == "cpu" else 10  # steps between waits for the device's metrics
         self.compiled, self.deterministic = self._should_compile(), config.train.deterministic
 
     def _should_compile(self) -> bool:
@@ -108,9 +114,9 @@ class Hardware:
     def require_memory(self, sizes: Sizes) -> None:
         """Refuses what certainly cannot fit, from lower bounds on the memory needed."""
         model = self.config.model
-        have = (
-            torch.cuda.get_device_properties(self.device).total_memory if self.cuda else psutil.virtual_memory().total
-        )
+        have = psutil.virtual_memory().total
+        if self.cuda:
+            have = torch.cuda.get_device_properties(self.device).total_memory
         state = sizes.params["total"] * (12 if self.config.optim.name == "muon" else 16)
         layers = 1 if self.config.train.activation_checkpointing else model.n_layers
         per_token = layers * (8 * model.d_model + int(np.mean(sizes.ffn_hidden))) * DTYPES[self.precision].itemsize
@@ -153,7 +159,7 @@ class Hardware:
                 torch.compiler.reset()
 
     def set_deterministic(self, on: bool) -> None:
-        """Strictly: with `warn_only`, fused attention keeps a backward pass that is not repeatable."""
+        """It is strict, because with `warn_only` fused attention keeps a backward pass that is not repeatable."""
         self.deterministic = on
         torch.use_deterministic_algorithms(on)
 

@@ -5,15 +5,16 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from mini_transformer.config.schema import Config, editable
 from mini_transformer.console import warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.errors import InputError
-from mini_transformer.model.gpt import GPT
-from mini_transformer.model.variants import stored_variants
+from mini_transformer.fairness.build import GPT
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.identity import decisive
 from mini_transformer.training import checkpoint
 from mini_transformer.training.identify import weights_file
+from mini_transformer.variants.lookup import stored_variants
 
 
 def stored_widths(folder: RunFolder) -> list[int] | None:
@@ -24,21 +25,25 @@ def stored_widths(folder: RunFolder) -> list[int] | None:
 
 
 def start_from(run: str, model: GPT) -> None:
-    """Gives `model` the final weights of a run. What no shape shows is refused or pointed out."""
+    """Gives `model` the final weights of a run. A changed setting that the shapes do not reveal gets a warning."""
     old, new = decisive(RunFolder(run).config), decisive(model.config)
     if old["model.n_heads"] != new["model.n_heads"]:
         raise InputError(f"init_from={run} has model.n_heads={old['model.n_heads']}, not {new['model.n_heads']}.")
     checkpoint.load(weights_file(run), model.tensors(), "Give the model, arch and ffn settings of that run.")
-    if changed := [
-        f"{key}={value}" for key, value in old.items() if key.startswith(("ffn.", "arch.")) and new.get(key) != value
-    ]:
-        warn(f"The weights of {run} were trained with {', '.join(changed)}, which this run does not have.")
+    model_keys = [key for key in old if key.startswith(("ffn.", "arch."))]
+    if lost := [f"{key}={old[key]}" for key in model_keys if new.get(key) != old[key]]:
+        warn(f"The weights of {run} were trained with {', '.join(lost)}, which this run does not have.")
 
 
 class Run(RunFolder):
     def __init__(self, path: str | Path, trust_code: bool = False) -> None:
         super().__init__(path)
         self.trust_code = trust_code
+
+    @cached_property
+    def config(self) -> Config:
+        """The caller's to edit, as that of `load_config` is."""
+        return editable(RunFolder(self.path).config)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -66,5 +71,5 @@ def load_run(path: str | Path, trust_code: bool = False) -> Run:
     The model of someone else's variant runs their code, and so needs `trust_code`.
     """
     run = Run(path, trust_code)
-    _ = run.about  # refuses a folder that is not a run's, or is of a later format
+    run.validate()
     return run

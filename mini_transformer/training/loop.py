@@ -1,8 +1,7 @@
-"""The loop round the training step: reading its figures, evaluating, logging, saving and stopping."""
+"""The loop round the training step: reading its metrics, evaluating, logging, saving and stopping."""
 
 import math
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,29 +11,16 @@ import torch
 
 from mini_transformer.console import progress, say
 from mini_transformer.diagnostics.monitor import Monitor, describe
+from mini_transformer.diagnostics.probes import Weights
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Event, Probe, StepRow
 from mini_transformer.training import checkpoint
 from mini_transformer.training.optim import learning_rate
-from mini_transformer.training.step import Figures, Trainer
+from mini_transformer.training.step import StepMetrics, Trainer
 from mini_transformer.training.tracking import Tracker
 from mini_transformer.training.watch import Watcher
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 PATIENCE = 1000  # steps far above the best loss, or a fifth of the run if that is more, before it is given up
-
-
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collects the stop signals in a list, to be acted on between steps."""
-    received: list[int] = []
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-    before = {number: signal.signal(number, lambda signum, _: received.append(signum)) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 class Reading(NamedTuple):
@@ -49,7 +35,7 @@ class Loop:
         self.config, self.hardware, self.processes = trainer.config, trainer.hardware, trainer.processes
         patience = max(PATIENCE, self.config.train.steps // 5)
         self.monitor = Monitor(watcher.remeasure, patience, enabled=self.config.train.diagnostics)
-        self.step = 0  # the last one whose figures have been read
+        self.step = 0  # the last one whose metrics have been read
         self.stopped_by = 0  # a signal's number
         self.watch_seconds = 0.0  # spent on detectors and probes
 
@@ -64,29 +50,22 @@ class Loop:
         self.processes.on_main(self.log_events)
 
     def run(self, tracker: Tracker, signals: list[int]) -> None:
+        """Trains to the last step, unless the run diverges or a stop signal appears in `signals`."""
         train = self.config.train
-        pending: list[Figures] = []
-        with progress("Training", train.steps, self.step) as update:
+        pending: list[StepMetrics] = []
+        with progress("Training", train.steps, self.step) as show_progress:
             clock = time.perf_counter()
             for step in range(self.step + 1, train.steps + 1):
-                evaluating = step == train.steps or (train.eval_every > 0 and step % train.eval_every == 0)
-                saving = step == train.steps or (train.checkpoint_every > 0 and step % train.checkpoint_every == 0)
-                before = self.watcher.snapshot() if evaluating and self.watcher.probing else None
+                evaluating = self._is_due(step, train.eval_every)
+                saving = self._is_due(step, train.checkpoint_every)
+                ffns_before = self.watcher.snapshot() if evaluating and self.watcher.probing else None
                 pending.append(self.trainer.train_step(step))
                 if not (evaluating or saving or step % self.hardware.read_every == 0):
                     continue
 
-                readings = self._read(pending, signals, clock)
-                events = [self._observe(*reading) for reading in readings if not self.monitor.diverged]
-                rows, probes = [reading.row for reading in readings[: len(events)]], []
-                if evaluating and not self.monitor.diverged:
-                    rows[-1]["val_loss"] = self.watcher.loss("val")
-                    events[-1] += self.monitor.validate(step, rows[-1]["val_loss"])
-                    with self._watching():
-                        probes = self.watcher.probe(step, before) if before else []
-                self._log(rows, events, probes, tracker)
-                speed = self.config.tokens_per_step / rows[-1]["step_seconds"]
-                update(step, f"step {step:,}/{train.steps:,}  loss {rows[-1]['loss']:.3f}  {speed:,.0f} tokens/s")
+                row = self._record(self._read(pending, signals, clock), evaluating, ffns_before, tracker)
+                speed = self.config.tokens_per_step / row["step_seconds"]
+                show_progress(step, f"step {step:,}/{train.steps:,}  loss {row['loss']:.3f}  {speed:,.0f} tokens/s")
                 if self.monitor.diverged:
                     return
                 if saving or self.stopped_by:
@@ -95,12 +74,35 @@ class Loop:
                     return
                 pending, clock = [], time.perf_counter()
 
-    def _read(self, pending: list[Figures], signals: list[int], clock: float) -> list[Reading]:
+    def _is_due(self, step: int, every: int) -> bool:
+        return step == self.config.train.steps or (every > 0 and step % every == 0)
+
+    def _record(
+        self, readings: list[Reading], evaluating: bool, ffns_before: list[Weights] | None, tracker: Tracker
+    ) -> StepRow:
+        """Runs the detectors and any evaluation, and logs the steps up to a divergence. Returns the last row."""
+        rows, events, probes = [], [], []
+        for reading in readings:
+            rows.append(reading.row)
+            events.append(self._observe(*reading))
+            if self.monitor.diverged:
+                break
+        if evaluating and not self.monitor.diverged:
+            rows[-1]["val_loss"] = self.watcher.loss("val")
+            events[-1] += self.monitor.validate(self.step, rows[-1]["val_loss"])
+            if ffns_before:
+                with self._watching():
+                    probes = self.watcher.probe(self.step, ffns_before)
+        self._log(rows, events, probes, tracker)
+        return rows[-1]
+
+    def _read(self, pending: list[StepMetrics], signals: list[int], clock: float) -> list[Reading]:
         """The one place where the host waits for the device. All processes get the same readings and signal."""
         gather = self.processes.gather
         if self.processes.orphaned:
             signals.append(signal.SIGTERM)
-        figures = Figures(*(gather(torch.stack(values)).cpu().double() for values in zip(*pending)))  # (process, step)
+        # Each field is (processes, steps), and the losses have a third axis for the sequences.
+        metrics = StepMetrics(*(gather(torch.stack(values)).cpu().double() for values in zip(*pending)))
         self.stopped_by = int(gather(torch.tensor(signals[0] if signals else 0, device=self.hardware.device)).max())
         seconds = (time.perf_counter() - clock) / len(pending)
         readings = []
@@ -108,15 +110,15 @@ class Loop:
             row = StepRow(
                 step=step,
                 tokens=step * self.config.tokens_per_step,
-                loss=figures.losses[:, i].mean().item(),
-                lr=learning_rate(self.config, step),
-                grad_norm=figures.grad_norm[0, i].item(),
+                loss=metrics.losses[:, i].mean().item(),
+                lr=learning_rate(self.config.optim, self.config.train.steps, step),
+                grad_norm=metrics.grad_norm[0, i].item(),
                 step_seconds=seconds,
-                worst_loss=figures.losses[:, i].max().item(),
+                worst_loss=metrics.losses[:, i].max().item(),
             )
-            if penalty := figures.penalty[:, i].mean().item():
+            if penalty := metrics.penalty[:, i].mean().item():
                 row["penalty"] = penalty
-            readings.append(Reading(row, bool(figures.skipped[0, i]), bool(figures.clipped[0, i])))
+            readings.append(Reading(row, bool(metrics.skipped[0, i]), bool(metrics.clipped[0, i])))
         return readings
 
     @contextmanager
@@ -152,7 +154,7 @@ class Loop:
             if any(events) or "val_loss" in rows[-1]:
                 self.log_events()
         for row, new in zip(rows, events):
-            tracker.log(row, new, probes if row is rows[-1] else [])
+            tracker.log(row, new, [probe for probe in probes if probe["step"] == row["step"]])
             for event in new:
                 if event["kind"] not in ("outlier", "clipped"):
                     say(describe(event), "yellow")

@@ -2,21 +2,21 @@
 
 import math
 from collections import defaultdict
+from functools import reduce
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from mini_transformer.config.schema import Config
-from mini_transformer.model.gpt import GPT
+from mini_transformer.config.schema import OptimConfig
+from mini_transformer.fairness.build import GPT
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 
 
-def learning_rate(config: Config, step: int) -> float:
-    """At a step, counted from 1."""
-    optim, steps = config.optim, config.train.steps
+def learning_rate(optim: OptimConfig, steps: int, step: int) -> float:
+    """At one of `steps`, counted from 1."""
     warmup = round(optim.warmup * steps if optim.warmup < 1 else optim.warmup)
     if step <= warmup:
         return optim.lr * step / warmup
@@ -34,36 +34,35 @@ def orthogonalise(x: Tensor) -> Tensor:
     """Moves the singular values of each matrix in a stack (N, rows, columns) to near 1."""
     a, b, c = NEWTON_SCHULZ
     tall = x.shape[1] > x.shape[2]  # it is worked on as it lies, since transposing it in memory is slow
-
-    def gram_of(x: Tensor) -> Tensor:
-        return x.mT @ x if tall else x @ x.mT
-
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    # In fp32 an oblong matrix can be iterated through its small Gram matrix, with the factors applied once at the end.
-    # 16 bits are too coarse for that, and so is TF32.
-    exact = x.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
-    if exact and max(x.shape[1:]) >= 2 * min(x.shape[1:]):
-        gram, product = gram_of(x), None
-        for i in range(NEWTON_SCHULZ_STEPS):
-            factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-            factor.diagonal(dim1=1, dim2=2).add_(a)
-            product = factor if product is None else factor @ product
-            if i < NEWTON_SCHULZ_STEPS - 1:
-                gram = factor @ gram @ factor
-        assert product is not None
-        return x @ product.mT if tall else product @ x
+    full_precision = x.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    if full_precision and max(x.shape[1:]) >= 2 * min(x.shape[1:]):
+        return x @ _orthogonalising_factor(x.mT @ x).mT if tall else _orthogonalising_factor(x @ x.mT) @ x
     for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = gram_of(x)
+        gram = x.mT @ x if tall else x @ x.mT
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
     return x
 
 
+def _orthogonalising_factor(gram: Tensor) -> Tensor:
+    """The same iteration on an oblong matrix's small Gram matrix. 16 bits are too coarse for it, and so is TF32."""
+    a, b, c = NEWTON_SCHULZ
+    factors = []
+    for step in range(1, NEWTON_SCHULZ_STEPS + 1):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        factors.append(factor)
+        if step < NEWTON_SCHULZ_STEPS:
+            gram = torch.bmm(torch.bmm(factor, gram), factor)
+    return reduce(lambda product, factor: torch.bmm(factor, product), factors)
+
+
 class Optimizer:
     """Muon and AdamW, each for the tensors whose role names it. One learning rate drives both."""
 
-    def __init__(self, model: GPT, config: Config, muon_dtype: torch.dtype) -> None:
-        self.config, self.muon_dtype, self.roles = config.optim, muon_dtype, model.roles
+    def __init__(self, model: GPT, config: OptimConfig, muon_dtype: torch.dtype) -> None:
+        self.config, self.muon_dtype, self.roles = config, muon_dtype, model.roles
         self.weights = dict(model.named_parameters())
         self.param_groups = [{"params": list(self.weights.values())}]  # what GradScaler reads
         self.state: dict[str, Tensor] = {}
@@ -94,6 +93,7 @@ class Optimizer:
             means, squares, counts = (
                 [self.state[f"{name}.{part}"] for name in names] for part in ("mean", "square", "count")
             )
+            # Weight decay ignores the LR multiple, by which the kernel would multiply it.
             adamw(
                 *(weights, grads, means, squares, [], counts),
                 fused=True,
@@ -103,7 +103,7 @@ class Optimizer:
                 beta1=self.config.beta1,
                 beta2=self.config.beta2,
                 lr=lr * multiple,
-                weight_decay=self.config.weight_decay / multiple if decays else 0.0,  # no faster for a larger step
+                weight_decay=self.config.weight_decay / multiple if decays else 0.0,
                 eps=1e-8,
             )
         for (multiple, _, _), names in self.muon.items():
@@ -113,17 +113,20 @@ class Optimizer:
         weights: list[Tensor] = [self.weights[name] for name in names]
         return weights, [weight.grad for weight in weights if weight.grad is not None]
 
-    def _muon(self, names: list[str], lr: Tensor, multiple: float, go: Tensor) -> None:
+    def _muon(self, names: list[str], lr: Tensor, multiple: float, apply: Tensor) -> None:
+        """`apply` is 1.0, or 0.0 in a step that is skipped."""
+
         def matrices(tensors: list[Tensor]) -> list[Tensor]:
             return [matrix for name, tensor in zip(names, tensors) for matrix in self.roles[name].matrices(tensor)]
 
         weights, grads = map(matrices, self._weights(names))
         means, momentum = matrices([self.state[f"{name}.mean"] for name in names]), self.config.momentum
         grad = torch.stack(grads).nan_to_num_(0.0, 0.0, 0.0)  # only a skipped step has any
-        mean = torch.stack(means).lerp_(grad, go * (1 - momentum))
+        mean = torch.stack(means).lerp_(grad, apply * (1 - momentum))
         torch._foreach_copy_(means, list(mean))
         update = orthogonalise(grad.lerp_(mean, momentum).to(self.muon_dtype)).to(grad.dtype)  # Nesterov
         if self.config.weight_decay:
-            torch._foreach_mul_(weights, 1 - go * (lr * self.config.weight_decay))
+            torch._foreach_mul_(weights, 1 - apply * (lr * self.config.weight_decay))
         # This scale gives the update about the RMS of AdamW's, whatever the matrix's shape.
-        torch._foreach_add_(weights, list(update.mul_(go * (-lr * multiple * 0.2 * math.sqrt(max(update.shape[1:]))))))
+        step_size = -lr * multiple * 0.2 * math.sqrt(max(update.shape[1:]))
+        torch._foreach_add_(weights, list(update.mul_(apply * step_size)))

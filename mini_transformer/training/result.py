@@ -13,11 +13,13 @@ from mini_transformer.config.formats import FORMAT
 from mini_transformer.config.schema import digest
 from mini_transformer.console import say
 from mini_transformer.diagnostics.monitor import EVENT_KINDS, spike_score
-from mini_transformer.model.accounting import Sizes, treatment
+from mini_transformer.fairness.accounting import Sizes, treatment
 from mini_transformer.storage.files import to_json, write_atomic
 from mini_transformer.storage.records import Result
 from mini_transformer.training import checkpoint
 from mini_transformer.training.loop import Loop
+
+NOT_TRAINING = ("analysis", "report", "study")  # the folders whose code cannot change a run's result
 
 
 class Ending(NamedTuple):
@@ -26,8 +28,8 @@ class Ending(NamedTuple):
     reason: str | None = None  # why it was refused
 
 
-def conclude(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Result:
-    """Writes what a run leaves behind, result.json last: that is the mark of a folder that is whole."""
+def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Result:
+    """Writes the model, the plots and result.json. That comes last, since it marks the folder as complete."""
     config, hardware, folder, watcher = loop.config, loop.hardware, loop.folder, loop.watcher
     status, test_loss, reason = ending
     metrics, events = folder.metrics, loop.monitor.events
@@ -90,7 +92,7 @@ def conclude(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Result:
 @cache
 def _versions() -> dict[str, Any]:
     package = Path(__file__).parents[1]
-    files = sorted(path for part in ("model", "data", "training") for path in (package / part).glob("*.py"))
+    files = sorted(path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in NOT_TRAINING)
     return {
         "mini_transformer": __version__,
         "code": digest([path.read_text("utf-8") for path in files]),

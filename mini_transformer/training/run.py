@@ -5,31 +5,34 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from mini_transformer.config.checks import validate
+from mini_transformer.compat.format_1_roles import format_1_roles
+from mini_transformer.config.checks import checked
 from mini_transformer.config.schema import Config
 from mini_transformer.console import console, say, warn
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
-from mini_transformer.errors import BAD_INPUT, DIVERGED, Interrupted, VariantError
-from mini_transformer.model.accounting import measure, role_notes, show_sizes, sizes_of
-from mini_transformer.model.causality import require_causal
-from mini_transformer.model.gpt import GPT
-from mini_transformer.model.roles import format_1_roles
-from mini_transformer.model.variants import Variants, find_variants
+from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, VariantCrashed, VariantError
+from mini_transformer.fairness.accounting import measure, role_notes, show_sizes, sizes_of
+from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.causality import require_causal
+from mini_transformer.signals import on_stop_signal
 from mini_transformer.storage.files import locked, write_atomic
 from mini_transformer.storage.folder import REPLACED, RunFolder
 from mini_transformer.storage.records import Result
 from mini_transformer.training.hardware import Hardware
-from mini_transformer.training.identify import corpus_for, identify, resolved, resumable, settle
+from mini_transformer.training.identify import corpus_for, identify, resolve_run_folder, resolved, resumable
 from mini_transformer.training.load import start_from, stored_widths
-from mini_transformer.training.loop import Loop, deferred_signals
-from mini_transformer.training.result import Ending, conclude, show_result
+from mini_transformer.training.loop import Loop
+from mini_transformer.training.result import Ending, show_result, write_result
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.tracking import Tracker
 from mini_transformer.training.warm_up import warm_up
 from mini_transformer.training.watch import Watcher
+from mini_transformer.variants.imports import located
+from mini_transformer.variants.lookup import Variants, find_variants
 
 RUNS = "runs"
+EXIT_CODES = {"finished": 0, "diverged": DIVERGED, "refused": BAD_INPUT}
 
 
 def train(
@@ -45,7 +48,7 @@ def train(
 
     Without `config.run_dir` the folder is made under `parent`. `wait` waits for a folder that is in use.
     """
-    validate(config)
+    config = checked(config)
     variants = variants or find_variants(config)
     hardware = Hardware(config)
     on_main = hardware.processes.on_main
@@ -58,10 +61,10 @@ def train(
     with hardware.activate(), ExitStack() as stack:
 
         def claim() -> tuple[Config, RunFolder]:
-            path = settle(config, identity, Path(parent)).path
-            stack.enter_context(locked(path, wait))
-            RunFolder(path).claim(config, identity, variants.code)
-            return config, RunFolder(path)
+            settled, folder = resolve_run_folder(config, identity, Path(parent))
+            stack.enter_context(locked(folder.path, wait))
+            folder.claim(settled, identity, variants.code)
+            return settled, RunFolder(folder.path)
 
         config, folder = on_main(claim)
         if variants.code and folder.about["format"] == 1:
@@ -69,7 +72,7 @@ def train(
         if on_main(lambda: folder.ended):
             say("This run has already ended. To redo it, add overwrite=true.")
         else:
-            with _undone_on_failure(folder, hardware), variants.blame():
+            with _handling_failure(folder, hardware), variants.report_user_errors():
                 _train(config, hardware, variants, corpus, folder, plots)
         result = on_main(lambda: folder.result)
     assert result is not None
@@ -80,15 +83,23 @@ def train(
 
 
 @contextmanager
-def _undone_on_failure(folder: RunFolder, hardware: Hardware) -> Iterator[None]:
-    """A run that fails before it has saved anything leaves nothing, and costs no run that it was to replace."""
+def _handling_failure(folder: RunFolder, hardware: Hardware) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        replacing = isinstance(error, VariantError) and (folder.path / REPLACED).exists()
-        if hardware.processes.rank == 0 and (replacing or not folder.checkpoints):
-            folder.give_up()
+        if hardware.processes.rank == 0:
+            _record_or_discard(folder, error)
         raise
+
+
+def _record_or_discard(folder: RunFolder, error: Exception) -> None:
+    """A run that crashes leaves a record. One that is refused leaves nothing, and neither costs the run it replaces."""
+    replacing, has_saved = (folder.path / REPLACED).exists(), bool(folder.checkpoints)
+    refused = isinstance(error, InputError) and not isinstance(error, VariantCrashed)
+    if (replacing and isinstance(error, VariantError)) or ((replacing or refused) and not has_saved):
+        folder.discard()
+    else:
+        folder.record_failure(str(error) if isinstance(error, InputError) else located(error))
 
 
 def _new_model(config: Config, variants: Variants, vocab_size: int, folder: RunFolder) -> GPT:
@@ -96,7 +107,7 @@ def _new_model(config: Config, variants: Variants, vocab_size: int, folder: RunF
     if config.init_from:
         start_from(config.init_from, model)
     if folder.about["format"] == 1:
-        model.roles = format_1_roles(model, config, model.roles)
+        model.roles = format_1_roles(model)
     if variants.code:
         variants.code.mark_as_own()
         require_causal(model, trained=False)
@@ -109,7 +120,7 @@ def _train(
     on_main = hardware.processes.on_main
     model = _new_model(config, variants, corpus.meta["vocab_size"], folder)
     sizes = sizes_of(model)
-    show_sizes(config, sizes)
+    show_sizes(config.ffn, sizes)
     for note in role_notes(model):
         warn(note)
     if (epochs := config.tokens_per_run / corpus.meta["tokens"]["train"]) > 1:
@@ -124,14 +135,13 @@ def _train(
     on_main(lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes()))
     tracker = Tracker(config, folder, asdict(sizes), enabled=hardware.processes.rank == 0)
     result, exit_code = Result(), 1
+    signals: list[int] = []  # acted on between steps
     try:
-        with deferred_signals() as signals:
+        with on_stop_signal(signals.append):
             loop.run(tracker, signals)
             ending = _ending(loop)
-            result = on_main(lambda: conclude(loop, sizes, ending, plots))
-            exit_code = {"finished": 0, "diverged": DIVERGED, "refused": BAD_INPUT}.get(
-                ending.status, 128 + loop.stopped_by
-            )
+            result = on_main(lambda: write_result(loop, sizes, ending, plots))
+            exit_code = EXIT_CODES.get(ending.status, 128 + loop.stopped_by)
             signum = loop.stopped_by or on_main(lambda: signals[0] if signals else 0)
     finally:
         tracker.finish(result, loop.monitor.events, exit_code)

@@ -1,7 +1,7 @@
 """The training step, and the state that it changes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from mini_transformer.config.schema import Config, derive_seed
 from mini_transformer.data.batches import training_batch
-from mini_transformer.model.causality import untouched
-from mini_transformer.model.gpt import GPT
+from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.state import state_restored
 from mini_transformer.training.guard import Guard
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.optim import Optimizer, learning_rate
+from mini_transformer.wrapping import wrap_for_training
 
 
-class Figures(NamedTuple):
+class StepMetrics(NamedTuple):
     """What a step measured in this process, still on the device."""
 
     losses: Tensor  # of each sequence
@@ -33,14 +34,16 @@ class Trainer:
         self.config, self.tokens = config, tokens
         self.hardware, self.processes = hardware, hardware.processes
         self.model = model.to(hardware.device)
+        wrap_for_training(model, compiled=False, recompute=config.train.activation_checkpointing)
         self.wrapped: Any = self.model  # `warm_up` wraps it for several processes
-        self.optimizer = Optimizer(model, config, torch.bfloat16 if hardware.precision == "bf16" else torch.float32)
+        muon_dtype = torch.bfloat16 if hardware.precision == "bf16" else torch.float32
+        self.optimizer = Optimizer(model, config.optim, muon_dtype)
         self.guard = Guard(config.optim, hardware.device)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self.weights = list(model.parameters())
-        self.replay: Callable[[Tensor, Tensor], Figures] | None = None  # `update`, as a captured graph
+        self.replay: Callable[[Tensor, Tensor], StepMetrics] | None = None  # `update`, as a captured graph
 
-    def train_step(self, step: int) -> Figures:
+    def train_step(self, step: int) -> StepMetrics:
         batch, lr = self.inputs(step)
         if self.replay is None:
             return self.update(batch, lr, partial(self.seed, step))
@@ -51,25 +54,24 @@ class Trainer:
         """This process's share of the batch, and the learning rate."""
         first = self.processes.rank * self.processes.share
         batch = training_batch(self.tokens, self.config, step)[first : first + self.processes.share]
-        return self.hardware.put(batch), torch.full((), learning_rate(self.config, step), device=self.hardware.device)
+        lr = learning_rate(self.config.optim, self.config.train.steps, step)
+        return self.hardware.put(batch), torch.full((), lr, device=self.hardware.device)
 
     def seed(self, step: int, row: int) -> None:
-        self.hardware.seed(
-            derive_seed(self.config.seed, "dropout", step, self.processes.rank * self.processes.share + row)
-        )
+        row_in_global_batch = self.processes.rank * self.processes.share + row
+        self.hardware.seed(derive_seed(self.config.seed, "dropout", step, row_in_global_batch))
 
-    def update(self, batch: Tensor, lr: Tensor, seed: Callable[[int], None] | None = None) -> Figures:
+    def update(self, batch: Tensor, lr: Tensor, seed: Callable[[int], None] | None = None) -> StepMetrics:
         """Tensors in and tensors out, with all state changed in place. `seed` is called ahead of each micro-batch."""
         losses, penalty = self.gradients(batch, seed)
         self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
         norm, skip, clipped = self.guard([weight.grad for weight in self.weights if weight.grad is not None])
         self.optimizer.step(lr, skip)
         self.scaler.update()
-        return Figures(losses, penalty, norm, skip, clipped)
+        return StepMetrics(losses, penalty, norm, skip, clipped)
 
     def gradients(self, batch: Tensor, seed: Callable[[int], None] | None = None) -> tuple[Tensor, Tensor]:
         """Fills each weight's `grad`. Returns each sequence's loss, and the penalty."""
-        z_loss, recompute = self.config.optim.z_loss, self.config.train.activation_checkpointing
         sequence_losses, penalties = [], []
         for weight in self.weights:
             weight.grad = None
@@ -77,16 +79,21 @@ class Trainer:
             if seed:
                 seed(row)
             rows = batch[row : row + self.processes.micro_batch]
-            more_to_come, part = row + len(rows) < len(batch), len(rows) / len(batch)
-            with self.wrapped.no_sync() if more_to_come and self.wrapped is not self.model else nullcontext():
+            inputs, targets = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+            part, is_last = len(rows) / len(batch), row + len(rows) == len(batch)
+            with self._synchronising(is_last):
                 with self.hardware.autocast():
-                    losses, penalty = self.wrapped(
-                        rows[:, :-1].contiguous(), rows[:, 1:].contiguous(), z_loss, recompute
-                    )
+                    losses, penalty = self.wrapped(inputs, targets, self.config.optim.z_loss)
                 sequence_losses.append(losses.detach().mean(1))
                 penalties.append(penalty.detach() * part)
                 self.scaler.scale((losses.mean() + penalty) * part).backward()
         return torch.cat(sequence_losses), torch.stack(penalties).sum()
+
+    def _synchronising(self, now: bool) -> AbstractContextManager[None]:
+        """Several processes average their gradients only after the last micro-batch."""
+        if now or self.wrapped is self.model:
+            return nullcontext()
+        return self.wrapped.no_sync()
 
     @torch.no_grad()
     def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -100,16 +107,17 @@ class Trainer:
         return processes.sum(sums).cpu().double().numpy()
 
     @contextmanager
-    def ffns_untouched(self) -> Iterator[None]:
+    def ffn_state_restored(self) -> Iterator[None]:
         """A user's variant may keep state of its own, which only training may change."""
         with ExitStack() as stack:
-            for block in self.model.blocks if self.model.variants.code else ():
-                stack.enter_context(untouched(block.ffn))
+            if self.model.variants.code:
+                for ffn in self.model.ffns:
+                    stack.enter_context(state_restored(ffn.module))
             yield
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        with self.ffns_untouched():
+        with self.ffn_state_restored():
             try:
                 self.model.eval()
                 yield

@@ -12,10 +12,10 @@ from mini_transformer.data.batches import evaluation_fingerprint, evaluation_spl
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import count_bytes
 from mini_transformer.diagnostics import probes
-from mini_transformer.model.block import output_layers
-from mini_transformer.model.imports import located
+from mini_transformer.fairness.hidden_units import output_layers
 from mini_transformer.storage.records import DataFacts, Probe
 from mini_transformer.training.step import Trainer
+from mini_transformer.variants.imports import located
 
 PROBE_TOKENS = 1024
 EXCERPT = 160  # characters

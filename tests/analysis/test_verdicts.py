@@ -1,3 +1,4 @@
+import itertools
 import math
 import subprocess
 import sys
@@ -7,17 +8,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-import simulated_studies as simulated
-from helpers import rows
+from helpers import rows, shared
 from mini_transformer import InputError, compare
-from mini_transformer.analysis.verdicts import detectable_shift, holm, judge, look_counts, lr_sensitivity
-
-COUNTS = [150, pytest.param(10_000, marks=pytest.mark.slow)]
-
-
-def slack(rate, count):
-    """A target, with room for the luck of a short simulation."""
-    return rate + (2 * math.sqrt(rate * (1 - rate) / count) if count < 10_000 else 0)
+from mini_transformer.analysis.verdicts import detectable_shift, holds_over, holm, judge, look_counts
 
 
 def test_two_arms_get_scipys_paired_test():
@@ -28,20 +21,42 @@ def test_two_arms_get_scipys_paired_test():
     assert found.verdict == "better" and compare({"base": base, "a": arm - 0.05}, "a")["base"].verdict == "worse"
 
 
-@pytest.mark.parametrize(("arms", "seeds", "borrowed"), [(3, 3, 2), (3, 5, 4), (6, 3, 4), (6, 5, 6)])
-def test_many_arms_agree_with_a_regression(arms, seeds, borrowed):
-    """The other arms' noise is what is left of a two-way analysis of variance without the comparison's own part."""
-    table = np.random.default_rng(1).normal(4, 0.01, (arms, seeds)) + 0.01 * np.arange(arms)[:, None]
-    design = np.hstack([np.kron(np.eye(arms), np.ones((seeds, 1))), np.kron(np.ones((arms, 1)), np.eye(seeds))])
-    squares = ((table.ravel() - design @ np.linalg.lstsq(design, table.ravel())[0]) ** 2).sum()
+@pytest.mark.parametrize(("arms", "seeds", "borrowed"), [(3, 5, 2), (4, 5, 4), (6, 5, 8), (10, 8, 8)])
+def test_many_arms_follow_the_documented_formula(arms, seeds, borrowed):
+    table = np.random.default_rng(3).normal(4, 0.01, (arms, seeds)) + 0.01 * np.arange(arms)[:, None]
+    variances = (table[1:] - table[0]).var(1, ddof=1)
     for arm, found in compare(dict(enumerate(table)), 0).items():
-        gaps = table[arm] - table[0]
-        own = (seeds - 1) * gaps.var(ddof=1)
-        others = (2 * squares - own) / ((arms - 2) * (seeds - 1))
-        df = seeds - 1 + borrowed
-        t = stats.t(df, gaps.mean(), math.sqrt((own + borrowed * others) / df / seeds))
+        own, others, df = variances[arm - 1], np.delete(variances, arm - 1).mean(), seeds - 1 + borrowed
+        variance = max(own, ((seeds - 1) * own + borrowed * others) / df)
+        t = stats.t(df, (table[arm] - table[0]).mean(), math.sqrt(variance / seeds))
         assert (found.low, found.high) == pytest.approx(t.interval(0.95 ** (1 / (arms - 1))))
         assert found.p == pytest.approx(1 - (1 - 2 * min(t.cdf(0), t.sf(0))) ** (arms - 1))
+
+
+def test_arms_that_share_their_luck_count_once():
+    """A sweep of a gain near 1: its arms differ from the baseline by one and the same draw."""
+    random = np.random.default_rng(0)
+    base, draw = random.normal(4, 0.01, (2, 5))
+    sweep = {gain: draw + random.normal(0, 0.0005, 5) for gain in range(5)}
+    for arm, found in compare({"base": base} | sweep, "base").items():
+        assert (found.df, found.error) == (4, pytest.approx(stats.sem(sweep[arm] - base)))
+
+
+def test_replicates_of_one_recipe_dealt_into_arms():
+    recipes, random, false = {}, np.random.default_rng(0), []
+    for row in rows(shared("runs/modded_replicates.csv")):
+        recipes.setdefault(row["recipe"], []).append(float(row["val_loss"]))
+    for losses, arms in itertools.product(recipes.values(), [3, 7] * 250):
+        found = compare(dict(enumerate(random.permutation(losses)[: 5 * arms].reshape(arms, 5))), 0)
+        false.append(any(arm.verdict != "inconclusive" for arm in found.values()))
+    assert np.mean(false) <= 0.06
+
+
+def test_a_verdict_holds_over_cells_at_sidaks_level():
+    for shift in np.linspace(0.01, 0.06, 20):
+        found = compare({"base": [0] * 5, "a": shift + np.array([0.02, -0.01, 0.01, 0, -0.02])}, "base")["a"]
+        expected = None if found.p > 0.05 else 1 - (1 - found.p) ** 4 < 0.05
+        assert holds_over(4, found, None) == expected
 
 
 def test_a_shared_variance_decides_real_runs_that_paired_tests_cannot():
@@ -53,32 +68,6 @@ def test_a_shared_variance_decides_real_runs_that_paired_tests_cannot():
         "geglu",
         "swiglu",
     ]
-
-
-def test_an_interval_excludes_zero_exactly_when_there_is_a_verdict():
-    for table in simulated.studies(60, [0, 1, 2, -2, 3], 12):
-        for found in *compare(table, 0).values(), *simulated.stop_early(table)[0].values():
-            assert (found.verdict != "inconclusive") == (found.low * found.high > 0) == (found.p < 0.05)
-
-
-@pytest.mark.parametrize("count", COUNTS)
-@pytest.mark.parametrize(("arms", "seeds"), [(3, 3), (3, 5), (10, 3), (10, 5)])
-def test_false_verdicts(arms, seeds, count):
-    assert simulated.false_verdicts(count, arms, seeds) <= slack(0.055, count)
-    assert max(simulated.false_verdicts(count, arms, seeds, noisy) for noisy in (0, 1)) <= slack(0.1, count)
-
-
-@pytest.mark.parametrize("count", COUNTS)
-def test_power_with_and_without_a_wild_arm(count):
-    assert min(simulated.power(count), simulated.power(count, wild=True)) >= 0.8
-
-
-@pytest.mark.parametrize("count", COUNTS)
-def test_stopping_early(count):
-    assert max(simulated.false_when_stopping(count, arms) for arms in (2, 4)) <= slack(0.055, count)
-    assert simulated.false_equivalents(count, 2) <= slack(0.055, count)
-    saved, power, full_power = simulated.cost_of_stopping(count, 4)
-    assert saved >= 0.2 and power >= full_power - 0.05
 
 
 def test_an_arm_keeps_the_figures_of_the_look_that_decided_it():
@@ -142,7 +131,3 @@ def test_the_seeds_needed_give_80_percent_power():
     needed = compare({"base": [0.0] * 5, "a": gaps}, "base")["a"].seeds_needed
     trials = np.random.default_rng(0).normal(gaps.mean(), gaps.std(ddof=1), (4000, needed))
     assert np.mean(stats.ttest_1samp(trials, 0, axis=1).pvalue < 0.05) == pytest.approx(0.81, abs=0.03)
-
-
-def test_lr_sensitivity_caps_a_loss_at_the_untrained_models():
-    assert lr_sensitivity([3.0, 4.0, 9.0, None], 6.0) == (0 + 1 + 3 + 3) / 4

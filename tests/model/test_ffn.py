@@ -10,7 +10,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock, 
 from helpers import run, scramble, tokens
 from mini_transformer import GPT
 from mini_transformer.model import moe
-from mini_transformer.model.registry import VARIANTS
+from mini_transformer.variants.registry import VARIANTS
 
 every_variant = pytest.mark.parametrize("name", list(VARIANTS))
 
@@ -111,7 +111,7 @@ def test_dropout_is_for_training_only(make, name):
 def test_learns(make, name):
     folder = run(make(f"ffn={name}", "train.steps=50", "optim.lr=0.02", "train.eval_every=0"))
     assert folder.result.val_loss < 1.5  # letter frequencies alone give 2.9
-    assert all(row["update_ratio"] > 0 for row in folder.probes)
+    assert [row["update_ratio"] > 0 for row in folder.probes] == ([] if name == "none" else [True, True])
 
 
 def test_xielu_equals_transformers(make):

@@ -7,8 +7,8 @@ import pytest
 
 from helpers import ROOT
 from mini_transformer import load_config, train
-from mini_transformer.model.registry import VARIANTS
-from mini_transformer.model.revisions import REVISIONS
+from mini_transformer.variants.registry import VARIANTS
+from mini_transformer.variants.revisions import REVISIONS
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_losses.json").read_text())
 SETTINGS = [
@@ -21,7 +21,7 @@ RECIPES = "arch=modern optim=muon", "arch=gpt2 optim=adamw optim.weight_decay=0.
 
 @pytest.mark.parametrize("name", list(VARIANTS))
 def test_the_loss_is_that_of_the_declared_revision(name):
-    """If a change to the maths is meant, raise the revision in model/revisions.py, and record both here."""
+    """If a change to the maths is meant, raise the revision in variants/revisions.py, and record both here."""
     losses = [train(load_config([*SETTINGS, f"ffn={name}", *r.split()]), plots=False).test_loss for r in RECIPES]
     assert REVISIONS.get(name, 1) + REVISIONS.get("training", 1) - 1 == GOLDEN[name]["revision"]
     assert losses == pytest.approx(GOLDEN[name]["losses"], abs=5e-5)

@@ -14,7 +14,7 @@ from mini_transformer.analysis.loose_runs import load_runs
 from mini_transformer.analysis.verdicts import Difference
 from mini_transformer.cli import main
 from mini_transformer.report import figures, prose
-from mini_transformer.report.canvas import look
+from mini_transformer.report.canvas import arm_style
 
 NAMES = ["<b>a_b&=1", "=1+1", r"[x] $\y^{ 5% | #~"]
 
@@ -29,10 +29,10 @@ def study(tmp_path_factory, tiny):
     return folder
 
 
-def test_twins_are_inconclusive_and_divergence_is_a_result(study):
+def test_twins_get_no_verdict_and_divergence_is_a_result(study):
     results = load_study(study).results
     assert [(r["verdict"], r["n"], r["diverged"]) for r in results] == [
-        *(("baseline", 2, 0), ("inconclusive", 2, 0), ("no verdict", 0, 2))
+        *(("baseline", 2, 0), ("no verdict", 2, 0), ("no verdict", 0, 2))
     ]
     for name in "report.html", "table.md", "table.tex":
         assert "2 of 2 diverged" in (study / name).read_text()
@@ -40,7 +40,7 @@ def test_twins_are_inconclusive_and_divergence_is_a_result(study):
 
 def test_the_page_stands_alone_and_opens_with_the_answer(study):
     page = (study / "report.html").read_text()
-    assert re.search(r"<h1>Not shown to differ from", page)
+    assert re.search(r"<h1>No verdict: =1\+1 is the same run as", page)
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "2 layers, width 32" in page and "20 steps of 64 tokens" in page
     pdfs = list((study / "figures").iterdir())
@@ -73,7 +73,7 @@ def test_the_latex_compiles(study):
 
 def test_what_is_drawn_of_an_arm_has_its_colour_and_its_figures(study):
     loaded = load_study(study)
-    drawn, colours = figures.draw_all(loaded), [look(arm)["color"] for arm in loaded.arms]
+    drawn, colours = figures.draw_all(loaded), [arm_style(arm)["color"] for arm in loaded.arms]
     assert len(set(colours)) == 3
     for name in "loss_tokens", "loss_flops", "loss_time", "probes":  # the third arm never finished
         assert [line.get_color() for line in drawn[name].axes[0].lines if len(line.get_xdata())] == colours[:2]

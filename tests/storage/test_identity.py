@@ -1,22 +1,25 @@
 """A result belongs to the code and settings that it names."""
 
 import shutil
+import subprocess
 import sys
+from copy import deepcopy
+from dataclasses import FrozenInstanceError
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import run, tokens
-from mini_transformer import InputError, PlainFFN, load_config, load_run, register_ffn
+from helpers import ROOT, run, tokens
+from mini_transformer import GPT, InputError, PlainFFN, load_config, load_run, register_ffn
 from mini_transformer.config.formats import MEANT
 from mini_transformer.config.schema import Config
 from mini_transformer.config.typed import schema_defaults
-from mini_transformer.model.revisions import REVISIONS
-from mini_transformer.model.variants import find_variants
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.identity import Identity, run_name
+from mini_transformer.variants.lookup import find_variants
+from mini_transformer.variants.revisions import REVISIONS
 
 FILES = {
     "mine/own.py": """import functools, importlib, json, os, pathlib
@@ -171,13 +174,37 @@ def test_every_key_with_a_default_has_a_stored_meaning():
     assert set(MEANT[1]) == with_default
 
 
-def test_a_changed_default_renames_no_run_and_reuses_no_stale_one(make, monkeypatch):
+def test_a_changed_default_renames_no_run_and_reuses_no_stale_one(tiny, make):
+    """A later release is a copy of the package with another default."""
     old = run(make("train.steps=2"))
-    monkeypatch.setitem(schema_defaults(Config), "optim.clip", 0.1)
-    config = make("train.steps=2")
-    assert run_name(old.config, old.identity) == old.path.name
-    config.optim.clip = 0.1
-    assert run(config).path != old.path
+    shutil.copytree(ROOT / "mini_transformer", "mini_transformer")
+    shutil.copytree(ROOT / "configs", "configs")
+    edit("mini_transformer/config/schema.py", "clip: float = 1.0", "clip: float = 0.1")
+    later = f"""
+from pathlib import Path
+from mini_transformer import load_config
+from mini_transformer.storage.folder import RunFolder, find_run
+from mini_transformer.storage.identity import run_name
+old, config = RunFolder({str(old.path)!r}), load_config({[*tiny, "train.steps=2"]})
+print(config.optim.clip, run_name(old.config, old.identity), find_run(Path("runs"), config, old.identity))
+config.optim.clip = 1.0
+print(find_run(Path("runs"), config, old.identity).path.name)
+"""
+    said = subprocess.check_output([sys.executable, "-c", later], text=True)
+    assert said.split() == ["0.1", old.path.name, "None", old.path.name]
+
+
+def test_a_checked_config_is_frozen_and_the_callers_is_not(make):
+    config = make("train.steps=1")
+    model = GPT(config, 257)
+    config.optim.lr = 0.5
+    with pytest.raises(FrozenInstanceError):
+        model.config.optim.lr = 0.5
+    before = deepcopy(config)
+    stored = load_run(run(config).path).config
+    assert config == before and (model.config.optim.lr, stored.optim.lr) == (0.01, 0.5)
+    stored.seed = 1
+    assert run(stored).config.seed == 1
 
 
 def test_whether_a_run_has_diverged_does_not_depend_on_diagnostics(make):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from mini_transformer.analysis.design import Run
 from mini_transformer.config.compose import parse
 from mini_transformer.study import cluster
 from mini_transformer.study.plan import Plan
@@ -34,10 +35,10 @@ def plan(tiny, monkeypatch):
 
 
 def test_a_suspended_job_is_awaited_a_preempted_one_is_not_and_arrays_fit(plan):
-    jobs = [plan.job(plan.spec.arms[0], 0.01, seed) for seed in (1, 2, 3, 4)]
+    jobs = [plan.job(Run("relu", "confirm", 0.01, seed)) for seed in (1, 2, 3, 4)]
     ended = [
         [job.config.seed for job, end in outcomes if "left the queue" in end.error]
-        for outcomes, _ in cluster.Cluster(plan).run(jobs)
+        for outcomes, _ in cluster.Cluster(plan.study, plan.folder).run(jobs)
     ]
     assert ended[:5] == [[], [2], [], [], [1]] and sorted(sum(ended, [])) == [1, 2, 3, 4]
     assert Path("arrays").read_text().count("--array=0-1") == 2

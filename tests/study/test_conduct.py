@@ -22,7 +22,7 @@ def assert_table_follows_from_runs(folder):
     losses = {}
     for name, result in results.items():
         tune, confirm = ([r for r in runs if (r["variant"], r["stage"]) == (name, s)] for s in ("tune", "confirm"))
-        best = min(tune, key=lambda r: float(r["val_loss"] or "inf"))["lr"]
+        best = min(tune, key=lambda r: float(r["val_loss"] or "inf"))["lr"]  # it is at an edge, so there is no vertex
         assert {r["lr"] for r in confirm} == {best} == {result["lr"]}
         assert not {r["seed"] for r in tune} & {r["seed"] for r in confirm}
         losses[name] = [float(r["test_loss"]) for r in sorted(confirm, key=lambda r: int(r["seed"]))]

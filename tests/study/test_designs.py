@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from helpers import WRITTEN, rows
-from mini_transformer import InputError, PlainFFN, compare, load_study, register_ffn, run_study
+from mini_transformer import InputError, PlainFFN, compare, load_study, register_ffn
 from mini_transformer.report import figures, prose
 
 OWN = """from mini_transformer import PlainFFN, register_ffn
@@ -18,12 +18,6 @@ class Own(PlainFFN):
     def activation(self, x):
         return x.relu()
 """
-
-
-@pytest.fixture
-def study(tiny, few_pictures):
-    quick = *tiny, "train.steps=6", "study.lrs=0.01", "study.seeds=2", "study.workers=1"
-    return lambda *overrides: run_study([*quick, *overrides])
 
 
 def seeds_of(study):
@@ -36,9 +30,9 @@ def test_only_undecided_arms_get_more_seeds_and_a_raised_count_is_flagged(study)
     )
     settings = "study=s.yaml", "study.seeds=3", "study.dir=s"
     first = study(*settings, "study.max_seeds=6")
-    assert [arm.difference.verdict for arm in first.arms] == ["baseline", "worse", "equivalent", "inconclusive"]
+    assert [arm.difference.verdict for arm in first.arms] == ["baseline", "worse", "no verdict", "inconclusive"]
     assert seeds_of(first) == {"gelu": 6, "frozen": 3, "twin": 3, "narrow": 6}
-    assert "any gain is under" in " ".join(prose.findings(first)) and "Equivalent to gelu: twin" in prose.headline(
+    assert "any gain is under" in " ".join(prose.findings(first)) and "twin is the same run as gelu" in prose.headline(
         first
     )
     assert json.loads(Path("s/study.json").read_text())["looks"] == [3, 4, 6]
@@ -80,7 +74,9 @@ def test_a_ladder_and_a_further_rung(study, capsys):
         (2, 2),
     ]
     assert top.config.train.steps == round(0.04 * (top.summary.params_non_embedding + 32 * 257) / 64)
-    assert [trial.lr for trial in top.stage("tune")] == [below.summary.lr * factor for factor in (0.5, 1, 2)]
+    assert [trial.lr for trial in top.stage("tune")] == pytest.approx(
+        [below.summary.lr * k for k in (0.5, 1, 2)], rel=0.01
+    )
     assert all(arm.summary.tokens == found.baselines[arm.cell].summary.tokens for arm in found.arms)
     table = rows(found.folder / "ladder.csv")
     base, arm = (
@@ -99,7 +95,7 @@ def test_a_ladder_and_a_further_rung(study, capsys):
 
 def test_a_ladders_progress_is_its_share_of_the_compute(study, monkeypatch):
     shown = {}
-    bar = nullcontext(lambda done, runs: shown.setdefault(runs, done))
+    bar = nullcontext(lambda done, runs: shown.setdefault(runs.partition(",")[0], done))
     monkeypatch.setattr("mini_transformer.study.conduct.progress", lambda *_: bar)
     settings = "study.variants=[gelu]", "study.lrs=0.02", "study.seeds=1", "study.workers=1"
     found = study(*settings, "study.ladder=[8,24]", "study.tokens_per_param=0.1")

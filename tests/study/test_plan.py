@@ -4,11 +4,12 @@ import pytest
 
 from mini_transformer import load_config
 from mini_transformer.config.compose import parse
-from mini_transformer.model.accounting import measure
-from mini_transformer.study.conduct import next_lr
-from mini_transformer.study.plan import Plan, resize
+from mini_transformer.fairness.accounting import measure
+from mini_transformer.study.plan import Plan
 from mini_transformer.study.preview import show_plan
+from mini_transformer.study.sizing import resized
 from mini_transformer.study.spec import load_spec
+from mini_transformer.variants.lookup import find_variants
 
 
 def spec(*overrides):
@@ -21,10 +22,9 @@ def test_shipped_studies_hold_at_every_size(name, model):
     study = spec(f"study={name}", f"model={model}")
     target = measure(study.baseline.config, 1).params["non_embedding"]
     for arm in study.arms:
-        if arm.resize:
-            resize(arm, study.baseline)
+        config = resized(arm.config, find_variants(arm.config), target) if arm.resize else arm.config
         if arm.resize or (name != "width" and arm.label != "none"):
-            assert measure(arm.config, 1).params["non_embedding"] == pytest.approx(target, rel=0.01)
+            assert measure(config, 1).params["non_embedding"] == pytest.approx(target, rel=0.01)
 
 
 def test_arms_from_names_overrides_and_a_grid(tiny):
@@ -40,8 +40,8 @@ def test_arms_from_names_overrides_and_a_grid(tiny):
 
 def test_equal_flops_gives_a_cheaper_arm_more_steps_on_each_rung(tiny):
     plan = Plan(spec("study=ratios", *tiny, "study.ladder=[16,32]", "study.tokens_per_param=4"))
-    for arm in plan.spec.arms:
-        base, ratio = plan.spec.baseline_of(arm), 0 if arm.label == "none" else arm.config.ratios[0]
+    for arm in plan.arms:
+        base, ratio = plan.baseline_of(arm), 0 if arm.label == "none" else arm.config.ratios[0]
         d, layers = arm.config.model.d_model, arm.config.model.n_layers
         rest = layers * (4 * d * d + 2 * 16 * d) + 257 * d  # multiply-adds of attention, its scores and the head
         cost = (rest + layers * 2 * ratio * d * d) / (rest + layers * 8 * d * d)
@@ -71,15 +71,9 @@ def test_typed_arms_keep_the_files_baseline_only_if_it_is_among_them():
 
 
 def test_matching_on_flops(tiny):
-    sizes = Plan(spec("study.variants=[gelu,moe]", "study.match=flops", *tiny)).sizes
+    sizes = {arm.name: arm.sizes for arm in Plan(spec("study.variants=[gelu,moe]", "study.match=flops", *tiny)).arms}
     assert sizes["moe"].flops["total"] == pytest.approx(sizes["gelu"].flops["total"], rel=0.01)
     assert sizes["moe"].params["ffn"] > 1.9 * sizes["gelu"].params["ffn"]
-
-
-def test_a_best_value_at_the_edge_extends_the_grid():
-    assert next_lr({0.01: 3.0, 0.02: 2.0, 0.04: 2.5}) is None
-    assert next_lr({0.01: 3.0, 0.02: 2.0, 0.04: 1.0}) == 0.08
-    assert next_lr(dict.fromkeys((0.01, 0.03), float("inf"))) == 0.00333
 
 
 @pytest.mark.parametrize(
@@ -110,4 +104,4 @@ def test_a_dry_run_estimates_and_writes_nothing(cli, tiny):
 def test_a_study_keeps_to_omp_num_threads(tiny, monkeypatch):
     for threads in 1, 3:
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
-        assert Plan(spec("study.variants=[relu]", "study.workers=1", *tiny)).threads == threads
+        assert Plan(spec("study.variants=[relu]", "study.workers=1", *tiny)).share.threads == threads

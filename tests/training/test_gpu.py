@@ -5,10 +5,10 @@ import torch
 
 from helpers import record, run, shared
 from mini_transformer import InputError, load_config, load_run
-from mini_transformer.model.gpt import GPT
-from mini_transformer.model.registry import VARIANTS
+from mini_transformer.fairness.build import GPT
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
+from mini_transformer.variants.registry import VARIANTS
 
 pytestmark = pytest.mark.gpu
 

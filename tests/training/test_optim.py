@@ -28,7 +28,7 @@ def test_updates_equal_torchs(make, name):
     references = [torch.optim.AdamW(groups, 0.01, (0.9, 0.95))]
     if inner:
         references.append(torch.optim.Muon(inner, 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"))
-    optimizer = Optimizer(ours, config, torch.bfloat16)
+    optimizer = Optimizer(ours, config.optim, torch.bfloat16)
     for step in range(4):
         backward(ours, step)
         for mine, other in zip(ours.parameters(), theirs.parameters()):
@@ -53,7 +53,7 @@ def test_orthogonalising_applies_the_polynomial_to_each_singular_value(shape):
 def test_a_skipped_update_changes_nothing_even_with_nan(make):
     config = make("optim.weight_decay=0.1")
     model = GPT(config, 257)
-    optimizer = Optimizer(model, config, torch.float32)
+    optimizer = Optimizer(model, config.optim, torch.float32)
     backward(model, 0)
     optimizer.step(torch.tensor(0.01), torch.tensor(0.0))
     before = deepcopy((model.state_dict(), optimizer.state))
@@ -66,7 +66,7 @@ def test_a_skipped_update_changes_nothing_even_with_nan(make):
 def test_schedules(make):
     def rates(*overrides):
         config = make("train.steps=1000", "optim.lr=1", "optim.warmup=100", *overrides)
-        return [learning_rate(config, step) for step in (1, 100, 501, 551, 751, 1000)]
+        return [learning_rate(config.optim, config.train.steps, step) for step in (1, 100, 501, 551, 751, 1000)]
 
     assert rates("optim.schedule=constant") == [0.01, 1, 1, 1, 1, 1]
     assert rates("optim.schedule=wsd") == pytest.approx([0.01, 1, 1, 0.9, 0.5, 0.002])

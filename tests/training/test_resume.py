@@ -12,6 +12,7 @@ import pytest
 
 from helpers import ROOT, WRITTEN, finish, record, run, start, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run, train
+from mini_transformer.config.formats import FORMAT
 from mini_transformer.errors import Interrupted
 from mini_transformer.storage.files import locked
 from mini_transformer.storage.folder import RunFolder
@@ -178,6 +179,6 @@ def test_a_run_stored_in_format_1_opens_samples_and_resumes(cli):
 
 def test_a_later_format_is_refused(make):
     path = run(make()).path / "run.json"
-    path.write_text(path.read_text().replace('"format": 2', '"format": 99'))
+    path.write_text(path.read_text().replace(f'"format": {FORMAT}', '"format": 99'))
     with pytest.raises(InputError, match="format 99.*Upgrade"):
         load_run(path.parent)

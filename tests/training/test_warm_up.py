@@ -9,11 +9,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers import run
 from mini_transformer import GPT, InputError
-from mini_transformer.model.habits import Habits, ffn_habits
-from mini_transformer.model.registry import VARIANTS
 from mini_transformer.training import hardware
-from mini_transformer.training.step import Figures, Trainer
+from mini_transformer.training.capture_check import CaptureCheck, check_capture
+from mini_transformer.training.step import StepMetrics, Trainer
 from mini_transformer.training.warm_up import replay_steps, why_no_graph
+from mini_transformer.variants.registry import VARIANTS
 
 DENSE = [name for name in VARIANTS if name != "moe"]
 
@@ -28,7 +28,7 @@ def traced(step):
     """As a CUDA graph does, this runs the recorded operations on the same tensors, and none of the Python."""
     step()
     graph = make_fx(lambda: tuple(step()))()
-    return torch.no_grad()(lambda: Figures(*graph()))
+    return torch.no_grad()(lambda: StepMetrics(*graph()))
 
 
 CASES = [f"ffn={name} optim={optim}" for name in DENSE for optim in ("muon", "adamw")]
@@ -77,15 +77,15 @@ class Own(PlainFFN):
 )
 def test_which_variants_can_be_captured(make, line, said):
     Path("own.py").write_text(OWN.format(line))
-    habits = ffn_habits(GPT(make("ffn=own", "ffn.module=own.py"), 257))
-    assert said in habits.unsteady if said else habits == Habits(None, random=True)
+    check = check_capture(GPT(make("ffn=own", "ffn.module=own.py"), 257))
+    assert said in check.blocker if said else check == CaptureCheck(None, random=True)
 
 
 def test_a_run_says_why_it_has_no_graph(make, capsys):
-    assert [name for name in VARIANTS if ffn_habits(GPT(make(f"ffn={name}"), 257)).unsteady] == ["moe"]
+    assert [name for name in VARIANTS if check_capture(GPT(make(f"ffn={name}"), 257)).blocker] == ["moe"]
     assert not run(make("ffn=moe", "train.cuda_graph=true", "train.steps=1")).result.cuda_graph
     assert "without a CUDA graph: ffn=moe branches" in capsys.readouterr().out
-    assert "micro-batch" in why_no_graph(trainer(make("model.dropout=0.1", "train.micro_batch_size=1")), Habits())
+    assert "micro-batch" in why_no_graph(trainer(make("model.dropout=0.1", "train.micro_batch_size=1")), CaptureCheck())
 
 
 def test_a_variant_without_a_deterministic_kernel_trains_and_says_so(make, capsys):

@@ -76,9 +76,7 @@ class Tracer(TorchDispatchMode):
             if weight.requires_grad:
                 self.contents[_memory(weight)] = _Content(weights=frozenset([name]))
         self.found: dict[str, Use] = {}
-        self.read: dict[str, dict[object, int]] = defaultdict(
-            dict
-        )  # the size of each piece of a parameter that is read
+        self.read: dict[str, dict[object, int]] = defaultdict(dict)  # by parameter, the size of each piece read
         self.alive: list[Tensor] = []  # so that no memory is used twice
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -90,10 +88,8 @@ class Tracer(TorchDispatchMode):
         if func.is_view or op == "_unsafe_view":
             self._view(op, given[0], made[0])
             return result
-        for tensor in given if made[0].numel() else ():
-            if name := self.names.get(_memory(tensor)):
-                size = made[0].numel() if op in LOOKUPS else tensor.numel()
-                self.read[name][tensor.storage_offset(), size] = size
+        if made[0].numel():
+            self._note_reads(op, given, made[0])
         content = self._combine(op, given, made[0])
         if op in PRODUCTS:
             self._product(content, given[: PRODUCTS[op]], *given[PRODUCTS[op] :][:2])
@@ -107,6 +103,12 @@ class Tracer(TorchDispatchMode):
                 content.made_by = frozenset().union(*(self._of(tensor).made_by for tensor in given))
         self.contents |= {_memory(tensor): content for tensor in made}
         return result
+
+    def _note_reads(self, op: str, given: list[Tensor], made: Tensor) -> None:
+        for tensor in given:
+            if name := self.names.get(_memory(tensor)):
+                size = made.numel() if op in LOOKUPS else tensor.numel()
+                self.read[name][tensor.storage_offset(), size] = size
 
     def _of(self, tensor: Tensor) -> _Content:
         return self.contents[_memory(tensor)]
@@ -123,7 +125,9 @@ class Tracer(TorchDispatchMode):
             content.weights = frozenset().union(*(source.weights for source in contents))
         elif op in ARITHMETIC and not content.from_input:
             whole = [self._of(tensor).weights for tensor in given if tensor.numel() == made.numel()]
-            if op != "mul" or len(set(filter(None, whole))) == 1:  # a learned mask cannot be told from what it masks
+            if (
+                op != "mul" or len(set(filter(None, whole))) == 1
+            ):  # in a product of two parameters, either could be the mask
                 content.weights = frozenset().union(*whole)
         return content
 
@@ -135,8 +139,13 @@ class Tracer(TorchDispatchMode):
         for source, operand, axis in sides:
             along_rows = operand.stride(axis) != 1
             # In x @ (A @ B), A comes first; in (A @ B) @ x, B does.
-            steps = [(names, factor, -2 if along_rows else -1) for names, factor in source.factors]
-            for names, factor, contracted in steps[:: 1 if along_rows else -1] or [(source.weights, operand, axis)]:
+            if not source.factors:
+                steps = [(source.weights, operand, axis)]
+            elif along_rows:
+                steps = [(names, factor, -2) for names, factor in source.factors]
+            else:
+                steps = [(names, factor, -1) for names, factor in reversed(source.factors)]
+            for names, factor, contracted in steps:
                 if matrices := frozenset(name for name in names if self.parameters[name].ndim > 1):
                     for name in matrices:
                         self._matrix(name, factor.shape[contracted], factor.stride(contracted) == 1)
@@ -154,7 +163,7 @@ class Tracer(TorchDispatchMode):
         self, content: _Content, kernel: Tensor, biases: list[Tensor], transposed: bool, groups: int
     ) -> None:
         names = self._of(kernel).weights
-        if groups > 1 and kernel.shape[1] == 1:  # a filter for each channel, which is a gain with a memory
+        if groups > 1 and kernel.shape[1] == 1:  # a depthwise filter is treated as a gain
             self.found |= dict.fromkeys(names, Use("vector"))
         elif names and not transposed:
             fan_in = math.prod(kernel.shape[1:])
@@ -173,16 +182,20 @@ class Tracer(TorchDispatchMode):
 
     def _biases(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            for name in self._of(tensor).weights if len(axes(tensor)) <= 1 else ():
-                self.found.setdefault(name, Use("bias"))
+            if len(axes(tensor)) <= 1:
+                for name in self._of(tensor).weights:
+                    self.found.setdefault(name, Use("bias"))
 
     def _view(self, op: str, whole: Tensor, piece: Tensor) -> None:
-        """A product that is cut into equal pieces is that of several projections."""
-        if op in ("split", "split_with_sizes", "slice") and piece.numel() and whole.ndim:
-            parts, rest = divmod(whole.shape[-1], piece.shape[-1])
-            for name in self._of(whole).made_by if not rest and piece.stride(-1) == whole.stride(-1) else ():
-                if self.found[name].parts == 1 and self.found[name].fan_out == whole.shape[-1]:
-                    self.found[name] = replace(self.found[name], parts=parts)
+        """A fused gate-and-up matrix counts as two matrices. It shows when its output is cut into equal pieces."""
+        if op not in ("split", "split_with_sizes", "slice") or not piece.numel() or not whole.ndim:
+            return
+        parts, rest = divmod(whole.shape[-1], piece.shape[-1])
+        if rest or piece.stride(-1) != whole.stride(-1):
+            return
+        for name in self._of(whole).made_by:
+            if self.found[name].parts == 1 and self.found[name].fan_out == whole.shape[-1]:
+                self.found[name] = replace(self.found[name], parts=parts)
 
     def uses(self, output: Tensor) -> dict[str, Use]:
         last = self._of(output).last
@@ -198,9 +211,14 @@ class Tracer(TorchDispatchMode):
         alike = {family(name): use for name, use in found.items()}  # for an expert that no token chose
         uses = {}
         for name, weight in self.parameters.items():
-            other = Use("vector" if len(axes(weight)) <= 1 else "unknown")
-            idle = alike.get(family(name), other) if name not in self.read else other
-            uses[name] = found.get(name, idle) if weight.requires_grad else Use("frozen")
+            if not weight.requires_grad:
+                uses[name] = Use("frozen")
+            elif name in found:
+                uses[name] = found[name]
+            elif name not in self.read and family(name) in alike:
+                uses[name] = alike[family(name)]
+            else:
+                uses[name] = Use("vector" if len(axes(weight)) <= 1 else "unknown")
         return uses
 
     def active(self) -> int:

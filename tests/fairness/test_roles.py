@@ -8,9 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import WRITTEN, run, tokens
 from mini_transformer import GPT, InputError
-from mini_transformer.model.accounting import measure, role_notes
-from mini_transformer.model.registry import VARIANTS
+from mini_transformer.fairness.accounting import measure, role_notes
 from mini_transformer.training.optim import Optimizer
+from mini_transformer.variants.registry import VARIANTS
 
 # For each spelling of GELU: its two tensors, given the built-in's (hidden, d_model) and (d_model, hidden).
 SPELLINGS = {
@@ -25,7 +25,7 @@ def matrices(model):
 
 
 def train_briefly(model):
-    optimizer, x = Optimizer(model, model.config, torch.float32), tokens(4, 17)
+    optimizer, x = Optimizer(model, model.config.optim, torch.float32), tokens(4, 17)
     for _ in range(3):
         model.zero_grad()
         loss = model(x[:, :-1], x[:, 1:])[0].mean()

@@ -12,14 +12,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mini_transformer.model.causality import untouched
-from mini_transformer.model.imports import IMPORTER
+from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.state import state_restored
+from mini_transformer.model.caller import FFNCaller
+from mini_transformer.variants.imports import IMPORTER
+
+READS_VALUES = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 
 
 @dataclass
-class Habits:
-    unsteady: str | None = None  # why one step's work may differ from the next's
-    random: bool = False
+class CaptureCheck:
+    blocker: str | None = None  # why one step's work may differ from the next's
+    random: bool = False  # whether an FFN draws random numbers
 
 
 class _Recorder(TorchDispatchMode):
@@ -33,9 +37,7 @@ class _Recorder(TorchDispatchMode):
         if name in ("index", "index_put", "index_put_"):
             self.reads_values |= any(index is not None and index.dtype == torch.bool for index in args[1])
         else:
-            self.reads_values |= bool(
-                {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
-            )
+            self.reads_values |= any(tag in func.tags for tag in READS_VALUES)
         self.random |= torch.Tag.nondeterministic_seeded in func.tags
         constants = tensors[0].tolist() if name == "lift_fresh" else None  # a tensor made from Python numbers
         self.calls.append(repr((func, tree_map_only(Tensor, lambda tensor: tensor.shape, (args, kwargs)), constants)))
@@ -66,22 +68,22 @@ def _python_state(ffn: nn.Module) -> object:
 
 
 @torch.no_grad()
-def ffn_habits(model: Any) -> Habits:
+def check_capture(model: GPT) -> CaptureCheck:
     """Watches each FFN for two passes, after one in which it may fill a cache."""
-    shape, device, habits = model.config.model, model.tokens.weight.device, Habits()
+    shape, device, check = model.config.model, model.tokens.weight.device, CaptureCheck()
     x = torch.ones(2, shape.context, shape.d_model, device=device)
     tokens = torch.zeros(x.shape[:2], dtype=torch.long, device=device)
-    for block, spec in zip(model.blocks, model.specs):
-        passes = []
-        with untouched(block.ffn):
+    for _, ffn, spec in model.ffns:
+        passes, call = [], FFNCaller(ffn)
+        with state_restored(ffn):
             for _ in range(3):
                 with _Recorder() as seen, _ToHost() as to_host:
-                    block.run_ffn.penalty(block.ffn, x, tokens)
-                    block.run_ffn(block.ffn, x.clone(), tokens)
-                passes.append((seen.calls, _python_state(block.ffn)))
-        habits.random |= seen.random
+                    call.penalty(ffn, x, tokens)
+                    call(ffn, x.clone(), tokens)
+                passes.append((seen.calls, _python_state(ffn)))
+        check.random |= seen.random
         if seen.reads_values or to_host.seen:
-            habits.unsteady = f"ffn={spec.ffn} branches on its tensors' values"
+            check.blocker = f"ffn={spec.ffn} branches on its tensors' values"
         elif passes[1] != passes[2]:
-            habits.unsteady = f"ffn={spec.ffn} keeps state in Python, such as a counter"
-    return habits
+            check.blocker = f"ffn={spec.ffn} keeps state in Python, such as a counter"
+    return check

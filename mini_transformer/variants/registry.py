@@ -4,18 +4,20 @@ import inspect
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from mini_transformer.config.schema import FFNConfig
+from mini_transformer.config.schema import FFNConfig, editable
 from mini_transformer.errors import InputError, VariantError
-from mini_transformer.model.imports import located
+from mini_transformer.model.ffn import DENSE_FFNS
+from mini_transformer.model.moe import MixtureOfExperts
+from mini_transformer.variants.imports import located
 
 Variant = TypeVar("Variant", bound=type[nn.Module])
 Classes = dict[str, type[nn.Module]]
-VARIANTS: Classes = {}
+VARIANTS: Classes = {**DENSE_FFNS, "moe": MixtureOfExperts}
 # What the model passes to an `__init__` that names it.
 SUPPLIED = ("config", "layer", "n_layers", "vocab_size", "site")
 
@@ -40,7 +42,9 @@ def is_built_in(name: str) -> bool:
 
 def names_in_use(config: FFNConfig) -> list[str]:
     names = list(dict.fromkeys(config.layers or [config.name]))
-    return [*names, str(config.options.get("expert", config.expert))] if "moe" in names else names
+    if "moe" in names:
+        names.append(str(config.options.get("expert", config.expert)))
+    return names
 
 
 def is_control(name: str) -> bool:
@@ -52,15 +56,13 @@ def arguments(cls: type[nn.Module]) -> list[str]:
     given = list(inspect.signature(cls.__init__).parameters.values())
     positional = [p for p in given if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     named = [p.name for p in [*positional[4:], *(p for p in given if p.kind is p.KEYWORD_ONLY)]]
-    return [*named, "**"] if any(p.kind is p.VAR_KEYWORD for p in given) else named
+    if any(p.kind is p.VAR_KEYWORD for p in given):
+        named.append("**")
+    return named
 
 
 def takes_option(cls: type[nn.Module], option: str) -> bool:
     return option not in SUPPLIED and bool({option, "**"} & set(arguments(cls)))
-
-
-def with_tokens(method: Callable[..., Tensor]) -> bool:
-    return "tokens" in inspect.signature(method).parameters
 
 
 @dataclass
@@ -75,9 +77,14 @@ class Site:
     n_layers: int
     vocab_size: int
 
+    @property
+    def all_built_in(self) -> bool:
+        return all(map(is_built_in, self.classes))
+
     def build(self, name: str, hidden: int) -> nn.Module:
         cls = self.classes[name]
-        supplied = {key: self if key == "site" else getattr(self, key) for key in SUPPLIED if key in arguments(cls)}
+        offered = vars(self) | {"site": self, "config": editable(self.config)}
+        supplied = {key: offered[key] for key in SUPPLIED if key in arguments(cls)}
         options = {key: deepcopy(value) for key, value in self.config.options.items() if takes_option(cls, key)}
         try:
             return cls(self.d_model, hidden, self.bias, **supplied, **options)
@@ -89,28 +96,11 @@ class Site:
                 f"{located(error)}. If it takes only some widths, set ffn.multiple_of."
             ) from error
 
-    def sketch(self, name: str, hidden: int) -> nn.Module:
-        """For counting: without memory, unless the variant reads a tensor's values while it is built."""
+    def build_on_meta(self, name: str, hidden: int) -> nn.Module:
+        """For counting. A variant that reads a tensor's values while it is built gets the CPU."""
         try:
             with torch.device("meta"):
                 return self.build(name, hidden)
         except VariantError:
             with torch.device("cpu"), torch.random.fork_rng(devices=[]):
                 return self.build(name, hidden)
-
-
-class Caller:
-    """Calls an FFN, with the token ids if it asks for them. The signatures are read once, outside the step."""
-
-    def __init__(self, ffn: Any) -> None:
-        self.has_penalty = callable(getattr(ffn, "penalty", None))
-        self.forward_tokens = with_tokens(ffn.forward)
-        self.penalty_tokens = self.has_penalty and with_tokens(ffn.penalty)
-
-    def __call__(self, ffn: Any, x: Tensor, tokens: Tensor | None) -> Tensor:
-        return ffn(x, tokens=tokens) if self.forward_tokens else ffn(x)
-
-    def penalty(self, ffn: Any, x: Tensor, tokens: Tensor | None) -> Tensor | float:
-        if not self.has_penalty:
-            return 0.0
-        return ffn.penalty(x, tokens=tokens) if self.penalty_tokens else ffn.penalty(x)

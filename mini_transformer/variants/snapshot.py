@@ -1,4 +1,4 @@
-"""Fixing a user's code as it is now, as a `Code`, and getting its classes back from one."""
+"""A snapshot of a user's code, as a `Code`, and getting its classes back from one."""
 
 import ast
 import dis
@@ -23,10 +23,10 @@ from torch import Tensor
 from mini_transformer.config.schema import digest
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, VariantError, first_line
-from mini_transformer.model.imports import FOLDER, IMPORTER, Sources, is_users, located
-from mini_transformer.model.registry import VARIANTS, Classes
-from mini_transformer.model.seeding import seeded
 from mini_transformer.storage.code import Code
+from mini_transformer.variants.imports import FOLDER, IMPORTER, Sources, is_users, located
+from mini_transformer.variants.registry import VARIANTS, Classes
+from mini_transformer.variants.seeding import seeded
 
 PICKLE = f"classes.{sys.implementation.cache_tag}.pickle"  # bytecode runs only on the Python that made it
 
@@ -54,7 +54,7 @@ def sources_of(module: str) -> Code:
     return Code("", str(path) if module.endswith(".py") else module, entry, sources.places, {}, sources.files)
 
 
-def capture_module(module: str) -> Code:
+def snapshot_module(module: str) -> Code:
     code = sources_of(module)
     sources = Sources(Path(code.places[code.entry]).parent)
     sources.files, sources.places = dict(code.files), dict(code.places)
@@ -64,11 +64,11 @@ def capture_module(module: str) -> Code:
         code.files, code.places = sources.files, sources.places
         loaded = load_code(code)
     code.names, code.values = list(loaded.classes), loaded.values
-    code.digest = digest(_meanings(code), code.values)
+    code.digest = digest(_normalised_sources(code), code.values)
     return code
 
 
-def _meanings(code: Code) -> dict[str, str]:
+def _normalised_sources(code: Code) -> dict[str, str]:
     """Each source file whole, without its comments and layout. The entry may be renamed."""
     return {"" if key == code.entry else key: ast.unparse(ast.parse(code.files[key])) for key in code.places}
 
@@ -76,14 +76,18 @@ def _meanings(code: Code) -> dict[str, str]:
 def load_code(code: Code) -> Loaded:
     """Runs it afresh, so that no run sees what another left in a module."""
     IMPORTER.serve(code.files, code.places)
-    return _run(code) if code.module else Loaded(pickle.loads(code.files[code.entry]), {}, [])
+    if code.module:
+        return _import_module(code)
+    return Loaded(pickle.loads(code.files[code.entry]), {}, [])
 
 
-def _run(code: Code) -> Loaded:
+def _import_module(code: Code) -> Loaded:
     assert code.module
-    name = f"{FOLDER}.{Path(code.entry).stem}" if code.module.endswith(".py") else code.module
-    if (folder := os.path.dirname(code.places[code.entry])) not in sys.path and code.module.endswith(".py"):
-        sys.path.append(folder)
+    name = code.module
+    if code.module.endswith(".py"):
+        name, folder = f"{FOLDER}.{Path(code.entry).stem}", os.path.dirname(code.places[code.entry])
+        if folder not in sys.path:
+            sys.path.append(folder)
     modules, variants = set(sys.modules), dict(VARIANTS)
     try:
         with torch.device("cpu"), seeded(0, "ffn.module"):
@@ -92,13 +96,18 @@ def _run(code: Code) -> Loaded:
         raise VariantError(f"Cannot load ffn.module={code.module}: {located(error)}.") from error
     imported = [sys.modules[new] for new in set(sys.modules) - modules if isinstance(sys.modules[new], ModuleType)]
     classes = {key: cls for key, cls in VARIANTS.items() if variants.get(key) is not cls}
-    values = {
-        key if served == name else f"{served}.{key}": digest(plain)
-        for served, module in IMPORTER.served.items()
-        for key, value in vars(module).items()
-        if not key.startswith("__") and (plain := _plain(value)) is not None
-    }
-    return Loaded(classes, values, imported)
+    return Loaded(classes, _module_values(name), imported)
+
+
+def _module_values(entry: str) -> dict[str, str]:
+    """A digest of each plain value that the user's modules have left at module level."""
+    values = {}
+    for name, module in IMPORTER.served.items():
+        prefix = "" if name == entry else f"{name}."
+        for key, value in vars(module).items():
+            if not key.startswith("__") and (plain := _plain(value)) is not None:
+                values[prefix + key] = digest(plain)
+    return values
 
 
 def _plain(value: object) -> object:
@@ -143,7 +152,7 @@ class _Fingerprinter(_Pickler):
         return 0
 
 
-def capture_classes(classes: Classes) -> Code:
+def snapshot_classes(classes: Classes) -> Code:
     """Classes that the running program registered, as they are in memory, with all of the user's that they refer to."""
     files = {
         name: vars(module).get("__file__")
@@ -170,5 +179,5 @@ def capture_classes(classes: Classes) -> Code:
         sources.add_module(name)
     code = Code("", None, PICKLE, sources.places, {}, sources.files | {PICKLE: pickled.getvalue()})
     texts = [text for text in seen.texts if text not in seen.file_names]
-    code.digest = digest(_meanings(code), marked.getvalue().hex(), texts)
+    code.digest = digest(_normalised_sources(code), marked.getvalue().hex(), texts)
     return code

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from mini_transformer.config.schema import Config
+from mini_transformer.config.schema import Config, FFNConfig
 from mini_transformer.console import say, show_table
-from mini_transformer.model.gpt import GPT
-from mini_transformer.model.init import has_own_init, inner_names
-from mini_transformer.model.spec import plain_cost
-from mini_transformer.model.variants import Variants, find_variants
+from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.init import inner_names
+from mini_transformer.fairness.roles import Role
+from mini_transformer.fairness.widths import plain_cost
+from mini_transformer.model.caller import has_own_init
 from mini_transformer.storage.records import Treatment
+from mini_transformer.variants.lookup import Variants, find_variants
 
 
 @dataclass
@@ -27,15 +29,15 @@ class Sizes:
     ffn_match_error: float  # against a plain FFN of the same ratio in each layer; in FLOPs with ffn.match=flops
 
 
-def sketch(config: Config, vocab_size: int, variants: Variants | None = None) -> GPT:
-    """A model without memory, so of any size."""
+def build_on_meta(config: Config, vocab_size: int, variants: Variants | None = None) -> GPT:
+    """A model whose tensors take no memory, so that one of any size can be counted."""
     variants = variants or find_variants(config)
     with torch.device("meta"):
         return GPT(config, vocab_size, variants)
 
 
 def measure(config: Config, vocab_size: int, variants: Variants | None = None) -> Sizes:
-    return sizes_of(sketch(config, vocab_size, variants))
+    return sizes_of(build_on_meta(config, vocab_size, variants))
 
 
 def sizes_of(model: GPT) -> Sizes:
@@ -44,12 +46,12 @@ def sizes_of(model: GPT) -> Sizes:
     for name, weight in model.named_parameters():
         params[model.roles[name].part] += weight.numel()
     total = sum(params.values())
-    idle = sum(spec.traced.idle for spec in (model.specs[:1] if config.ffn.shared else model.specs))
+    idle = sum({ffn.module: ffn.spec.traced.idle for ffn in model.ffns}.values())  # a shared FFN counts once
     params = {"total": total, "non_embedding": total - params["embedding"], "active": total - idle, **params}
     work = {
         # Four projections; then scores and mixing, over the whole context as the usual MFU formula has them.
         "attention": shape.n_layers * (8 * shape.d_model**2 + 4 * shape.context * shape.d_model),
-        "ffn": sum(spec.traced.flops for spec in model.specs),
+        "ffn": sum(ffn.spec.traced.flops for ffn in model.ffns),
         "embedding": 2 * shape.d_model * model.tokens.num_embeddings,
     }
     cost = work["ffn"] if config.ffn.match == "flops" else params["ffn"]
@@ -74,23 +76,30 @@ def show_roles(model: GPT) -> None:
     """Tensors that differ only in their layer, or in their expert, share a row."""
     rows: Counter[tuple[str, ...]] = Counter()
     for name, weight in model.named_parameters():
-        role, use = model.roles[name], model.roles[name].use
-        kind = ("output " if use.output else "") + use.kind + (f" of {use.parts} parts" if use.parts > 1 else "")
-        start = "its own" if role.std is None else f"{role.std:.3g}"
-        trained = (role.optimizer, f"{role.lr:.3g}") if role.optimizer else ("", "")
         shape = " x ".join(map(str, weight.shape))
-        rows[re.sub(r"(blocks|experts)\.\d+", r"\1.*", name), shape, kind, str(use.fan_in or ""), start, *trained] += 1
+        rows[re.sub(r"(blocks|experts)\.\d+", r"\1.*", name), shape, *_role_cells(model.roles[name])] += 1
     header = "Tensor", "Shape", "Role", "Fan-in", "Initial sd", "Optimiser", "LR multiple", "Count"
     show_table(header, [(*row, str(count)) for row, count in rows.items()])
     if own := own_init_names(model):
-        say(f"After that draw, reset_parameters of {', '.join(own)} has the last word.")
+        say(f"After that draw, reset_parameters of {', '.join(own)} sets its own values.")
+
+
+def _role_cells(role: Role) -> tuple[str, ...]:
+    kind = role.use.kind
+    if role.use.output:
+        kind = f"output {kind}"
+    if role.use.parts > 1:
+        kind += f" of {role.use.parts} parts"
+    start = "its own" if role.std is None else f"{role.std:.3g}"
+    lr = f"{role.lr:.3g}" if role.optimizer else ""
+    return kind, str(role.use.fan_in or ""), start, role.optimizer or "", lr
 
 
 def own_init_names(model: GPT) -> list[str]:
-    return list(dict.fromkeys(spec.ffn for block, spec in zip(model.blocks, model.specs) if has_own_init(block.ffn)))
+    return list(dict.fromkeys(ffn.spec.ffn for ffn in model.ffns if has_own_init(ffn.module)))
 
 
-def show_sizes(config: Config, sizes: Sizes) -> None:
+def show_sizes(ffn: FFNConfig, sizes: Sizes) -> None:
     params = sizes.params
     labels = {
         "embedding": "Embedding and head",
@@ -108,9 +117,9 @@ def show_sizes(config: Config, sizes: Sizes) -> None:
         rows.append(("Active for a token", f"{params['active']:,}", "", ""))
     show_table(("Component", "Parameters", "Share", "Forward FLOPs/token"), rows)
     say(
-        f"FFN {config.ffn.label}: width {sizes.ffn_hidden}, {sizes.ffn_share:.2%} of all parameters and "
+        f"FFN {ffn.label}: width {sizes.ffn_hidden}, {sizes.ffn_share:.2%} of all parameters and "
         f"{sizes.ffn_share_non_embedding:.2%} of non-embedding. Matching error: {sizes.ffn_match_error:+.2%} "
-        f"{'FLOPs' if config.ffn.match == 'flops' else 'parameters'} against a plain FFN of ratio {config.ffn.ratio}."
+        f"{'FLOPs' if ffn.match == 'flops' else 'parameters'} against a plain FFN of ratio {ffn.ratio}."
     )
 
 

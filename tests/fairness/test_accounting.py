@@ -5,8 +5,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from helpers import tokens
 from mini_transformer import GPT, load_config
 from mini_transformer.config.compose import presets
-from mini_transformer.model.accounting import measure
-from mini_transformer.model.registry import VARIANTS
+from mini_transformer.fairness.accounting import measure
+from mini_transformer.variants.registry import VARIANTS
 
 
 def sizes(*overrides, vocab=50257):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from mini_transformer.config.schema import digest
-from mini_transformer.model.registry import Classes
+from mini_transformer.variants.registry import Classes
 
 
 def format_1_digest(classes: Classes) -> str:

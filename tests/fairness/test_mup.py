@@ -10,7 +10,7 @@ from mini_transformer.training.optim import Optimizer
 def sizes_after_training(config):
     """Mean |activation| of each branch's output, of the stream and of the logits, after ten steps."""
     model, x, sizes = GPT(config, 257), tokens(8, 17), {}
-    optimizer = Optimizer(model, config, torch.float32)
+    optimizer = Optimizer(model, config.optim, torch.float32)
     for _ in range(10):
         model.zero_grad()
         model(x[:, :-1], x[:, 1:])[0].mean().backward()
@@ -29,7 +29,9 @@ def growth(make, *settings):
     return wide / narrow
 
 
-@pytest.mark.parametrize("settings", ["optim=muon", "optim=adamw", "optim=adamw arch=gpt2", "optim=muon ffn=right"])
+@pytest.mark.parametrize(
+    "settings", ["optim=muon", "optim=adamw", "optim=adamw arch=gpt2", "optim=muon ffn=right", "arch.local_mixing=true"]
+)
 def test_the_coordinate_check_is_flat_with_mup_and_not_without(make, settings):
     with_mup, without = (growth(make, WRITTEN, *settings.split(), f"arch.base_width={base}") for base in (32, "null"))
     assert with_mup.max() < 1.3 and with_mup.min() > 0.45 and without.max() > 2

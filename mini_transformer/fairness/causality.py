@@ -11,24 +11,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mini_transformer.errors import VariantError
+from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.state import state_restored
+from mini_transformer.model.caller import FFNCaller
 
 TOLERANCE = 1e-3  # of the output's RMS, which is far above rounding in fp32
-
-
-@contextmanager
-def untouched(module: nn.Module) -> Iterator[None]:
-    """Undoes what forward passes do to a module: running statistics, counters, caches, and its mode."""
-    tensors = [(tensor, tensor.detach().clone()) for tensor in (*module.parameters(), *module.buffers())]
-    states = [(inner, dict(vars(inner)), dict(inner._buffers)) for inner in module.modules()]
-    try:
-        yield
-    finally:
-        for tensor, value in tensors:
-            tensor.data.copy_(value)
-        for inner, attributes, buffers in states:
-            vars(inner).clear()
-            vars(inner).update(attributes)
-            inner._buffers.update(buffers)
 
 
 class _NoDropout(TorchFunctionMode):
@@ -39,7 +26,7 @@ class _NoDropout(TorchFunctionMode):
 
 
 @contextmanager
-def _exact() -> Iterator[None]:
+def _full_precision() -> Iterator[None]:
     """Without TF32, whose rounding could pass for a leak, and with every kernel allowed."""
     precision, deterministic = torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()
     torch.set_float32_matmul_precision("highest")
@@ -52,7 +39,7 @@ def _exact() -> Iterator[None]:
 
 
 @torch.no_grad()
-def require_causal(model: Any, trained: bool) -> None:
+def require_causal(model: GPT, trained: bool) -> None:
     """Changes the later positions of each layer's input, and watches the earlier ones of its output."""
     shape, device = model.config.model, model.tokens.weight.device
     draw = torch.Generator().manual_seed(0)
@@ -61,22 +48,27 @@ def require_causal(model: Any, trained: bool) -> None:
     other_x = 3 * other_x + 1  # so that any statistic moves
     cuts = {1, shape.context // 2, shape.context // 2 + 1, shape.context - 1} & set(range(1, shape.context))
 
-    def output(block: Any, training: bool, cut: int) -> Tensor:
-        given, tokens = (torch.cat([a[:, :cut], b[:, cut:]], 1) for a, b in ((x, other_x), (ids, other_ids)))
-        with untouched(block.ffn), _NoDropout():
+    def output(ffn: nn.Module, training: bool, cut: int) -> Tensor:
+        """With the input replaced from position `cut` on."""
+        given = torch.cat([x[:, :cut], other_x[:, cut:]], 1)
+        tokens = torch.cat([ids[:, :cut], other_ids[:, cut:]], 1)
+        with state_restored(ffn), _NoDropout():
             if training:
                 torch.manual_seed(0)  # noise is allowed in training
-            return block.run_ffn(block.ffn.train(training), given, tokens).float()
+            return FFNCaller(ffn)(ffn.train(training), given, tokens).float()
 
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), _exact():
-        for (layer, block), training in itertools.product(enumerate(model.blocks), (False, True)):
-            before = output(block, training, shape.context)
-            allowed = TOLERANCE * before.square().mean().sqrt()
-            if any(((output(block, training, cut) - before)[:, :cut].abs() > allowed).any() for cut in cuts):
+    def looks_ahead(ffn: nn.Module, training: bool) -> bool:
+        before = output(ffn, training, shape.context)
+        allowed = TOLERANCE * before.square().mean().sqrt()
+        return any(((output(ffn, training, cut) - before)[:, :cut].abs() > allowed).any() for cut in cuts)
+
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), _full_precision():
+        for ffn, training in itertools.product(model.ffns, (False, True)):
+            if looks_ahead(ffn.module, training):
                 age = "trained" if trained else "new"
                 mode = "in training mode" if training else "or at random, in evaluation"
                 raise VariantError(
-                    f"ffn={model.specs[layer].ffn} looks ahead: in layer {layer} of the {age} "
+                    f"ffn={ffn.spec.ffn} looks ahead: in layer {ffn.spec.site.layer} of the {age} "
                     f"model, its output at a position changes with later positions, {mode}. Its input is "
                     "(batch, position, d_model): use no later position, and no statistic over positions or the batch."
                 )

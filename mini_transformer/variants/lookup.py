@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from mini_transformer.compat.format_1_digest import format_1_digest
 from mini_transformer.config.schema import Config, FFNConfig
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, VariantCrashed, VariantError, first_line, out_of_memory, unknown
-from mini_transformer.model.capture import PICKLE, capture_classes, capture_module, load_code, sources_of
-from mini_transformer.model.format_1 import format_1_digest
-from mini_transformer.model.imports import FOLDER, IMPORTER, located, users_frames
-from mini_transformer.model.registry import (
+from mini_transformer.storage.code import CODE_FOLDER, Code, came_with
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.variants.imports import FOLDER, IMPORTER, located, users_frames
+from mini_transformer.variants.registry import (
     SUPPLIED,
     VARIANTS,
     Classes,
@@ -21,8 +22,7 @@ from mini_transformer.model.registry import (
     names_in_use,
     takes_option,
 )
-from mini_transformer.storage.code import CODE_FOLDER, Code, came_with
-from mini_transformer.storage.folder import RunFolder
+from mini_transformer.variants.snapshot import PICKLE, load_code, snapshot_classes, snapshot_module, sources_of
 
 
 @dataclass
@@ -34,17 +34,16 @@ class Variants:
         return any(takes_option(cls, option) for cls in self.classes.values())
 
     def require_options(self, config: FFNConfig) -> None:
-        for option in config.options:
-            if not self.takes(option):
-                known = [
-                    name for cls in self.classes.values() for name in arguments(cls) if name not in (*SUPPLIED, "**")
-                ]
-                if not known:
-                    raise InputError(f"Unknown option ffn.options.{option}: ffn={config.label} has no options.")
-                raise unknown(f"option of ffn={config.label}:", option, known)
+        unknown_options = [option for option in config.options if not self.takes(option)]
+        if not unknown_options:
+            return
+        known = [name for cls in self.classes.values() for name in arguments(cls) if name not in (*SUPPLIED, "**")]
+        if not known:
+            raise InputError(f"Unknown option ffn.options.{unknown_options[0]}: ffn={config.label} has no options.")
+        raise unknown(f"option of ffn={config.label}:", unknown_options[0], known)
 
     @contextmanager
-    def blame(self) -> Iterator[None]:
+    def report_user_errors(self) -> Iterator[None]:
         """Turns an error in the user's code into a message with its file and line."""
         if self.code and self.code.places and IMPORTER.files != self.code.files:
             IMPORTER.serve(self.code.files, self.code.places)  # for what it imports as it runs
@@ -62,7 +61,7 @@ class Variants:
 
 
 def find_variants(config: Config, modules: dict[str, Code] | None = None) -> Variants:
-    """`modules` holds the code that has been fixed already, so that a study reads each file once."""
+    """`modules` holds the snapshots taken so far, so that a study reads each file once."""
     ffn, modules = config.ffn, {} if modules is None else modules
     names = names_in_use(ffn)
     own = [name for name in names if not is_built_in(name)]
@@ -76,14 +75,14 @@ def find_variants(config: Config, modules: dict[str, Code] | None = None) -> Var
         if name not in VARIANTS or (ffn.module and VARIANTS[name].__module__.startswith(FOLDER)):
             choices = [*filter(is_built_in, VARIANTS), *registered_by(ffn.module, modules)] if ffn.module else VARIANTS
             raise InputError(f"{unknown('ffn', name, choices)} For a variant of your own, set ffn.module.")
-    return Variants({name: VARIANTS[name] for name in names}, capture_classes({name: VARIANTS[name] for name in own}))
+    return Variants({name: VARIANTS[name] for name in names}, snapshot_classes({name: VARIANTS[name] for name in own}))
 
 
 def registered_by(module: str, modules: dict[str, Code]) -> list[str]:
     if Path(module, "run.json").is_file():
         return names_in_use(RunFolder(module).config.ffn)
     if module not in modules:
-        modules[module] = capture_module(module)
+        modules[module] = snapshot_module(module)
     return modules[module].names
 
 
@@ -95,7 +94,7 @@ def variants_from_code(names: list[str], code: Code | None) -> Variants:
         classes |= {name: VARIANTS[name] for name in code.names if name in VARIANTS} | loaded.classes
         if changed := [name for name, value in code.values.items() if loaded.values.get(name) != value]:
             raise VariantError(
-                f"ffn.module={code.module} now gives {changed[0]} another value than when its code was fixed. "
+                f"ffn.module={code.module} now gives {changed[0]} another value than when its code was copied. "
                 "Restore the file or the environment that it reads. In future, pass such values as ffn.options."
             )
     if missing := [name for name in names if name not in classes]:
@@ -113,15 +112,21 @@ def stored_variants(run: RunFolder, trust_code: bool, names: list[str] | None = 
         if not trust_code:
             code.require_own(run.path, run.path / CODE_FOLDER)
         return variants_from_code(names, code)
-    # The run has no copy that this Python can load, so it gets the variant as that is now.
+    return _variants_as_they_are_now(run, trust_code, names)
+
+
+def _variants_as_they_are_now(run: RunFolder, trust_code: bool, names: list[str]) -> Variants:
+    """For a run that has no copy of its code that this Python can load."""
+    config = run.config
     if config.ffn.module and not trust_code:
         named = sources_of(config.ffn.module)
         file = Path(config.ffn.module if config.ffn.module.endswith(".py") else named.places[named.entry])
         if came_with(run.path, file):
             named.require_own(run.path, file)
-    variants = (
-        variants_from_code(names, capture_module(config.ffn.module)) if config.ffn.module else find_variants(config)
-    )
+    if config.ffn.module:
+        variants = variants_from_code(names, snapshot_module(config.ffn.module))
+    else:
+        variants = find_variants(config)
     if run.identity.variant != format_1_digest(variants.classes):
         warn(
             f"{run.path} has no copy of ffn={config.ffn.label} that can be loaded, and the code seems to have changed "

@@ -1,4 +1,4 @@
-"""Finding the user's own source files, and importing them from a fixed copy instead of from disk."""
+"""Finding the user's own source files, and importing them from a snapshot instead of from disk."""
 
 import ast
 import importlib.util
@@ -13,7 +13,6 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -71,12 +70,12 @@ class Sources:
         """Adds a module and its parents. Returns its file's key, if it has one."""
         parts, key = name.split("."), None
         root = root or _root_of(parts[0], self.beside, installed_too)
-        for depth in range(1, len(parts) + 1) if root else ():
+        if root is None:
+            return None
+        for depth in range(1, len(parts) + 1):
             stem = "/".join(parts[:depth])
-            key = next(
-                (key for key in (f"{stem}/__init__.py", f"{stem}.py") if (Path(root or "") / key).is_file()), None
-            )
-            if key and root:
+            key = next((key for key in (f"{stem}/__init__.py", f"{stem}.py") if (root / key).is_file()), None)
+            if key:
                 self.add_file(key, root / key, root)
         return key
 
@@ -128,10 +127,14 @@ class _Importer(MetaPathFinder, Loader):
         if name == FOLDER:
             return "/"
         stem = name.removeprefix(f"{FOLDER}.").replace(".", "/")
-        key = next((key for key in (f"{stem}/__init__.py", f"{stem}.py") if key in self.places), None)
-        return key or (f"{stem}/" if any(key.startswith(f"{stem}/") for key in self.places) else None)
+        for key in f"{stem}/__init__.py", f"{stem}.py":
+            if key in self.places:
+                return key
+        if any(key.startswith(f"{stem}/") for key in self.places):
+            return f"{stem}/"
+        return None
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if not (key := self._key(name)):
             return None
         spec = ModuleSpec(name, self, origin=self.places.get(key), is_package=key.endswith(("/", "/__init__.py")))

@@ -1,0 +1,112 @@
+"""The arms of a stored study, each judged against the baseline of its cell."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.outcomes import Outcome, Trial
+from mini_transformer.analysis.verdicts import Difference
+from mini_transformer.errors import InputError, unknown
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.records import StudyRecord
+
+
+class JudgedStudy:
+    """`results` and `runs` are the rows of results.csv and runs.csv."""
+
+    def __init__(self, record: StudyRecord, root: Path, baseline: str | None = None) -> None:
+        self.record, self.name, self.folder = record, record.name, root
+        self.trials = [Trial(**asdict(run), folder=RunFolder(root / run.run_dir)) for run in record.runs]
+        self.ended = [trial for trial in self.trials if trial.ended]
+        self.split = "test" if all("test" in trial.result.data["eval_tokens"] for trial in self.ended) else "val"
+        planned = self._arms()
+        labels = {name: arm.label for arm in planned for name in (arm.label, arm.name)}
+        if (baseline := baseline or record.baseline) not in labels:
+            raise unknown("baseline", baseline, dict.fromkeys(labels.values()))
+        present = [arm for arm in planned if any(trial.ended for trial in arm.trials) and not arm.refusal]
+        self.baselines = {arm.cell: arm for arm in present if arm.label == labels[baseline]}
+        if not self.baselines:
+            raise InputError(f"No run of the baseline, '{baseline}', has ended, so there is nothing to report yet.")
+        self.baseline = next(iter(self.baselines.values()))
+        self.arms = [arm for arm in present if arm.cell in self.baselines]
+        self.absent = [arm for arm in planned if arm.name not in {other.name for other in self.arms}]
+        for cell in self.baselines:
+            _require_same_evaluation([trial for arm in self.in_cell(cell) for trial in arm.trials if trial.ended])
+        self._judge()
+
+    def _judge(self) -> None:
+        arms = [DesignArm(arm.name, self.baselines[arm.cell].name) for arm in self.arms]
+        # Winners were repeated only against the study's own baseline.
+        replicate_from = self.record.replicate_from if self.baseline.label == self.record.baseline else None
+        design = Design(arms, self.record.looks, self.record.margin, replicate_from=replicate_from)
+        found = design.verdicts({trial.run: trial.loss(self.split) for arm in self.arms for trial in arm.trials})
+        for arm in self.arms:
+            arm.difference = found.get(arm.name, Difference("baseline"))
+
+    def _arms(self) -> list[Outcome]:
+        places = {name: self.record.place(name) for name in self.record.arms}
+        labels = list(dict.fromkeys(place.label for place in places.values()))
+        cells = list(dict.fromkeys(place.cell for place in places.values()))
+        trials = {name: [trial for trial in self.trials if trial.variant == name] for name in places}
+        return [
+            Outcome(name, at.label, at.cell, labels.index(at.label), cells.index(at.cell), trials[name], self.split)
+            for name, at in places.items()
+        ]
+
+    def in_cell(self, cell: str) -> list[Outcome]:
+        return [arm for arm in self.arms if arm.cell == cell]
+
+    @property
+    def by_label(self) -> dict[str, list[Outcome]]:
+        """Each arm in all its cells."""
+        return {arm.label: [other for other in self.arms if other.label == arm.label] for arm in self.arms}
+
+    @property
+    def loss_name(self) -> str:
+        return "test loss" if self.split == "test" else "validation loss"
+
+    @property
+    def untuned(self) -> list[Outcome]:
+        """The arms whose LR was given."""
+        return [arm for arm in self.arms if len(arm.lr_search) < 2 and arm.name not in self.record.carried_lr]
+
+    @property
+    def lrs_tried(self) -> list[float]:
+        """In tuning, by any arm, in rising order."""
+        return sorted({trial.lr for arm in self.arms for trial in arm.stage("tune")})
+
+    @property
+    def unbeaten_controls(self) -> list[Outcome]:
+        """The controls that their baseline is not shown to beat."""
+        controls = [arm for arm in self.arms if arm.lacks]
+        controls = [arm for arm in controls if arm.difference.verdict not in ("worse", "baseline")]
+        # Two controls that are the same run have no verdict, though their interval may show that they lose.
+        return [arm for arm in controls if not (arm.difference.same_as and (arm.difference.low or 0) > 0)]
+
+    @property
+    def results(self) -> list[dict[str, object]]:
+        return [asdict(arm.summary) for arm in self.arms]
+
+    @property
+    def runs(self) -> list[dict[str, object]]:
+        has_options, rows = any(trial.tuned for trial in self.trials), []
+        for trial in self.trials:
+            row: dict[str, object] = {key: getattr(trial, key) for key in ("variant", "stage", "seed", "lr", "status")}
+            row |= {"val_loss": trial.result.val_loss, "test_loss": trial.result.test_loss, "run_dir": trial.run_dir}
+            row["spikes"] = trial.result.events.get("spike")
+            if has_options:
+                row["tuned"] = trial.tuned
+            rows.append(row)
+        return rows
+
+
+def _require_same_evaluation(trials: list[Trial]) -> None:
+    first = trials[0].result.data
+    for trial in trials:
+        data = trial.result.data
+        if (data["tokenizer"], data["eval_fingerprint"]) != (first["tokenizer"], first["eval_fingerprint"]):
+            what = "tokenizers" if data["tokenizer"] != first["tokenizer"] else "evaluation tokens"
+            raise InputError(
+                f"{trials[0].folder.path} and {trial.folder.path} have different {what}, so their losses cannot be "
+                "compared. Report only runs with the same data, tokenizer, train.eval_tokens and train.eval_by_context."
+            )

@@ -1,0 +1,1 @@
+"""What only an earlier release's folders and programs need."""

@@ -1,0 +1,113 @@
+"""A config, resolved to a spec for each block: which FFN, how wide, and what its tensors do."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import nn
+
+from mini_transformer.config.schema import Config
+from mini_transformer.fairness import trial
+from mini_transformer.fairness.trial import Traced
+from mini_transformer.variants.lookup import Variants
+from mini_transformer.variants.registry import Site, arguments
+
+TOLERANCE = 0.01
+
+
+@dataclass
+class BlockSpec:
+    site: Site
+    ffn: str
+    hidden: int
+    traced: Traced
+
+    def build(self) -> nn.Module:
+        if torch.get_default_device().type == "meta":
+            return self.site.build_on_meta(self.ffn, self.hidden)
+        return self.site.build(self.ffn, self.hidden)
+
+
+def block_specs(
+    config: Config, vocab_size: int, variants: Variants, widths: list[int] | None = None
+) -> list[BlockSpec]:
+    """`widths` are those of a stored run, which stand even if its variant would now be matched otherwise."""
+    ffn, model = config.ffn, config.model
+    variants.require_options(ffn)
+    depends_on_layer = not ffn.shared and any("layer" in arguments(cls) for cls in variants.classes.values())
+    names = ffn.layers or [ffn.name] * model.n_layers
+    specs = []
+    traced: dict[object, BlockSpec] = {}  # layers that are alike are matched and traced once
+    with variants.report_user_errors():
+        for layer, (name, ratio) in enumerate(zip(names, config.ratios)):
+            site = Site(variants.classes, ffn, model.d_model, config.ffn_bias, layer, model.n_layers, vocab_size)
+            key = name, ratio, depends_on_layer and layer
+            if key not in traced:
+                hidden = widths[layer] if widths else _matched_width(config, site, name, ratio)
+                traced[key] = BlockSpec(site, name, hidden, trial.trace(site, name, hidden, model.context))
+            specs.append(replace(traced[key], site=site))
+    return specs
+
+
+def plain_width(d_model: int, ratio: float) -> int:
+    return max(round(ratio * d_model), 1)
+
+
+def plain_cost(config: Config, ratio: float) -> int:
+    """The parameters of a plain FFN; with ffn.match=flops, its FLOPs."""
+    d_model = config.model.d_model
+    hidden = plain_width(d_model, ratio)
+    if config.ffn.match == "flops":
+        return 4 * d_model * hidden
+    biases = hidden + d_model if config.ffn_bias else 0
+    return 2 * d_model * hidden + biases
+
+
+def _matched_width(config: Config, site: Site, name: str, ratio: float) -> int:
+    """Of one FFN. The two of a Macaron block share a plain FFN's cost."""
+    ffn = config.ffn
+    if name == "none":
+        return 0
+    if ffn.hidden:
+        return ffn.hidden
+    if ffn.match == "none":
+        multiple = ffn.multiple_of or 1
+        return max(round(plain_width(site.d_model, ratio) / config.ffns_per_layer / multiple), 1) * multiple
+    target = plain_cost(config, ratio) // config.ffns_per_layer
+    if ffn.match == "flops":
+        return fit_width(lambda hidden: trial.flops(site, name, hidden, config.model.context), target, ffn.multiple_of)
+    if ffn.shared:
+        target *= site.n_layers * config.ffns_per_layer
+    return fit_parameters(site, name, target)
+
+
+def fit_parameters(site: Site, name: str, target: int) -> int:
+    return fit_width(lambda hidden: trial.count(site.build_on_meta(name, hidden)), target, site.config.multiple_of)
+
+
+def fit_width(cost: Callable[[int], int], target: int, multiple_of: int | None) -> int:
+    """The width whose cost comes nearest to `target`. A rounder one is taken if it is within TOLERANCE."""
+
+    @cache
+    def excess(hidden: int) -> int:
+        return cost(hidden) - target
+
+    def nearest(multiple: int) -> int:
+        top = 64 * multiple
+        while excess(top) < 0 and top < target and excess(2 * top) > excess(top):
+            top *= 2
+        widths = range(multiple, top + 1, multiple)
+        above = bisect_left(widths, 0, key=excess)
+        return min(widths[max(above - 1, 0) : above + 1], key=lambda hidden: abs(excess(hidden)))
+
+    if multiple_of:
+        return nearest(multiple_of)
+    finest = nearest(1)
+    if excess(finest) == 0:
+        return finest
+    for hidden in map(nearest, (64, 8)):
+        if abs(excess(hidden)) <= TOLERANCE * target:
+            return hidden
+    return finest

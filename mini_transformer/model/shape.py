@@ -1,0 +1,28 @@
+"""All that decides what a model computes, apart from its FFNs and its weights."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelShape:
+    vocab_size: int
+    context: int
+    d_model: int
+    n_layers: int
+    n_heads: int
+    norm: str = "rmsnorm"  # or layernorm
+    norm_position: str = "pre"  # or post, or sandwich
+    position: str = "rotary"  # or learned
+    qk_norm: bool = True
+    bias: bool = False
+    tie_embeddings: bool = False
+    parallel: bool = False  # attention and the FFN both read the block's input
+    macaron: bool = False  # half an FFN before attention, and half after it
+    local_mixing: bool = False  # each FFN also sees the two positions before
+    dropout: float = 0.0
+    ffn_dropout: float = 0.0
+    logit_scale: float = 1.0  # below 1 under muP
+
+    @property
+    def head_dim(self) -> int:
+        return self.d_model // self.n_heads

@@ -1,0 +1,60 @@
+"""Making arms comparable: the same parameters, the tokens of a rung, or the same training FLOPs."""
+
+import math
+from dataclasses import dataclass
+
+from mini_transformer.config.checks import changed
+from mini_transformer.config.schema import Config
+from mini_transformer.data.cache import Corpus
+from mini_transformer.fairness.accounting import Sizes, build_on_meta, measure, sizes_of
+from mini_transformer.fairness.widths import fit_parameters
+from mini_transformer.storage.identity import Identity
+from mini_transformer.study.arms import Arm
+from mini_transformer.variants.lookup import Variants
+
+
+@dataclass(frozen=True)
+class SizedArm(Arm):
+    """An arm with its code, its text and its sizes."""
+
+    variants: Variants
+    corpus: Corpus
+    identity: Identity
+    sizes: Sizes | None  # None for a variant that crashes. Its runs will fail and say why, and the other arms go on.
+
+    @property
+    def step_flops(self) -> int:
+        """Of training, which is three times the forward pass."""
+        return 3 * self.sizes.flops["total"] * self.config.tokens_per_step if self.sizes else 0
+
+    @property
+    def run_flops(self) -> int:
+        return self.step_flops * self.config.train.steps
+
+
+def resized(config: Config, variants: Variants, target: int) -> Config:
+    """With `target` non-embedding parameters: d_model comes near, and the FFN's width does the rest."""
+    step = 2 * config.model.n_heads
+    for _ in range(3):
+        scale = (target / measure(config, 1, variants).params["non_embedding"]) ** 0.5
+        config = changed(config, {"model.d_model": max(round(config.model.d_model * scale / step), 1) * step})
+    model = build_on_meta(config, 1, variants)
+    params = sizes_of(model).params
+    left_for_ffns = target - params["non_embedding"] + params["ffn"]
+    specs = list({ffn.module: ffn.spec for ffn in model.ffns if ffn.spec.hidden}.values())
+    if not specs or left_for_ffns <= 0:
+        return config
+    return changed(config, {"ffn.hidden": fit_parameters(specs[0].site, specs[0].ffn, left_for_ffns // len(specs))})
+
+
+def rung_steps(arm: SizedArm, baseline: SizedArm, arms: list[SizedArm], tokens_per_param: float) -> int:
+    """Every arm of a rung gets the tokens that its baseline's blocks and head call for."""
+    assert baseline.sizes
+    head = baseline.config.model.d_model * baseline.corpus.meta["vocab_size"]
+    tokens = tokens_per_param * (baseline.sizes.params["non_embedding"] + head)
+    whole_steps_for_all = math.lcm(*(other.config.tokens_per_step for other in arms))
+    return max(round(tokens / whole_steps_for_all), 1) * whole_steps_for_all // arm.config.tokens_per_step
+
+
+def equal_flops_steps(arm: SizedArm, baseline: SizedArm) -> int:
+    return max(round(baseline.run_flops / arm.step_flops), 1)

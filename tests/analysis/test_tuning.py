@@ -1,0 +1,53 @@
+import math
+
+import numpy as np
+import pytest
+
+from mini_transformer.analysis.tuning import beyond_edge, fitted_lr, lr_regret, lr_sensitivity, next_lr, option_regret
+
+
+def parabola(best, lrs=(0.01, 0.02, 0.04), curvature=0.029):
+    return {lr: 3 + curvature * math.log2(lr / best) ** 2 for lr in lrs}
+
+
+@pytest.mark.parametrize("best", [0.0162, 0.02, 0.0251])
+@pytest.mark.parametrize("lrs", [(0.01, 0.02, 0.04), (0.003, 0.01, 0.03, 0.1), (0.005, 0.01, 0.02, 0.04, 0.08)])
+def test_the_fit_finds_the_vertex_of_a_parabola(best, lrs):
+    assert fitted_lr(parabola(best, lrs)) == pytest.approx(best)
+
+
+def test_a_best_value_at_the_edge_extends_the_grid():
+    assert beyond_edge({0.01: 3.0, 0.02: 2.0, 0.04: 2.5}) is next_lr({0.01: 3.0, 0.02: 2.0, 0.04: 2.5}) is None
+    assert next_lr({0.01: 3.0, 0.02: 2.0, 0.04: 1.0}) == 0.08
+    assert next_lr(dict.fromkeys((0.01, 0.03), math.inf)) == 0.00333
+
+
+@pytest.mark.parametrize("over", [math.inf, 4.5])
+def test_a_cliff_is_left_out_of_the_fit_and_never_approached_untried(over):
+    curve = parabola(0.03, (0.005, 0.01, 0.02)) | {0.04: over}
+    assert (fitted_lr(curve), next_lr(curve)) == (0.02, 0.0283)
+    assert fitted_lr(parabola(0.017, (0.005, 0.01, 0.02)) | {0.04: over}) == 0.017
+
+
+def test_the_regret_of_a_well_measured_curve_is_the_true_one():
+    curve = parabola(0.027, np.geomspace(0.01, 0.08, 10))
+    for lr in 0.015, 0.027, 0.04:
+        assert lr_regret(curve, lr, 0.0005).mean == pytest.approx(parabola(0.027, [lr])[lr] - 3, abs=0.001)
+
+
+def test_the_regret_has_the_unit_of_the_loss_and_grows_at_an_edge():
+    curve = parabola(0.023)
+    regret = lr_regret(curve, 0.023, 0.01)
+    scaled = lr_regret({lr: 100 * loss - 7 for lr, loss in curve.items()}, 0.023, 1)
+    assert scaled == pytest.approx((100 * regret.mean, 1e4 * regret.variance))
+    assert lr_regret(parabola(0.1), 0.04, 0.01).mean > 5 * regret.mean
+
+
+def test_the_regret_of_a_tie_between_two_options():
+    """The mean of max(0, x) for a normal x of variance 2 is 1 / sqrt(pi)."""
+    assert option_regret([3, 3, math.inf], 1).mean == pytest.approx(math.pi**-0.5, rel=0.06)
+    assert option_regret([3, 4], 0.01) == (0, 0)
+
+
+def test_lr_sensitivity_caps_a_loss_at_the_untrained_models():
+    assert lr_sensitivity([3.0, 4.0, 9.0, None], 6.0) == (0 + 1 + 3 + 3) / 4

@@ -1,0 +1,92 @@
+"""Studies that lose seeds, tune options, or go on from earlier ones."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from helpers import WRITTEN, rows
+from mini_transformer import InputError, load_study
+from mini_transformer.errors import Interrupted
+from mini_transformer.report import prose
+from mini_transformer.study.conduct import Conductor
+
+# Far better than an FFN that barely learns, on the seeds on which it does not raise.
+FLAKY = """import torch
+from mini_transformer import PlainFFN, register_ffn
+from mini_transformer.config.schema import derive_seed
+@register_ffn("flaky")
+class Flaky(PlainFFN):
+    def activation(self, x):
+        assert not self.training or torch.initial_seed() != derive_seed(2, "dropout", 3, 0), "not finite"
+        return x.relu()
+"""
+
+
+def test_a_seed_that_raises_counts_against_its_arm_and_leaves_a_record(study, cli):
+    Path("own.py").write_text(FLAKY)
+    Path("s.yaml").write_text("variants: {frozen: {optim.lr: 1e-9}, flaky: {ffn.module: own.py}}")
+    with pytest.raises(InputError, match="Runs that failed: 1"):
+        study("study=s.yaml", "study.seeds=4", "study.dir=s")
+    status, out, _ = cli("report", "s/runs", "--out=loose", "--baseline=gelu")
+    assert status == 0 and "1 of 4 runs failed" in out and "AssertionError: not finite" in out
+    for folder in "s", "loose":
+        (row,) = [row for row in rows(f"{folder}/results.csv") if row["variant"] == "flaky"]
+        assert (row["verdict"], row["n"], row["failed"], row["high"]) == ("inconclusive", "3", "1", "inf")
+        assert float(row["ci_high"]) < 0 and "1 of 4 failed" in Path(folder, "table.md").read_text()
+
+
+def test_a_folder_in_which_a_run_only_failed_is_free_again(cli, tiny):
+    Path("own.py").write_text(FLAKY)
+    assert cli("train", *tiny, "ffn=flaky", "ffn.module=own.py", "seed=2", "run_dir=run")[0] == 2
+    assert "not finite" in Path("run/failure.log").read_text()
+    assert cli("train", *tiny, "train.steps=2", "run_dir=run")[0] == 0 and not Path("run/failure.log").exists()
+
+
+def test_tuning_an_option_confirms_one_arm_and_counts_its_trials(study):
+    found = study("study.variants=[gelu,factored]", WRITTEN, "study.tune.ffn.options.rank=[2,8]")
+    tuning = [row for row in found.runs if row["stage"] == "tune"]
+    best = min(tuning, key=lambda row: row["val_loss"])["tuned"]
+    assert [(row["variant"], row["tuned"]) for row in found.results] == [("gelu", ""), ("factored", best)]
+    assert [f"rank={trial.folder.config.ffn.options['rank']}" for trial in found.arms[1].finished] == [best] * 2
+    assert "different numbers of tuning trials (gelu 0, factored 2)" in " ".join(found.cautions)
+    assert "A verdict holds only at that LR" in " ".join(found.cautions) and best in prose.methods(found)
+
+
+def test_what_was_seen_is_inherited_when_an_arm_is_dropped_or_renamed(study):
+    first = study("study.variants=[relu,gelu,silu]")
+    Path("study.yaml").write_text("variants: {old: {ffn: relu}, new: {ffn: gelu}}")
+    for arms in "study.variants=[relu,gelu]", "study=study.yaml":
+        later = study(arms, "study.seeds=3", "study.margin=0.5")
+        assert later.folder != first.folder
+        assert later.record.changed_late == ["the number of seeds was raised from 2 to 3", "the margin was set to 0.5"]
+    assert not study("study.variants=[relu,gelu,silu]").record.changed_late
+
+
+def test_adding_an_arm_keeps_the_report_and_never_shortens_the_index(study, monkeypatch):
+    settings = "study.lrs=[0.01,0.02]", "study.extend=0", "study.dir=s"
+    before = study("study.variants=[relu,gelu]", *settings).runs
+    report = Path("s/report.html").read_bytes()
+
+    def stop(*_):
+        raise Interrupted(2)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Conductor, "carry_out", stop)
+        study("study.variants=[relu,gelu,silu]", *settings)
+    listed = {run["run_dir"] for run in json.loads(Path("s/study.json").read_text())["runs"]}
+    assert {row["run_dir"] for row in before} < listed and len(before) == 8
+    assert Path("s/earlier/1/report.html").read_bytes() == report and len(load_study("s/earlier/1").ended) == 8
+    assert len(study("study.variants=[relu,gelu,silu]", *settings).runs) == 12
+    assert [path.name for path in Path("s/earlier").iterdir()] == ["1"]
+
+
+def test_cells_that_are_the_same_run_get_no_verdict_and_others_are_judged_together(study):
+    Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}}\nacross: {ffn.experts: [2, 3]}")
+    same = study("study=s.yaml")
+    assert [row["verdict"] for row in same.results] == ["baseline", "no verdict"] * 2
+    assert "frozen experts=2 is the same run as frozen experts=3" in prose.headline(same)
+    Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}}\nacross: {ffn.ratio: [2, 4]}")
+    apart = study("study=s.yaml", "study.seeds=3")
+    assert [row["holds_over_cells"] for row in apart.results] == [None, True] * 2
+    assert "Every verdict also holds at 5% over all 2 cells" in (apart.folder / "report.html").read_text()

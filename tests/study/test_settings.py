@@ -1,0 +1,105 @@
+"""An arm is what its name says, and no setting is dropped in silence."""
+
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+from helpers import WRITTEN
+from mini_transformer import InputError
+from mini_transformer.config.compose import parse
+from mini_transformer.study.plan import Plan
+from mini_transformer.study.preview import show_plan
+from mini_transformer.study.spec import load_spec
+
+
+def spec(text, *overrides):
+    Path("s.yaml").write_text(text)
+    return load_spec(parse(["study=s.yaml", *overrides]))
+
+
+@pytest.mark.parametrize(
+    ("text", "typed", "key", "values", "lost"),
+    [
+        (
+            "variants: {adamw: {optim: adamw}, muon: {optim: muon}}\noverrides: {optim: {name: adamw}}",
+            *("", "optim.name", ["adamw", "muon"], "optim.name=adamw"),
+        ),
+        ("variants: [gelu]\nacross: {model: [micro, tiny]}", "model.d_model=48", "model.d_model", [64, 128], "=48"),
+        ("variants: [gelu]\ngrid: {ffn.ratio: [2, 8]}", "ffn.hidden=32", "ffn.hidden", [None, None], "ffn.hidden=32"),
+        (
+            "variants: {a: {ffn.match: flops}, b: {optim.clip: 0}}",
+            "ffn.hidden=32",
+            "ffn.hidden",
+            [None, 32],
+            "ffn.hidden=32",
+        ),
+        ("variants: {a: {arch: gpt2}}", "arch.qk_norm=true", "arch.qk_norm", [False], "arch.qk_norm=True"),
+        ("variants: [relu]\nmatch: flops", "ffn.match=none", "ffn.match", ["none"], "study.match=flops"),
+        (
+            "variants: [relu]\noverrides: {ffn.match: none}",
+            "study.match=flops",
+            "ffn.match",
+            ["flops"],
+            "ffn.match=none",
+        ),
+        ("variants: [relu]\nlrs: [0.1, 0.2]\noverrides: {optim.lr: 0.5}", "", "ffn.name", ["relu"], "optim.lr=0.5"),
+        ("variants: [relu]\ngrid: {ffn.ratio: [2, 8]}", "ffn.ratio=3", "ffn.ratio", [2, 8], "ffn.ratio=3"),
+    ],
+)
+def test_the_more_specific_setting_wins_and_the_other_is_named(text, typed, key, values, lost):
+    study = spec(text, *typed.split())
+    assert [attrgetter(key)(arm.config) for arm in study.arms] == values
+    assert len(study.notes) == 1 and f"{lost} has no effect" in study.notes[0]
+
+
+def test_a_shared_setting_that_goes_against_no_preset_stays():
+    study = spec("variants: [gelu]\nacross: {optim: [adamw, muon]}", "optim.weight_decay=0.1", "optim.lr=0.02")
+    assert [(arm.config.optim.weight_decay, arm.config.optim.lr) for arm in study.arms] == [(0.1, 0.02)] * 2
+    assert not study.notes
+
+
+def test_an_arm_keeps_its_own_steps_under_equal_flops(tiny):
+    plan = Plan(spec("variants: {gelu:, none:, long: {train.steps: 33}}\nequal_flops: true", *tiny))
+    base, none, long = (arm.config.train.steps for arm in plan.arms)
+    assert (base, long) == (20, 33) and none > 20 and "long keeps its own train.steps" in plan.record().notes[0]
+
+
+def test_resize_is_read_as_a_flag():
+    arms = spec("variants: {a: {resize: 'false'}, b: {resize: 'True'}, c: {resize: false}, d: {resize: yes}}").arms
+    assert [arm.resize for arm in arms] == [False, True, False, True]
+    with pytest.raises(InputError, match="must be true or false"):
+        spec("variants: {a: {resize: maybe}}")
+
+
+def test_the_plan_shows_what_differs_and_what_does_not(tiny, capsys):
+    arms = "{gelu:, adamw: {optim: adamw}, same: {ffn.hidden: 128}}"
+    show_plan(Plan(spec(f"variants: {arms}\nacross: {{train.eval_every: [5, 10]}}", *tiny)))
+    out = capsys.readouterr().out
+    assert "optim.name=adamw" in out and "gelu eval_every=5 and same eval_every=5 resolve to the same run" in out
+    assert "adamw eval_every=5 and adamw eval_every=10 resolve to the same run" in out
+
+
+def test_tuned_options_go_to_the_variants_that_take_them():
+    arms = spec("variants: [gelu, factored]\ntune: {ffn.options.rank: [2, 8]}", WRITTEN).arms
+    assert [(arm.name, arm.tuned, arm.config.ffn.options) for arm in arms] == [
+        ("gelu", "", {}),
+        ("factored", "rank=2", {"rank": 2}),
+        ("factored", "rank=8", {"rank": 8}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("variants: [relu]\ntune: {optim.lr: [1, 2]}", "study.lrs"),
+        ("variants: [relu]\ntune: {ffn.ratio: 2}", "lists of values"),
+        ("variants: [relu]\ntune: {ffn.ratio: [2]}\ngrid: {ffn.ratio: [4]}", "twice"),
+        ("variants: {a: {optim: muon}}\nacross: {optim.name: [adamw]}", "twice"),
+        ("variants: [relu]\ntuning: fitted", "Did you mean 'fit'"),
+        ("variants: [relu]\nworkers: 1e9", "from 1 to 10,000"),
+    ],
+)
+def test_refusals(text, said):
+    with pytest.raises(InputError, match=said):
+        spec(text)
