@@ -44,12 +44,13 @@ def params(argv: list[str]) -> int:
 
     def job(config: Config, _: bool) -> Done:
         from mini_transformer.data.tokenizer import planned_vocab_size
-        from mini_transformer.fairness.accounting import build_on_meta, role_notes, show_roles, show_sizes, sizes_of
+        from mini_transformer.fairness.accounting import build_on_meta, show_roles, show_sizes, sizes_of
+        from mini_transformer.fairness.treatment import treatment_notes
 
         model = build_on_meta(config, planned_vocab_size(config.tokenizer))
         show_roles(model)
         show_sizes(config.ffn, sizes_of(model))
-        for note in role_notes(model):
+        for note in treatment_notes(model):
             warn(note)
         say(f"Counted with a vocabulary of {model.tokens.num_embeddings:,}.")
         return Done(0)

@@ -1,6 +1,7 @@
 """Compiling and activation checkpointing, applied to a model from outside. Both act in training only."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mini_transformer.model.block import Block
 from mini_transformer.model.gpt import Transformer
+from mini_transformer.state import state_restored
 
 
 def wrap_for_training(model: Transformer, *, compiled: bool, recompute: bool) -> None:
@@ -18,10 +20,19 @@ def wrap_for_training(model: Transformer, *, compiled: bool, recompute: bool) ->
     if compiled:  # one compiled block serves every layer, in half the time that the whole model takes
         run_block, run_losses = torch.compile(run_block, dynamic=False), torch.compile(run_losses, dynamic=False)
     if recompute:
-        run_block = partial(checkpoint, run_block, use_reentrant=False)
+        run_block = partial(_checkpointed, run_block)
     for block in model.blocks:
         _replace_method(block, Block.forward, run_block)
     _replace_method(model, Transformer.losses, run_losses)
+
+
+def _checkpointed(run_block: Callable[..., object], block: Block, *arguments: object) -> object:
+    """The second pass leaves no trace, so an FFN that counts its tokens counts them once."""
+
+    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        return nullcontext(), state_restored(block, parameters=False)
+
+    return checkpoint(run_block, block, *arguments, use_reentrant=False, context_fn=contexts)
 
 
 def _replace_method(module: nn.Module, plain: Callable[..., object], in_training: Callable[..., object]) -> None:

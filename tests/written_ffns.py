@@ -44,41 +44,24 @@ spelling("elementwise", lambda d, h: [(d, h), (h, d)], lambda x, a, b: F.gelu((x
 
 
 @register_ffn("hf_gpt2")
-class HfGPT2(nn.Module):
-    def __init__(self, d_model, hidden, bias):
-        from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Config
+def hf_gpt2(d_model, hidden):
+    from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Config
 
-        super().__init__()
-        self.mlp = GPT2MLP(hidden, GPT2Config(n_embd=d_model, activation_function="gelu", resid_pdrop=0.0))
-
-    def forward(self, x):
-        return self.mlp(x)
+    return GPT2MLP(hidden, GPT2Config(n_embd=d_model, activation_function="gelu", resid_pdrop=0.0))
 
 
 @register_ffn("hf_llama")
-class HfLlama(nn.Module):
-    def __init__(self, d_model, hidden, bias):
-        from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+def hf_llama(d_model, hidden, bias):
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
-        super().__init__()
-        self.mlp = LlamaMLP(LlamaConfig(hidden_size=d_model, intermediate_size=hidden, num_attention_heads=1))
-
-    def forward(self, x):
-        return self.mlp(x)
+    return LlamaMLP(LlamaConfig(hidden_size=d_model, intermediate_size=hidden, mlp_bias=bias, num_attention_heads=1))
 
 
 @register_ffn("hf_mixtral")
-class HfMixtral(nn.Module):
-    def __init__(self, d_model, hidden, bias):
-        from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralSparseMoeBlock
+def hf_mixtral(d_model, hidden):
+    from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralSparseMoeBlock
 
-        super().__init__()
-        self.moe = MixtralSparseMoeBlock(
-            MixtralConfig(hidden_size=d_model, intermediate_size=hidden, num_local_experts=4)
-        )
-
-    def forward(self, x):
-        return self.moe(x)
+    return MixtralSparseMoeBlock(MixtralConfig(hidden_size=d_model, intermediate_size=hidden, num_local_experts=4))
 
 
 @register_ffn("fused")

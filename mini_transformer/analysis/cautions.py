@@ -19,6 +19,11 @@ def cautions(study: JudgedStudy) -> list[str]:
         found += _about_size(arm.summary, study.baselines[arm.cell].summary)
         found += _about_local_mixing(arm, study.baselines[arm.cell])
         found += [f"{arm.label}: {note}" for note in arm.treatment.notes]
+        if any(trial.result.get("mixes_positions") for trial in arm.trials):
+            found.append(
+                f"{arm.label} reads other positions, so it is not position-wise. "
+                "A gain may come from that alone, since it does part of attention's work."
+            )
     for cell in study.baselines:
         found += _about_conditions([trial.result for arm in study.in_cell(cell) for trial in arm.trials if trial.ended])
     found += _about_tuning(study)

@@ -1,6 +1,6 @@
 """Any run folders as a comparison. Those that differ only in their seed are one arm."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,11 +11,12 @@ from mini_transformer.errors import InputError
 from mini_transformer.storage.folder import REPLACED, RunFolder
 from mini_transformer.storage.identity import decisive
 from mini_transformer.storage.records import StudyRecord, StudyRun
+from mini_transformer.storage.witness import Witness, first_difference
 
 
 def load_runs(roots: Sequence[Path], baseline: str | None = None) -> Comparison:
     folders, notes = _without_failed_arms(_find(roots))
-    settings = [_settings(folder) for folder in folders]
+    settings = _told_apart_by_witness(folders)
     keys = dict.fromkeys(key for found in settings for key in found)
     varying = [key for key in keys if len({digest(found.get(key)) for found in settings}) > 1]
     telling = _telling_keys(varying, settings)
@@ -70,6 +71,21 @@ def _settings(folder: RunFolder) -> Settings:
         "init_from": identity.init_from,
         "source": source,
     }
+
+
+def _told_apart_by_witness(folders: list[RunFolder]) -> list[Settings]:
+    """Each run's settings. The same source is another variant if it computed something else, as from another file."""
+    all_settings, seen = [], defaultdict[str, list[Witness]](list)
+    for folder in folders:
+        settings = _settings(folder)
+        if witness := folder.identity.witness:
+            kinds = seen[digest(settings | {"optim.lr": None})]
+            if all(first_difference(kind, witness) for kind in kinds):
+                kinds.append(witness)
+            if number := [first_difference(kind, witness) for kind in kinds].index(None):
+                settings["source"] += f"-{number + 1}"
+        all_settings.append(settings)
+    return all_settings
 
 
 def _telling_keys(varying: list[str], settings: list[Settings]) -> list[str]:

@@ -9,6 +9,7 @@ from mini_transformer.errors import InputError, unknown
 
 CHOICES = {
     "ffn.match": ("params", "flops", "none"),
+    "ffn.init": ("standard", "own"),
     "arch.norm": ("rmsnorm", "layernorm"),
     "arch.position": ("rotary", "learned"),
     "arch.norm_position": ("pre", "post", "sandwich"),

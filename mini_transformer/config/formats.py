@@ -20,7 +20,7 @@ _FORMAT_1 = flatten(
         "ffn": {
             **{"name": "gelu", "module": None, "ratio": 4, "match": "params", "hidden": None, "multiple_of": None},
             **{"bias": None, "dropout": None, "shared": False, "layers": None, "hidden_dropout": 0.0},
-            **{"expert": "swiglu", "experts": 4, "top_k": 2, "balance": 0.001},
+            **{"expert": "swiglu", "experts": 4, "top_k": 2, "balance": 0.001, "init": "standard"},
         },
         "model": {"dropout": 0.0},
         "arch": {

@@ -54,6 +54,7 @@ class FFNConfig(Section):
     bias: bool | None = None  # None: arch.bias
     dropout: float | None = None  # on the FFN's output; None: model.dropout
     hidden_dropout: float = 0.0
+    init: str = "standard"  # or own, to keep the values that the variant's constructor set
     shared: bool = False  # one FFN serves every layer
     layers: list[str] | None = None  # a variant for each layer, in place of `name`
     options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the variant's __init__

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mini_transformer.model.caller import split_result
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.storage.records import Probe
 
@@ -58,7 +59,8 @@ def probe(
         if hidden := [units for units in found.hidden.values() if units.numel()]:
             row |= _hidden_units(hidden)
         if found.gate is not None:
-            row["gate_saturation"] = _saturation(ffn.activation, found.gate)
+            with suppress(NotImplementedError):  # a subclass with its own `forward` need have no `activation`
+                row["gate_saturation"] = _saturation(ffn.activation, found.gate)
         row["output_ratio"] = float(_rms(found.output) / _rms(found.stream))
         row["grad_norm"] = _norm(grads.get(id(weight)) for weight in now)
         row["update_ratio"] = _norm(new - was for new, was in zip(now, old)) / max(_norm(old), 1e-30)
@@ -94,7 +96,7 @@ def _watch(
     seen: list[_Seen] = []  # hooks write to the last entry, so a shared FFN is seen once for each layer
 
     def keep(field: str, _: nn.Module, given: tuple[Tensor, ...], made: Tensor | None = None) -> None:
-        setattr(seen[-1], field, (given[0] if made is None else made).detach().clone())
+        setattr(seen[-1], field, (given[0] if made is None else split_result(made)[0]).detach().clone())
 
     def keep_hidden(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
         units = given[0].detach().clone()

@@ -9,11 +9,9 @@ import torch
 from mini_transformer.config.schema import Config, FFNConfig
 from mini_transformer.console import say, show_table
 from mini_transformer.fairness.build import GPT
-from mini_transformer.fairness.init import inner_names
 from mini_transformer.fairness.roles import Role
 from mini_transformer.fairness.widths import plain_cost
 from mini_transformer.model.caller import has_own_init
-from mini_transformer.storage.records import Treatment
 from mini_transformer.variants.lookup import Variants, find_variants
 
 
@@ -65,32 +63,26 @@ def sizes_of(model: GPT) -> Sizes:
     )
 
 
-def role_notes(model: GPT) -> list[str]:
-    """Where a variant could not be treated as the built-ins are."""
-    unknown = inner_names(name for name, role in model.roles.items() if role.use.kind == "unknown")
-    note = f"The role of {unknown} cannot be told from the forward pass, so it keeps its own values and gets AdamW."
-    return [note, *model.init_notes] if unknown else model.init_notes
-
-
 def show_roles(model: GPT) -> None:
     """Tensors that differ only in their layer, or in their expert, share a row."""
     rows: Counter[tuple[str, ...]] = Counter()
     for name, weight in model.named_parameters():
+        own = model.config.ffn.init == "own" and model.roles[name].part == "ffn"
         shape = " x ".join(map(str, weight.shape))
-        rows[re.sub(r"(blocks|experts)\.\d+", r"\1.*", name), shape, *_role_cells(model.roles[name])] += 1
+        rows[re.sub(r"(blocks|experts)\.\d+", r"\1.*", name), shape, *_role_cells(model.roles[name], own)] += 1
     header = "Tensor", "Shape", "Role", "Fan-in", "Initial sd", "Optimiser", "LR multiple", "Count"
     show_table(header, [(*row, str(count)) for row, count in rows.items()])
-    if own := own_init_names(model):
-        say(f"After that draw, reset_parameters of {', '.join(own)} sets its own values.")
+    if names := own_init_names(model):
+        say(f"After that draw, reset_parameters of {', '.join(names)} sets its own values.")
 
 
-def _role_cells(role: Role) -> tuple[str, ...]:
+def _role_cells(role: Role, own_values: bool) -> tuple[str, ...]:
     kind = role.use.kind
     if role.use.output:
         kind = f"output {kind}"
     if role.use.parts > 1:
         kind += f" of {role.use.parts} parts"
-    start = "its own" if role.std is None else f"{role.std:.3g}"
+    start = "its own" if role.std is None or own_values else f"{role.std:.3g}"
     lr = f"{role.lr:.3g}" if role.optimizer else ""
     return kind, str(role.use.fan_in or ""), start, role.optimizer or "", lr
 
@@ -121,13 +113,3 @@ def show_sizes(ffn: FFNConfig, sizes: Sizes) -> None:
         f"{sizes.ffn_share_non_embedding:.2%} of non-embedding. Matching error: {sizes.ffn_match_error:+.2%} "
         f"{'FLOPs' if ffn.match == 'flops' else 'parameters'} against a plain FFN of ratio {ffn.ratio}."
     )
-
-
-def treatment(model: GPT) -> Treatment:
-    by_optimizer = {
-        optimizer: inner_names(
-            name for name, role in model.roles.items() if (role.part, role.optimizer) == ("ffn", optimizer)
-        )
-        for optimizer in ("muon", "adamw")
-    }
-    return Treatment(**by_optimizer, own_init=own_init_names(model), notes=role_notes(model))

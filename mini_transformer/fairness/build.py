@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mini_transformer.config.checks import checked
 from mini_transformer.config.schema import Config
 from mini_transformer.errors import InputError
+from mini_transformer.fairness.declared import declared_roles
 from mini_transformer.fairness.hidden_units import add_hidden_dropout
 from mini_transformer.fairness.init import BuiltFFN, build_ffn, initialise
 from mini_transformer.fairness.roles import tensor_roles
@@ -41,11 +42,12 @@ class GPT(Transformer):
         if config.arch.base_width not in (None, config.model.d_model):
             at_base_width = replace(config, model=replace(config.model, d_model=config.arch.base_width))
             base_specs = block_specs(at_base_width, vocab_size, variants)
-        self.roles = tensor_roles(self, config.arch, config.optim.name, specs, base_specs)
-        self.init_notes: list[str] = []
+        declared, self.unmatched_patterns = declared_roles({ffn.path: ffn.module for ffn in self.ffns})
+        self.roles = tensor_roles(self, config.arch, config.optim.name, specs, base_specs, declared)
+        self.redrawn: list[str] = []  # tensors that lost values which their constructor had set on purpose
         if not self.tokens.weight.is_meta:
             with variants.report_user_errors():
-                self.init_notes = initialise(self, self.roles, self.ffns, config.seed)
+                self.redrawn = initialise(self, self.roles, self.ffns, config.seed, config.ffn.init == "own")
 
     def forward(
         self, tokens: Tensor, targets: Tensor | None = None, z_loss: float = 0.0, recompute: bool = False

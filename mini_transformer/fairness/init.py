@@ -2,6 +2,7 @@
 
 import math
 import re
+import traceback
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mini_transformer.config.schema import derive_seed
 from mini_transformer.errors import VariantError
 from mini_transformer.fairness.roles import Role
+from mini_transformer.fairness.trace import memory
 from mini_transformer.fairness.widths import BlockSpec
 from mini_transformer.model.caller import has_own_init
 from mini_transformer.variants.seeding import seeded
@@ -31,6 +33,27 @@ class _FillEmptyWithNaN(TorchDispatchMode):
         return made
 
 
+class _WatchDefaults(TorchDispatchMode):
+    """Notes the tensors that were last written by the `reset_parameters` of one of torch's own layers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.defaults: dict[int, Tensor] = {}  # by their memory, which holding them keeps from being used again
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        made = func(*args, **(kwargs or {}))
+        if func._schema.is_mutable and isinstance(made, Tensor) and made.layout is torch.strided:
+            frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "reset_parameters"]
+            if frames and frames[0].f_globals["__name__"].startswith("torch."):
+                self.defaults[memory(made)] = made
+            else:
+                self.defaults.pop(memory(made), None)
+        return made
+
+    def has_default_values(self, tensor: Tensor) -> bool:
+        return memory(tensor) in self.defaults
+
+
 def build_ffn(spec: BlockSpec, path: str, seed: int) -> nn.Module:
     """What a user's variant draws itself is seeded, and what it leaves uninitialised is NaN."""
     with seeded(seed, path):
@@ -41,42 +64,54 @@ def build_ffn(spec: BlockSpec, path: str, seed: int) -> nn.Module:
 
 
 @torch.no_grad()
-def initialise(model: nn.Module, roles: dict[str, Role], ffns: list[BuiltFFN], seed: int) -> list[str]:
-    """The standard draw, then each variant's own `reset_parameters`. Returns warnings for the user."""
-    ffns = list({ffn.module: ffn for ffn in reversed(ffns)}.values())  # a shared one once, under its first name
-    on_purpose = {id(weight) for ffn in ffns for weight in _set_on_purpose(ffn, seed)}
-    on_purpose -= {id(layer.bias) for layer in model.modules() if isinstance(layer, nn.Linear)}
+def initialise(model: nn.Module, roles: dict[str, Role], ffns: list[BuiltFFN], seed: int, keep_own: bool) -> list[str]:
+    """The standard draw, then each variant's `reset_parameters`. Returns the tensors that lost values of their own.
 
-    redrawn = {}
-    for name, weight in model.named_parameters():
+    With `keep_own`, an FFN's tensor is drawn only if its constructor left it empty.
+    """
+    ffns = list({ffn.module: ffn for ffn in reversed(ffns)}.values())  # a shared one once, under its first name
+    on_purpose, kept = set[str](), set[str]()
+    for ffn in ffns:
+        if keep_own:
+            kept |= {name for name, weight in ffn.module.named_parameters(ffn.path) if not weight.isnan().any()}
+        elif not ffn.spec.site.all_built_in:
+            chosen, fixed = _own_values(ffn, seed)
+            on_purpose |= chosen
+            kept |= {name for name in fixed if roles[name].std == 0}
+
+    weights, replaced = dict(model.named_parameters()), {}
+    for name, weight in weights.items():
         std = roles[name].std
-        if std == 0 and id(weight) not in on_purpose:
-            weight.zero_()
-        elif std:
+        if std is None or name in kept:
+            continue
+        drawn = torch.zeros_like(weight)
+        if std:
             generator = torch.Generator().manual_seed(derive_seed(seed, name))
-            weight.data = (torch.randn(weight.shape, generator=generator, device="cpu") * std).to(weight)
-            if id(weight) in on_purpose:
-                redrawn[name] = weight.clone()
+            drawn = (torch.randn(weight.shape, generator=generator, device="cpu") * std).to(weight)
+        if name in on_purpose and not torch.equal(drawn, weight):
+            replaced[name] = drawn.clone()
+        weight.data = drawn
 
     for ffn in ffns:
         if has_own_init(ffn.module):
             with seeded(seed, f"{ffn.path}.reset_parameters"):
                 ffn.module.reset_parameters()  # type: ignore[operator]
         _require_initialised(ffn)
-
-    weights = dict(model.named_parameters())
-    lost = inner_names(name for name, drawn in redrawn.items() if torch.equal(drawn, weights[name]))
-    if lost:
-        return [f"The values that __init__ gave {lost} were redrawn. To keep them, set them in reset_parameters."]
-    return []
+    return [name for name, drawn in replaced.items() if torch.equal(drawn, weights[name])]
 
 
-def _set_on_purpose(ffn: BuiltFFN, seed: int) -> list[Tensor]:
-    """The tensors to which `__init__` gives the same values under another seed."""
-    if ffn.spec.site.all_built_in:
-        return []
-    twin = build_ffn(ffn.spec, ffn.path, seed + 1)
-    return [weight for weight, other in zip(ffn.module.parameters(), twin.parameters()) if torch.equal(weight, other)]
+def _own_values(ffn: BuiltFFN, seed: int) -> tuple[set[str], set[str]]:
+    """The tensors that the constructor set on purpose; and those, a Linear's bias apart, that have fixed values."""
+    with _WatchDefaults() as watch:
+        twin = build_ffn(ffn.spec, ffn.path, seed + 1)
+    linear_biases = {id(layer.bias) for layer in twin.modules() if isinstance(layer, nn.Linear)}
+    chosen, fixed = set(), set()
+    for (name, weight), other in zip(ffn.module.named_parameters(ffn.path), twin.parameters()):
+        if not watch.has_default_values(other) and not other.isnan().all():
+            chosen.add(name)
+        if torch.equal(weight, other) and id(other) not in linear_biases:
+            fixed.add(name)
+    return chosen, fixed
 
 
 def _require_initialised(ffn: BuiltFFN) -> None:

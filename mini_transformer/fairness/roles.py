@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
 from mini_transformer.config.schema import ArchConfig
+from mini_transformer.errors import VariantError
+from mini_transformer.fairness.declared import Declared
 from mini_transformer.fairness.trace import Use
 from mini_transformer.fairness.widths import BlockSpec
 
@@ -34,19 +36,38 @@ class Role:
 
 
 def tensor_roles(
-    model: nn.Module, arch: ArchConfig, optimizer: str, specs: list[BlockSpec], base_specs: list[BlockSpec]
+    model: nn.Module,
+    arch: ArchConfig,
+    optimizer: str,
+    specs: list[BlockSpec],
+    base_specs: list[BlockSpec],
+    declared: dict[str, Declared],
 ) -> dict[str, Role]:
     """`base_specs` are those at muP's base width. Without muP they are `specs`."""
     roles = {}
     for name, weight in model.named_parameters():
         layer, part, inner_name = _locate(name)
         use = _use(part, inner_name, weight, specs[layer])
+        wish = declared.get(name, Declared())
         if use.kind == "matrix":
             at_base = _use(part, inner_name, weight, base_specs[layer])
-            roles[name] = _matrix_role(part, use, at_base, arch, optimizer, len(specs))
+            role = _matrix_role(part, use, at_base, arch, wish.optimizer or optimizer, len(specs))
         else:
-            roles[name] = _other_role(part, use, arch)
+            role = _other_role(part, use, arch)
+        roles[name] = _as_declared(role, wish, inner_name)
     return roles
+
+
+def _as_declared(role: Role, wish: Declared, name: str) -> Role:
+    if wish.optimizer == "muon" and role.optimizer == "adamw":
+        raise VariantError(f"tensor_roles gives {name} to Muon, which takes only a matrix that multiplies the input.")
+    if wish.decay is not None:
+        role = replace(role, decays=wish.decay)
+    if wish.lr == 0:
+        return replace(role, optimizer=None)
+    if wish.lr is not None:  # a matrix keeps muP's factor
+        return replace(role, lr=wish.lr * role.lr if role.use.kind == "matrix" else wish.lr)
+    return role
 
 
 def _locate(name: str) -> tuple[int, str, str]:

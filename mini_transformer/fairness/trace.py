@@ -3,7 +3,6 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,8 +11,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from mini_transformer.fairness.flops import COUNTED
+
 # Each product, with where its left operand stands among the arguments. A bias comes before it.
 PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather"}
 COPIES = {"clone", "_to_copy", "copy", "cat", "stack", "repeat", "flip", "roll", "constant_pad_nd", "tril", "triu"}
 ARITHMETIC = {"add", "sub", "mul", "div", "neg", "where", "masked_fill", "lerp", "addcmul"}
@@ -40,12 +42,13 @@ class _Content:
 
     from_input: bool = False
     weights: frozenset[str] = frozenset()  # parameters, if it is only those, rearranged, scaled or masked
+    derived_from: frozenset[str] = frozenset()  # parameters, if it is any function of those alone
     factors: list[tuple[frozenset[str], Tensor]] = field(default_factory=list)  # if it is a product of two weights
     made_by: frozenset[str] = frozenset()  # matrices, if it is their product with the input and nothing more
     last: dict[str, bool] = field(default_factory=dict)  # the latest weights upstream, and if all since is linear
 
 
-def _memory(tensor: Tensor) -> int:
+def memory(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
@@ -66,15 +69,17 @@ def _matrix_shape(weight: Tensor, fan_in: int) -> tuple[int, int]:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, ffn: nn.Module, inputs: Iterable[Tensor]) -> None:
+    def __init__(self, ffn: nn.Module, x: Tensor, tokens: Tensor) -> None:
         super().__init__()
+        self.length = x.shape[1]
         self.parameters = dict(ffn.named_parameters())
-        self.names = {_memory(weight): name for name, weight in self.parameters.items()}
+        self.names = {memory(weight): name for name, weight in self.parameters.items()}
         self.contents: dict[int, _Content] = defaultdict(_Content)
-        self.contents |= {_memory(x): _Content(from_input=True) for x in inputs}
+        self.contents |= {memory(given): _Content(from_input=True) for given in (x, tokens)}
         for name, weight in self.parameters.items():
-            if weight.requires_grad:
-                self.contents[_memory(weight)] = _Content(weights=frozenset([name]))
+            trained = frozenset([name] if weight.requires_grad else [])
+            self.contents[memory(weight)] = _Content(weights=trained, derived_from=frozenset([name]))
+        self.accounted: set[str] = set()  # parameters that met the input in a counted product, or in a lookup
         self.found: dict[str, Use] = {}
         self.read: dict[str, dict[object, int]] = defaultdict(dict)  # by parameter, the size of each piece read
         self.alive: list[Tensor] = []  # so that no memory is used twice
@@ -91,8 +96,14 @@ class Tracer(TorchDispatchMode):
         if made[0].numel():
             self._note_reads(op, given, made[0])
         content = self._combine(op, given, made[0])
+        if content.from_input and (func.overloadpacket in COUNTED or op in LOOKUPS):
+            self.accounted.update(*(self._of(tensor).derived_from for tensor in given))
         if op in PRODUCTS:
             self._product(content, given[: PRODUCTS[op]], *given[PRODUCTS[op] :][:2])
+        elif op == ATTENTION:
+            query, keys, values = given[:3]
+            self._product(content, [], query, keys.mT)
+            self._product(content, [], made[0], values)
         elif op == "convolution":
             self._convolution(content, given[1], given[2:], transposed=args[6], groups=args[8])
         elif op in LOOKUPS:
@@ -101,21 +112,23 @@ class Tracer(TorchDispatchMode):
             self._biases(given)
             if any(self._of(tensor).weights for tensor in given):
                 content.made_by = frozenset().union(*(self._of(tensor).made_by for tensor in given))
-        self.contents |= {_memory(tensor): content for tensor in made}
+        self.contents |= {memory(tensor): content for tensor in made}
         return result
 
     def _note_reads(self, op: str, given: list[Tensor], made: Tensor) -> None:
         for tensor in given:
-            if name := self.names.get(_memory(tensor)):
+            if name := self.names.get(memory(tensor)):
                 size = made.numel() if op in LOOKUPS else tensor.numel()
                 self.read[name][tensor.storage_offset(), size] = size
 
     def _of(self, tensor: Tensor) -> _Content:
-        return self.contents[_memory(tensor)]
+        return self.contents[memory(tensor)]
 
     def _combine(self, op: str, given: list[Tensor], made: Tensor) -> _Content:
         contents = [self._of(tensor) for tensor in given]
         content = _Content(from_input=any(source.from_input for source in contents))
+        if not content.from_input:
+            content.derived_from = frozenset().union(*(source.derived_from for source in contents))
         keeps = op in LINEAR or op in PRODUCTS or op == "convolution"
         for source in contents:
             content.last |= {
@@ -181,8 +194,9 @@ class Tracer(TorchDispatchMode):
             content.weights = names
 
     def _biases(self, tensors: list[Tensor]) -> None:
+        """One for each expert is a bias too, and one for each position is not."""
         for tensor in tensors:
-            if len(axes(tensor)) <= 1:
+            if len(axes(tensor)) <= 1 or self.length not in tensor.shape[:-1]:
                 for name in self._of(tensor).weights:
                     self.found.setdefault(name, Use("bias"))
 
@@ -220,6 +234,11 @@ class Tracer(TorchDispatchMode):
             else:
                 uses[name] = Use("vector" if len(axes(weight)) <= 1 else "unknown")
         return uses
+
+    def free_matrices(self, uses: dict[str, Use]) -> list[str]:
+        """Those that were used, but in no operation that has a count of FLOPs."""
+        doubtful = [name for name in self.read if uses[name].kind in ("unknown", "frozen")]
+        return [name for name in doubtful if len(axes(self.parameters[name])) > 1 and name not in self.accounted]
 
     def active(self) -> int:
         """How many parameters have been read."""

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from mini_transformer.errors import VariantError
+from mini_transformer.fairness.flops import flop_counter
 from mini_transformer.fairness.trace import Tracer, Use
 from mini_transformer.model.caller import FFNCaller
 from mini_transformer.variants.registry import Site
@@ -25,6 +25,7 @@ class Traced:
     uses: dict[str, Use]
     flops: int  # of the forward pass, for one token
     idle: int  # parameters that one token does not meet
+    free: list[str]  # matrices that are used, and have no FLOPs counted
 
 
 def count(module: nn.Module) -> int:
@@ -51,8 +52,8 @@ def _trial_pass(
 
 
 def _flops(ffn: nn.Module, x: Tensor, tokens: Tensor) -> int:
-    with FlopCounterMode(display=False) as counter, torch.enable_grad():
-        FFNCaller(ffn)(ffn, x, tokens)
+    with flop_counter() as counter, torch.enable_grad():
+        FFNCaller(ffn).forward(ffn, x, tokens)
     return round(counter.get_total_flops() / tokens.numel())
 
 
@@ -62,18 +63,34 @@ def flops(site: Site, name: str, hidden: int, context: int) -> int:
 
 def trace(site: Site, name: str, hidden: int, context: int) -> Traced:
     def attempt(ffn: nn.Module, x: Tensor, tokens: Tensor) -> Traced:
-        with Tracer(ffn, (x, tokens)) as whole:
-            output = FFNCaller(ffn)(ffn, x, tokens)
-            if not isinstance(output, Tensor) or output.shape != x.shape:
-                what = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-                raise VariantError(
-                    f"ffn={name} must return a tensor of its input's shape, {tuple(x.shape)}, not {what}."
-                )
-            FFNCaller(ffn).penalty(ffn, x, tokens)
+        call = FFNCaller(ffn)
+        with Tracer(ffn, x, tokens) as whole:
+            output, returned = call.forward(ffn, x, tokens)
+            _require_output(site, name, output, x)
+            _require_penalty(name, returned, "as the second value of forward")
+            _require_penalty(name, call.penalty(ffn, x, tokens), "from penalty")
         idle = 0
-        with suppress(Exception), Tracer(ffn, (x, tokens)) as single:  # it may need a longer input
-            FFNCaller(ffn)(ffn, x[:1, :1], tokens[:1, :1])
+        with suppress(Exception), Tracer(ffn, x, tokens) as single:  # it may need a longer input
+            call.forward(ffn, x[:1, :1], tokens[:1, :1])
             idle = count(ffn) - single.active()
-        return Traced(whole.uses(output), _flops(ffn, x, tokens), idle)
+        uses = whole.uses(output)
+        return Traced(uses, _flops(ffn, x, tokens), idle, whole.free_matrices(uses))
 
     return _trial_pass(site, name, hidden, context, attempt)
+
+
+def _describe(value: object) -> str:
+    return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def _require_output(site: Site, name: str, output: object, x: Tensor) -> None:
+    if not isinstance(output, Tensor) or output.shape != x.shape:
+        wanted = f"a tensor of its input's shape, {tuple(x.shape)}"
+        raise site.refusal(name, f"ffn={name} must return {wanted}, not {_describe(output)}.")
+
+
+def _require_penalty(name: str, penalty: object, where: str) -> None:
+    if not (penalty.numel() == 1 if isinstance(penalty, Tensor) else isinstance(penalty, int | float)):
+        raise VariantError(
+            f"ffn={name} returns {_describe(penalty)} {where}. A penalty must be one number, to add to the loss."
+        )

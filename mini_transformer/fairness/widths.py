@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -9,12 +10,15 @@ import torch
 from torch import nn
 
 from mini_transformer.config.schema import Config
+from mini_transformer.errors import VariantError
 from mini_transformer.fairness import trial
 from mini_transformer.fairness.trial import Traced
 from mini_transformer.variants.lookup import Variants
-from mini_transformer.variants.registry import Site, arguments
+from mini_transformer.variants.registry import Site
+from mini_transformer.variants.signature import Signature
 
 TOLERANCE = 0.01
+ROUND_WIDTH = 8
 
 
 @dataclass
@@ -36,7 +40,7 @@ def block_specs(
     """`widths` are those of a stored run, which stand even if its variant would now be matched otherwise."""
     ffn, model = config.ffn, config.model
     variants.require_options(ffn)
-    depends_on_layer = not ffn.shared and any("layer" in arguments(cls) for cls in variants.classes.values())
+    depends_on_layer = not ffn.shared and any(Signature(cls).names("layer") for cls in variants.classes.values())
     names = ffn.layers or [ffn.name] * model.n_layers
     specs = []
     traced: dict[object, BlockSpec] = {}  # layers that are alike are matched and traced once
@@ -44,11 +48,35 @@ def block_specs(
         for layer, (name, ratio) in enumerate(zip(names, config.ratios)):
             site = Site(variants.classes, ffn, model.d_model, config.ffn_bias, layer, model.n_layers, vocab_size)
             key = name, ratio, depends_on_layer and layer
-            if key not in traced:
-                hidden = widths[layer] if widths else _matched_width(config, site, name, ratio)
-                traced[key] = BlockSpec(site, name, hidden, trial.trace(site, name, hidden, model.context))
+            if key not in traced and widths:
+                traced[key] = _spec(site, name, widths[layer], model.context)
+            elif key not in traced:
+                traced[key] = _matched_spec(config, site, name, ratio)
             specs.append(replace(traced[key], site=site))
     return specs
+
+
+def _spec(site: Site, name: str, hidden: int, context: int) -> BlockSpec:
+    return BlockSpec(site, name, hidden, trial.trace(site, name, hidden, context))
+
+
+def _matched_spec(config: Config, site: Site, name: str, ratio: float) -> BlockSpec:
+    """A variant that fails at odd widths, as one with a grouped product does, is tried again at rounder ones."""
+    ffn = config.ffn
+    multiple = Signature(site.classes[name]).multiple
+    if multiple and (ffn.hidden or ffn.match == "none"):
+        raise site.refusal(name, f"ffn={name} takes `{multiple}`, and not the width that this config would give it.")
+
+    def attempt(multiple_of: int | None) -> BlockSpec:
+        return _spec(site, name, _matched_width(config, site, name, ratio, multiple_of), config.model.context)
+
+    try:
+        return attempt(ffn.multiple_of)
+    except (VariantError, RuntimeError, AssertionError):
+        if not (ffn.hidden or ffn.multiple_of or multiple or site.all_built_in):
+            with suppress(Exception):
+                return attempt(ROUND_WIDTH)
+        raise
 
 
 def plain_width(d_model: int, ratio: float) -> int:
@@ -65,7 +93,7 @@ def plain_cost(config: Config, ratio: float) -> int:
     return 2 * d_model * hidden + biases
 
 
-def _matched_width(config: Config, site: Site, name: str, ratio: float) -> int:
+def _matched_width(config: Config, site: Site, name: str, ratio: float, multiple_of: int | None) -> int:
     """Of one FFN. The two of a Macaron block share a plain FFN's cost."""
     ffn = config.ffn
     if name == "none":
@@ -73,18 +101,18 @@ def _matched_width(config: Config, site: Site, name: str, ratio: float) -> int:
     if ffn.hidden:
         return ffn.hidden
     if ffn.match == "none":
-        multiple = ffn.multiple_of or 1
+        multiple = multiple_of or 1
         return max(round(plain_width(site.d_model, ratio) / config.ffns_per_layer / multiple), 1) * multiple
     target = plain_cost(config, ratio) // config.ffns_per_layer
     if ffn.match == "flops":
-        return fit_width(lambda hidden: trial.flops(site, name, hidden, config.model.context), target, ffn.multiple_of)
+        return fit_width(lambda hidden: trial.flops(site, name, hidden, config.model.context), target, multiple_of)
     if ffn.shared:
         target *= site.n_layers * config.ffns_per_layer
-    return fit_parameters(site, name, target)
+    return fit_parameters(site, name, target, multiple_of)
 
 
-def fit_parameters(site: Site, name: str, target: int) -> int:
-    return fit_width(lambda hidden: trial.count(site.build_on_meta(name, hidden)), target, site.config.multiple_of)
+def fit_parameters(site: Site, name: str, target: int, multiple_of: int | None) -> int:
+    return fit_width(lambda hidden: trial.count(site.build_on_meta(name, hidden)), target, multiple_of)
 
 
 def fit_width(cost: Callable[[int], int], target: int, multiple_of: int | None) -> int:

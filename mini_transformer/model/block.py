@@ -109,5 +109,4 @@ def _call_attention(layer: nn.Module, x: Tensor, rotary: Tensor | None, _: Tenso
 def _call_ffn(
     caller: FFNCaller, ffn: nn.Module, x: Tensor, _: Tensor | None, tokens: Tensor | None
 ) -> tuple[Tensor, Tensor | float]:
-    penalty = caller.penalty(ffn, x, tokens)
-    return caller(ffn, x, tokens), penalty
+    return caller(ffn, x, tokens)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mini_transformer.errors import InputError
-from mini_transformer.model.caller import FFNCaller, has_own_init
+from mini_transformer.model.caller import FFNCaller, Penalty, has_own_init
 
 MAX_EXPERTS = 1024
 ROUND_TO = 32
@@ -52,7 +52,8 @@ class MixtureOfExperts(nn.Module):
         if has_own_init(self.experts[0]):
             self.reset_parameters = self._reset_experts
 
-    def forward(self, x: Tensor, tokens: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, tokens: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """If the experts return penalties, so does this: their mean, weighted by the tokens that each got."""
         rows = x.flatten(0, -2)  # (N, D), a row for each token
         weight, choice = self.router(rows).type_as(x).softmax(-1).topk(self.top_k)  # each (N, k)
         if self.normalise:
@@ -63,10 +64,12 @@ class MixtureOfExperts(nn.Module):
         source_row, sizes = order // self.top_k, self._batch_sizes(choice.flatten())
         batches = rows.index_select(0, source_row).split(sizes)
         ids = [None] * len(sizes) if tokens is None else tokens.flatten()[source_row].split(sizes)
-        outputs = torch.cat([self._run(*work) for work in zip(self.experts, batches, ids)])
+        outputs, penalties = zip(*map(self._run, self.experts, batches, ids))
 
-        weighted = outputs * weight.flatten().index_select(0, order)[:, None]
-        return torch.zeros_like(rows).index_add(0, source_row, weighted).view_as(x)
+        weighted = torch.cat(outputs) * weight.flatten().index_select(0, order)[:, None]
+        output = torch.zeros_like(rows).index_add(0, source_row, weighted).view_as(x)
+        penalty = sum(size / len(order) * penalty for size, penalty in zip(sizes, penalties) if size)
+        return (output, penalty) if isinstance(penalty, Tensor) else output
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each expert's probability, and whether it is among the top k: both (..., experts)."""
@@ -82,14 +85,15 @@ class MixtureOfExperts(nn.Module):
         balance = self.balance * len(self.experts) * (chosen.mean(-2) * probability.mean(-2)).sum(-1).mean()
         return balance + sum(self.run_expert.penalty(expert, x, tokens) for expert in self.experts) / len(self.experts)
 
-    def _run(self, expert: nn.Module, rows: Tensor, tokens: Tensor | None) -> Tensor:
+    def _run(self, expert: nn.Module, rows: Tensor, tokens: Tensor | None) -> tuple[Tensor, Penalty]:
         """In 16 bits a CPU builds a kernel for each new shape, so there some rows are run twice to round the count."""
         count, padding = len(rows), -len(rows) % ROUND_TO
         if rows.is_cpu and torch.is_autocast_enabled("cpu") and padding and count > ROUND_TO:
             rows = torch.cat([rows, rows[:padding]])
             if tokens is not None:
                 tokens = torch.cat([tokens, tokens[:padding]])
-        return self.run_expert(expert, rows, tokens)[:count]
+        output, penalty = self.run_expert.forward(expert, rows, tokens)
+        return output[:count], penalty
 
     def _batch_sizes(self, choices: Tensor) -> list[int]:
         if choices.is_meta:  # its FLOPs are being counted, and any routing costs the same

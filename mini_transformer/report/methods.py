@@ -44,6 +44,8 @@ def _baseline(base: Outcome) -> Iterator[str]:
             f"The blocks' matrices were initialised from a normal distribution of {INITS[arch.init]}, those that "
             "write to the residual stream scaled by 1 / sqrt(2 x layers), and biases at zero."
         )
+    if config.ffn.init == "own":
+        yield "The FFN instead kept the initial values that its constructor gave it."
     if arch.base_width:
         yield f"Initial scales, learning rates and logits follow muP, from a base width of {arch.base_width}."
     source = Path(data.path).name if data.path else data.hub or "the Python standard library"

@@ -16,17 +16,19 @@ CODE_FOLDER = "ffn_code"
 
 @dataclass
 class Code:
-    digest: str  # changes with anything that could change a result
+    digest: str  # of the source, or of the classes as they are in memory
     module: str | None  # the ffn.module that it came from; None for classes taken from a running program
     entry: str  # the file that gives the variants
     places: dict[str, str]  # where each source file was
-    values: dict[str, str]  # a digest of each plain value that the files left at module level
+    values: dict[str, str]  # format 2's digest of each plain value that the files left at module level
     files: dict[str, bytes]  # by the path that imports find them at
     names: list[str] = field(default_factory=list)  # the variants that `module` registers
+    format_2_digest: str | None = None  # what that format would make of it today; it is not stored
 
     @property
     def manifest(self) -> Settings:
-        return {key: value for key, value in vars(self).items() if key != "files"} | {"files": list(self.files)}
+        stored = {key: value for key, value in vars(self).items() if key != "format_2_digest"}
+        return stored | {"files": list(self.files)}
 
     def write(self, run: Path) -> None:
         for name, content in self.files.items():

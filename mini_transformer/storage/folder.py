@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -18,12 +18,14 @@ from mini_transformer.storage.code import CODE_FOLDER, Code
 from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
 from mini_transformer.storage.identity import Identity, differences, run_prefix
 from mini_transformer.storage.records import Event, Probe, Result, StepRow
+from mini_transformer.storage.witness import Witness
 
 FAILURE = "failure.log"  # why the last attempt at the run raised an error or was killed
+WITNESS = "witness.json"  # of a user's variant, with its final weights
 # All that a run writes, in the order in which it is removed.
 OWN_FILES = (
     *(FAILURE, "result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
-    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", CODE_FOLDER),
+    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", WITNESS, CODE_FOLDER),
 )
 REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
 
@@ -65,6 +67,19 @@ class RunFolder:
     def result(self) -> Result | None:
         path = self.path / "result.json"
         return Result(read_json(path), run_dir=str(self.path)) if path.exists() else None
+
+    @property
+    def widths(self) -> list[int] | None:
+        """Of each layer's FFN, once the run has a result."""
+        if (result := self.result) is None:
+            return None
+        hidden = result.ffn_hidden
+        return hidden if isinstance(hidden, list) else [hidden] * self.config.model.n_layers
+
+    @property
+    def final_witness(self) -> Witness | None:
+        path = self.path / WITNESS
+        return read_json(path).get("witness") if path.exists() else None
 
     @property
     def status(self) -> str | None:
@@ -189,13 +204,15 @@ class RunFolder:
         self.rewrite("probes.jsonl", [row for row in self.probes if row["step"] <= step])
 
 
-def find_run(parent: Path, config: Config, identity: Identity) -> RunFolder | None:
+def find_run(
+    parent: Path, config: Config, identity: Identity, replays: Callable[[RunFolder], bool] = lambda folder: True
+) -> RunFolder | None:
     """This run, if `parent` has it. It is known by what it stores, since formats name their folders differently."""
     for path in sorted(parent.glob(f"{run_prefix(config)}-*/config.yaml")):
         folder = RunFolder(path.parent)
         with suppress(InputError):  # a neighbour that is damaged, or of a later format
             # Format 1 missed most edits to a user's code, so its results for such code are not reused.
             unsure = folder.about["format"] == 1 and identity.variant and folder.ended
-            if not unsure and not folder.differences(config, identity):
+            if not unsure and not folder.differences(config, identity) and replays(folder):
                 return folder
     return None

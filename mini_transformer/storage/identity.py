@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from mini_transformer.config.formats import FORMAT_1_VARIANTS, MEANT
 from mini_transformer.config.schema import Config, Settings, digest, flatten
 from mini_transformer.storage.files import slug
+from mini_transformer.storage.witness import Witness, first_difference
 
 # Keys that do not decide the result, or that a field of `Identity` stands for.
 INCIDENTAL = (
@@ -24,9 +25,19 @@ class Identity:
     revisions: dict[str, int] = field(default_factory=dict)  # of the built-in maths in use, where past the first
     init_from: str | None = None  # a digest of the starting weights
     format_1_variant: str | None = field(default=None, compare=False)  # what that format would make of the code
+    format_2_variant: str | None = field(default=None, compare=False)
+    witness: Witness | None = field(default=None, compare=False)  # of the user's code, with its initial weights
+
+    def exact(self) -> Settings:
+        """The parts that are compared exactly, and name a run's folder."""
+        return {part.name: getattr(self, part.name) for part in fields(self) if part.compare}
 
     def stored(self) -> Settings:
-        return {key: value for key, value in asdict(self).items() if key != "format_1_variant"}
+        return self.exact() | {"witness": self.witness}
+
+    def is_of_the_code_of(self, stored: "Identity") -> bool:
+        """A run of format 2 has no witness, and is held to that format's digest."""
+        return stored.variant in (self.variant, self.format_2_variant or self.variant)
 
     @classmethod
     def of_stored(cls, about: Settings, config: Config) -> "Identity":
@@ -54,7 +65,7 @@ def run_prefix(config: Config) -> str:
 
 
 def run_name(config: Config, identity: Identity) -> str:
-    return f"{run_prefix(config)}-{_digest(decisive(config), identity.stored())}"
+    return f"{run_prefix(config)}-{_digest(decisive(config), identity.exact())}"
 
 
 def study_name(name: str, shared: Config, data: str) -> str:
@@ -81,9 +92,13 @@ def differences(stored: Config, was: Identity, config: Config, identity: Identit
     if stored.ffn.label == config.ffn.label:
         old["the revision of the built-in maths"] = was.revisions
         new["the revision of the built-in maths"] = identity.revisions
-        if was.variant is None or was.variant != identity.format_1_variant:
+        if not identity.is_of_the_code_of(was) and (was.variant is None or was.variant != identity.format_1_variant):
             old["the variant's source"], new["the variant's source"] = was.variant, identity.variant
     old["the weights of init_from"], new["the weights of init_from"] = was.init_from, identity.init_from
-    return [
+    found = [
         f"{key} is {old.get(key)} there and {new.get(key)} here" for key in old | new if old.get(key) != new.get(key)
     ]
+    if not found and was.witness and identity.witness is not None:
+        what = first_difference(was.witness, identity.witness)
+        return [f"with its initial weights, today's code does not reproduce {what}"] if what else []
+    return found

@@ -55,7 +55,6 @@ class Conductor:
         self.made = Counter[str]()  # each arm's runs that this process has ended
         self.not_yet_asked = Counter({arm.name: plan.design.least_runs(arm) for arm in plan.design.arms})
         self.cost = {arm.name: max(arm.run_flops, 1) for arm in plan.arms}
-        self.split = "test" if all(arm.corpus.meta["tokens"]["test"] > 1 for arm in plan.arms) else "val"
 
     def carry_out(self, jobs: list[Job]) -> None:
         """Gives each job's run a result."""
@@ -77,7 +76,7 @@ class Conductor:
             self._show_progress(planned, running)
 
     def _take_result(self, job: Job) -> None:
-        self.results[job.run] = loss_for_design(job.folder.result, job.run.stage, self.split)
+        self.results[job.run] = loss_for_design(job.folder.result, job.run.stage, self.plan.split)
 
     def _announce(self, job: Job, ended: Ended) -> None:
         for warning in set(ended.warnings) - set(warned):

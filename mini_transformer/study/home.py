@@ -8,8 +8,8 @@ from pathlib import Path
 from mini_transformer.config.schema import Config
 from mini_transformer.errors import InputError
 from mini_transformer.storage.files import slug, writing
-from mini_transformer.storage.folder import RunFolder, find_run
-from mini_transformer.storage.identity import Identity, study_name
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.identity import study_name
 from mini_transformer.storage.records import StudyRecord
 
 
@@ -46,14 +46,10 @@ def choose_folder(default: Path, arms: list[str]) -> Path:
     return _numbered(default, len(stored) + 1)
 
 
-def borrow_run(studies: list[Path], config: Config, identity: Identity, runs: Path) -> None:
-    """Copies the run into `runs` if one of `studies` has ended it, so that each study's folder is whole by itself."""
-    for study in studies:
-        found = find_run(study / "runs", config, identity)
-        if found and found.ended and not (runs / found.path.name).exists():
-            partial = runs / f".{found.path.name}.partial"
-            with writing(runs):
-                leave_out = shutil.ignore_patterns("wandb", ".lock")
-                shutil.copytree(found.path, partial, ignore=leave_out, dirs_exist_ok=True)
-                partial.rename(runs / found.path.name)
-            return
+def borrow_run(found: RunFolder, runs: Path) -> None:
+    """Copies a related study's run into `runs`, so that each study's folder is whole by itself."""
+    if not (runs / found.path.name).exists():
+        partial = runs / f".{found.path.name}.partial"
+        with writing(runs):
+            shutil.copytree(found.path, partial, ignore=shutil.ignore_patterns("wandb", ".lock"), dirs_exist_ok=True)
+            partial.rename(runs / found.path.name)

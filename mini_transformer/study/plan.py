@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from mini_transformer.analysis.design import Design, DesignArm, Run
@@ -13,11 +14,14 @@ from mini_transformer.data.batches import evaluation_fingerprint, evaluation_spl
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import InputError, VariantCrashed
-from mini_transformer.fairness.accounting import Sizes, measure
+from mini_transformer.fairness.accounting import build_on_meta, measure, sizes_of
+from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.treatment import treatment_notes
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.folder import RunFolder, find_run
 from mini_transformer.storage.identity import study_name, text_key
 from mini_transformer.storage.records import Place, StudyRecord, StudyRun
+from mini_transformer.storage.witness import Witness
 from mini_transformer.study import home
 from mini_transformer.study.arms import Arm
 from mini_transformer.study.machine import Share, share_machine
@@ -25,6 +29,7 @@ from mini_transformer.study.sizing import SizedArm, equal_flops_steps, resized, 
 from mini_transformer.study.spec import Spec
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.identify import corpus_for, identify, resolve_run_folder, resolved
+from mini_transformer.training.replay import why_not_replayed
 from mini_transformer.variants.lookup import Variants, find_variants
 
 
@@ -34,6 +39,7 @@ class Job:
     config: Config
     corpus: Corpus
     code: Code | None  # as it was when the study started
+    witness: Witness | None  # what that code computed then
 
     @property
     def folder(self) -> RunFolder:
@@ -49,6 +55,7 @@ class Plan:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.study = spec, spec.config
         self.notes = list(spec.notes)
+        self._replayed: dict[Path, bool] = {}
         self.arms = self._sized_arms()
         if self.study.ladder:
             self._set_steps(lambda arm, base: rung_steps(arm, base, self.arms, self.study.tokens_per_param))
@@ -71,6 +78,10 @@ class Plan:
     def baseline(self) -> SizedArm:
         return self.baseline_of(self.arms[0])
 
+    @property
+    def split(self) -> str:
+        return "test" if all(arm.corpus.meta["tokens"]["test"] > 1 for arm in self.arms) else "val"
+
     def arm_of(self, run: Run) -> SizedArm:
         return next(arm for arm in self.arms if (arm.name, arm.tuned) == (run.arm, run.tuned))
 
@@ -79,8 +90,8 @@ class Plan:
         with_code = [self._with_code(arm) for arm in self.spec.arms]
         if self.study.launcher != "slurm":  # a login node says nothing about the others
             for arm, variants in with_code:
-                if sizes := self._measure(arm, variants, planned_vocab_size(arm.config.tokenizer)):
-                    Hardware(arm.config).require_memory(sizes)
+                if model := self._on_meta(arm, variants, planned_vocab_size(arm.config.tokenizer)):
+                    Hardware(arm.config).require_memory(sizes_of(model))
 
         stored = home.sample_runs(self.study.dir, self.study.name, self.spec.shared)
         by_text = {text_key(arm.config): arm.config for arm in self.spec.arms}
@@ -89,8 +100,11 @@ class Plan:
         for arm, variants in with_code:
             corpus = corpora[text_key(arm.config)]
             identity = identify(arm.config, corpus, variants)
-            sizes = self._measure(arm, variants, corpus.meta["vocab_size"])
-            arms.append(SizedArm(**vars(arm), variants=variants, corpus=corpus, identity=identity, sizes=sizes))
+            model = self._on_meta(arm, variants, corpus.meta["vocab_size"])
+            sizes, notes = (sizes_of(model), treatment_notes(model)) if model else (None, [])
+            arms.append(
+                SizedArm(**vars(arm), variants=variants, corpus=corpus, identity=identity, notes=notes, sizes=sizes)
+            )
         return arms
 
     def _with_code(self, arm: Arm) -> tuple[Arm, Variants]:
@@ -107,9 +121,9 @@ class Plan:
             arm = replace(arm, config=resized(arm.config, variants, target))
         return arm, variants
 
-    def _measure(self, arm: Arm, variants: Variants, vocab_size: int) -> Sizes | None:
+    def _on_meta(self, arm: Arm, variants: Variants, vocab_size: int) -> GPT | None:
         try:
-            return measure(arm.config, vocab_size, variants)
+            return build_on_meta(arm.config, vocab_size, variants)
         except VariantCrashed:
             if arm.label == self.study.baseline:
                 raise
@@ -191,10 +205,27 @@ class Plan:
     def job(self, run: Run) -> Job:
         arm, runs = self.arm_of(run), self.folder.absolute() / "runs"
         config = self.run_config(arm, run.lr, run.seed)
-        if self.relatives and not find_run(runs, config, arm.identity):
-            home.borrow_run(self.relatives, config, arm.identity, runs)
-        config, folder = resolve_run_folder(config, arm.identity, runs)
-        return Job(run, changed(config, {"run_dir": str(folder.path)}), arm.corpus, arm.variants.code)
+        if (found := self.stored(run)) and found.path.parent != runs:
+            home.borrow_run(found, runs)
+        config, folder = resolve_run_folder(config, arm.identity, runs, partial(self._replays, arm))
+        config = changed(config, {"run_dir": str(folder.path)})
+        return Job(run, config, arm.corpus, arm.variants.code, arm.identity.witness)
+
+    def stored(self, run: Run) -> RunFolder | None:
+        """In this study's folder, or else, if it has ended, in a related study's."""
+        arm = self.arm_of(run)
+        config = self.run_config(arm, run.lr, run.seed)
+        for study in dict.fromkeys([self.folder, *self.relatives]):
+            found = find_run(study.absolute() / "runs", config, arm.identity, partial(self._replays, arm))
+            if found and (found.ended or study == self.folder):
+                return found
+        return None
+
+    def _replays(self, arm: SizedArm, folder: RunFolder) -> bool:
+        path = folder.path.resolve()
+        if path not in self._replayed:
+            self._replayed[path] = not why_not_replayed(folder, arm.variants)
+        return self._replayed[path]
 
     def would_make(self, run: StudyRun, study_folder: Path, under_any_name: bool = False) -> bool:
         """Whether an arm of this study would make a stored run, if it came to that LR and seed."""
@@ -202,9 +233,9 @@ class Plan:
         for arm in self.arms:
             if not under_any_name and (arm.name, arm.tuned) != (run.variant, run.tuned):
                 continue
-            same_code = folder.identity.variant == arm.identity.variant
+            same_code = arm.identity.is_of_the_code_of(folder.identity)
             if same_code and not folder.differences(self.run_config(arm, run.lr, run.seed), arm.identity):
-                return True
+                return self._replays(arm, folder)
         return False
 
     def record(self) -> StudyRecord:

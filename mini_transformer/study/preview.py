@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from mini_transformer.analysis.design import DesignArm
+from mini_transformer.analysis.design import DesignArm, Run
+from mini_transformer.analysis.outcomes import loss_for_design
 from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Settings
 from mini_transformer.console import duration, say, show_table, warn
@@ -36,8 +37,23 @@ def show_plan(plan: Plan) -> None:
         f"Plan: {least} runs,{further} {where}. "
         f"Baseline: {study.baseline}. Seeds: {', then '.join(map(str, design.looks))}. Folder: {plan.folder}"
     )
-    for warning in dict.fromkeys([*plan.notes, *_same_runs(plan), *_repeated_text(plan)]):
+    say(_work_left(plan, least))
+    about_ffns = [f"{arm.label}: {note}" for arm in plan.arms for note in arm.notes]
+    for warning in dict.fromkeys([*plan.notes, *about_ffns, *_same_runs(plan), *_repeated_text(plan)]):
         warn(warning)
+
+
+def _work_left(plan: Plan, least: int) -> str:
+    """Follows the design as far as the stored runs take it."""
+    results: dict[Run, float] = {}
+    while runs := plan.design.next_runs(results):
+        stored = {run: folder.result for run in runs if (folder := plan.stored(run)) and folder.ended}
+        results |= {run: loss_for_design(result, run.stage, plan.split) for run, result in stored.items()}
+        if len(stored) < len(runs):
+            left = max(least - len(results), len(runs) - len(stored))
+            need = "1 run needs" if left == 1 else f"{left} runs need"
+            return f"At least {need} training. Already trained: {len(results)}."
+    return "No run needs training."
 
 
 def _row(plan: Plan, arm: SizedArm, search: DesignArm) -> list[str]:

@@ -20,6 +20,7 @@ class SizedArm(Arm):
     variants: Variants
     corpus: Corpus
     identity: Identity
+    notes: list[str]  # on how its FFN is treated
     sizes: Sizes | None  # None for a variant that crashes. Its runs will fail and say why, and the other arms go on.
 
     @property
@@ -44,7 +45,8 @@ def resized(config: Config, variants: Variants, target: int) -> Config:
     specs = list({ffn.module: ffn.spec for ffn in model.ffns if ffn.spec.hidden}.values())
     if not specs or left_for_ffns <= 0:
         return config
-    return changed(config, {"ffn.hidden": fit_parameters(specs[0].site, specs[0].ffn, left_for_ffns // len(specs))})
+    hidden = fit_parameters(specs[0].site, specs[0].ffn, left_for_ffns // len(specs), config.ffn.multiple_of)
+    return changed(config, {"ffn.hidden": hidden})
 
 
 def rung_steps(arm: SizedArm, baseline: SizedArm, arms: list[SizedArm], tokens_per_param: float) -> int:

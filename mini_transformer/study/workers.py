@@ -18,8 +18,10 @@ import torch
 from mini_transformer.config.checks import changed
 from mini_transformer.console import console, warned
 from mini_transformer.errors import InputError
+from mini_transformer.storage.witness import first_difference
 from mini_transformer.study.machine import Share
 from mini_transformer.study.plan import Job
+from mini_transformer.training.replay import first_witness
 from mini_transformer.training.run import train
 from mini_transformer.variants.lookup import variants_from_code
 from mini_transformer.variants.registry import names_in_use
@@ -40,6 +42,9 @@ def run_job(job: Job) -> Ended:
     warned.clear()
     try:
         variants = variants_from_code(names_in_use(job.config.ffn), job.code)
+        witness = first_witness(job.config, job.corpus.meta["vocab_size"], variants)
+        if job.witness and (what := first_difference(job.witness, witness or {})):
+            raise InputError(f"its code no longer gives {what} that it did when the study began. Was a file changed?")
         train(job.config, corpus=job.corpus, wait=True, plots=False, variants=variants)
     except InputError as error:
         failure = str(error)

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mini_transformer.fairness.build import GPT
-from mini_transformer.fairness.state import state_restored
-from mini_transformer.model.caller import FFNCaller
+from mini_transformer.model.caller import FFNCaller, after_step_methods
+from mini_transformer.state import state_restored
 from mini_transformer.variants.imports import IMPORTER
 
 READS_VALUES = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
@@ -78,8 +78,9 @@ def check_capture(model: GPT) -> CaptureCheck:
         with state_restored(ffn):
             for _ in range(3):
                 with _Recorder() as seen, _ToHost() as to_host:
-                    call.penalty(ffn, x, tokens)
                     call(ffn, x.clone(), tokens)
+                    for after_step in after_step_methods(ffn):
+                        after_step()
                 passes.append((seen.calls, _python_state(ffn)))
         check.random |= seen.random
         if seen.reads_values or to_host.seen:

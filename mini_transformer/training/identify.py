@@ -1,6 +1,7 @@
 """From a config to the run that it names: its tokens, its identity and its folder."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -14,6 +15,7 @@ from mini_transformer.errors import InputError
 from mini_transformer.storage.files import file_hash
 from mini_transformer.storage.folder import RunFolder, find_run
 from mini_transformer.storage.identity import Identity, run_name, run_prefix
+from mini_transformer.training.replay import first_witness
 from mini_transformer.variants.lookup import Variants
 from mini_transformer.variants.revisions import revisions_of
 
@@ -57,6 +59,8 @@ def identify(config: Config, corpus: Corpus, variants: Variants) -> Identity:
         revisions=revisions_of(variants.classes),
         init_from=file_hash(weights_file(config.init_from))[:16] if config.init_from else None,
         format_1_variant=format_1_digest(variants.classes) if variants.code else None,
+        format_2_variant=variants.code.format_2_digest if variants.code else None,
+        witness=first_witness(config, corpus.meta["vocab_size"], variants),
     )
 
 
@@ -79,12 +83,24 @@ def resolved(config: Config, corpus: Corpus, variants: Variants) -> Config:
     return changed(config, absolute)
 
 
-def resolve_run_folder(config: Config, identity: Identity, parent: Path) -> tuple[Config, RunFolder]:
+def resolve_run_folder(
+    config: Config, identity: Identity, parent: Path, replays: Callable[[RunFolder], bool]
+) -> tuple[Config, RunFolder]:
     """The run's folder, and its config with the way of evaluating filled in. A stored run keeps the one it had."""
-    found = RunFolder(config.run_dir) if config.run_dir else find_run(parent, config, identity)
+    found = RunFolder(config.run_dir) if config.run_dir else find_run(parent, config, identity, replays)
     if config.train.eval_by_context is None:
         by_context = False
         if found and found.is_claimed and not config.overwrite:
             by_context = bool(found.config.train.eval_by_context)
         config = changed(config, {"train.eval_by_context": by_context})
-    return config, RunFolder(found.path if found else parent / run_name(config, identity))
+    return config, RunFolder(found.path if found else _new_folder(parent / run_name(config, identity)))
+
+
+def _new_folder(named: Path) -> Path:
+    """A run of the same source and settings that does not replay keeps its folder, and the new one gets a number."""
+    numbered = (named.with_name(f"{named.name}-{number}") for number in itertools.count(2))
+    return next(path for path in itertools.chain([named], numbered) if not _holds_a_users_variant(RunFolder(path)))
+
+
+def _holds_a_users_variant(folder: RunFolder) -> bool:
+    return folder.is_claimed and folder.identity.witness is not None

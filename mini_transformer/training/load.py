@@ -8,20 +8,14 @@ from tokenizers import Tokenizer
 from mini_transformer.config.schema import Config, editable
 from mini_transformer.console import warn
 from mini_transformer.data import tokenizer as tokenizing
-from mini_transformer.errors import InputError
+from mini_transformer.errors import InputError, VariantError
 from mini_transformer.fairness.build import GPT
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.identity import decisive
 from mini_transformer.training import checkpoint
 from mini_transformer.training.identify import weights_file
+from mini_transformer.training.replay import why_not_replayed
 from mini_transformer.variants.lookup import stored_variants
-
-
-def stored_widths(folder: RunFolder) -> list[int] | None:
-    if (result := folder.result) is None:
-        return None
-    hidden = result.ffn_hidden
-    return hidden if isinstance(hidden, list) else [hidden] * folder.config.model.n_layers
 
 
 def start_from(run: str, model: GPT) -> None:
@@ -56,9 +50,13 @@ class Run(RunFolder):
         if not final.exists() and not self.checkpoints:
             raise InputError(f"{self.path} holds no model: the run has saved no checkpoint. Train it further first.")
         variants = stored_variants(self, self.trust_code)
-        model = GPT(self.config, tokenizing.vocab_size(self.tokenizer), variants, stored_widths(self))
+        model = GPT(self.config, tokenizing.vocab_size(self.tokenizer), variants, self.widths)
         if final.exists():
             checkpoint.load(final, model.tensors())
+            if reason := why_not_replayed(self, variants, only_evaluation=True):
+                raise VariantError(
+                    f"{self.path} cannot be loaded: {reason}. Restore the file or the environment that its code reads."
+                )
         else:
             state = checkpoint.load_latest(self, {f"model.{name}": value for name, value in model.tensors().items()})
             warn(f"{self.path} has no final model, so this is its checkpoint of step {state['step']:,}.")

@@ -13,11 +13,13 @@ from mini_transformer.config.formats import FORMAT
 from mini_transformer.config.schema import digest
 from mini_transformer.console import say
 from mini_transformer.diagnostics.monitor import EVENT_KINDS, spike_score
-from mini_transformer.fairness.accounting import Sizes, treatment
+from mini_transformer.fairness.accounting import Sizes
+from mini_transformer.fairness.treatment import treatment
 from mini_transformer.storage.files import to_json, write_atomic
 from mini_transformer.storage.records import Result
 from mini_transformer.training import checkpoint
 from mini_transformer.training.loop import Loop
+from mini_transformer.training.replay import write_final_witness
 
 NOT_TRAINING = ("analysis", "report", "study")  # the folders whose code cannot change a run's result
 
@@ -26,12 +28,13 @@ class Ending(NamedTuple):
     status: str
     test_loss: float | None = None
     reason: str | None = None  # why it was refused
+    mixes_positions: bool | None = None  # measured on the final weights
 
 
 def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Result:
     """Writes the model, the plots and result.json. That comes last, since it marks the folder as complete."""
     config, hardware, folder, watcher = loop.config, loop.hardware, loop.folder, loop.watcher
-    status, test_loss, reason = ending
+    status, test_loss, reason, mixes_positions = ending
     metrics, events = folder.metrics, loop.monitor.events
     val_losses = [row["val_loss"] for row in metrics if row.get("val_loss") is not None]
     val_loss = val_losses[-1] if status == "finished" else None
@@ -52,7 +55,8 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
             "best_val_loss": min(val_losses, default=None),
             **asdict(sizes),
             "data": watcher.describe(),
-            "ffn_treatment": asdict(treatment(loop.trainer.model)),
+            "ffn_treatment": asdict(treatment(loop.trainer.model, watcher.notes)),
+            "mixes_positions": mixes_positions,
             "tokens_per_second": speed,
             "train_seconds": seconds,
             "diagnostics_seconds": loop.watch_seconds,
@@ -77,6 +81,8 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
     loop.log_events()
     if status == "finished":
         checkpoint.save(folder.path / "model.safetensors", loop.trainer.model.tensors())
+        if loop.trainer.model.variants.code:
+            write_final_witness(folder, loop.trainer.model)
     if plots and status != "interrupted":
         from mini_transformer.diagnostics.plots import draw_run
 

@@ -12,17 +12,19 @@ from mini_transformer.console import console, say, warn
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, VariantCrashed, VariantError
-from mini_transformer.fairness.accounting import measure, role_notes, show_sizes, sizes_of
+from mini_transformer.fairness.accounting import measure, show_sizes, sizes_of
+from mini_transformer.fairness.behaviour import check_state, mixes_positions, require_causal
 from mini_transformer.fairness.build import GPT
-from mini_transformer.fairness.causality import require_causal
+from mini_transformer.fairness.treatment import treatment_notes
 from mini_transformer.signals import on_stop_signal
 from mini_transformer.storage.files import locked, write_atomic
 from mini_transformer.storage.folder import REPLACED, RunFolder
 from mini_transformer.storage.records import Result
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.identify import corpus_for, identify, resolve_run_folder, resolved, resumable
-from mini_transformer.training.load import start_from, stored_widths
+from mini_transformer.training.load import start_from
 from mini_transformer.training.loop import Loop
+from mini_transformer.training.replay import why_not_replayed
 from mini_transformer.training.result import Ending, show_result, write_result
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.tracking import Tracker
@@ -60,10 +62,18 @@ def train(
 
     with hardware.activate(), ExitStack() as stack:
 
+        def replays(stored: RunFolder) -> bool:
+            return not why_not_replayed(stored, variants)
+
         def claim() -> tuple[Config, RunFolder]:
-            settled, folder = resolve_run_folder(config, identity, Path(parent))
+            settled, folder = resolve_run_folder(config, identity, Path(parent), replays)
             stack.enter_context(locked(folder.path, wait))
             folder.claim(settled, identity, variants.code)
+            if config.run_dir and (reason := why_not_replayed(folder, variants)):
+                raise InputError(
+                    f"{folder.path} holds a different run: {reason}. "
+                    "Choose another run_dir, or add overwrite=true to replace it."
+                )
             return settled, RunFolder(folder.path)
 
         config, folder = on_main(claim)
@@ -103,7 +113,7 @@ def _record_or_discard(folder: RunFolder, error: Exception) -> None:
 
 
 def _new_model(config: Config, variants: Variants, vocab_size: int, folder: RunFolder) -> GPT:
-    model = GPT(config, vocab_size, variants, stored_widths(folder))
+    model = GPT(config, vocab_size, variants, folder.widths)
     if config.init_from:
         start_from(config.init_from, model)
     if folder.about["format"] == 1:
@@ -121,13 +131,13 @@ def _train(
     model = _new_model(config, variants, corpus.meta["vocab_size"], folder)
     sizes = sizes_of(model)
     show_sizes(config.ffn, sizes)
-    for note in role_notes(model):
-        warn(note)
     if (epochs := config.tokens_per_run / corpus.meta["tokens"]["train"]) > 1:
         warn(f"This run will repeat its data: {epochs:.2f} passes over the training split.")
 
     trainer = Trainer(config, hardware, corpus.tokens("train"), model)
     loop = Loop(trainer, Watcher(trainer, corpus), folder)
+    for note in _notes(trainer, folder):
+        loop.watcher.note(note)
     loop.resume()
     warm_up(trainer)
     mode = ("compiled" if hardware.compiled else "eager") + (", as a CUDA graph" if trainer.replay else "")
@@ -150,12 +160,24 @@ def _train(
         raise Interrupted(signum)
 
 
+def _notes(trainer: Trainer, folder: RunFolder) -> list[str]:
+    notes = treatment_notes(trainer.model)
+    accumulates = trainer.processes.micro_batch < trainer.processes.share
+    recomputes = trainer.config.train.activation_checkpointing
+    if trainer.model.variants.code and (accumulates or recomputes):
+        notes += check_state(trainer.model, accumulates, recomputes)
+    if folder.identity.witness == {}:
+        notes.append("The variant fails on the batch that replays it, so only its source says whether it has changed.")
+    return notes
+
+
 def _ending(loop: Loop) -> Ending:
     if loop.step < loop.config.train.steps and not loop.monitor.diverged:
         return Ending("interrupted")
     loop.monitor.finish()
     if loop.monitor.diverged:
         return Ending("diverged")
+    mixes = False
     if loop.trainer.model.variants.code:
         try:
             require_causal(loop.trainer.model, trained=True)
@@ -163,4 +185,7 @@ def _ending(loop: Loop) -> Ending:
             if (loop.folder.path / REPLACED).exists():
                 raise
             return Ending("refused", reason=str(error))
-    return Ending("finished", loop.watcher.loss("test") if "test" in loop.watcher.rows else None)
+        if mixes := mixes_positions(loop.trainer.model):
+            warn(f"ffn={loop.config.ffn.label} reads other positions, so it is not position-wise.")
+    test_loss = loop.watcher.loss("test") if "test" in loop.watcher.rows else None
+    return Ending("finished", test_loss, mixes_positions=mixes)

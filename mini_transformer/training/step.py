@@ -12,7 +12,8 @@ from torch import Tensor
 from mini_transformer.config.schema import Config, derive_seed
 from mini_transformer.data.batches import training_batch
 from mini_transformer.fairness.build import GPT
-from mini_transformer.fairness.state import state_restored
+from mini_transformer.model.caller import after_step_methods
+from mini_transformer.state import state_restored
 from mini_transformer.training.guard import Guard
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.optim import Optimizer, learning_rate
@@ -41,6 +42,7 @@ class Trainer:
         self.guard = Guard(config.optim, hardware.device)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self.weights = list(model.parameters())
+        self.after_step_methods = after_step_methods(model)
         self.replay: Callable[[Tensor, Tensor], StepMetrics] | None = None  # `update`, as a captured graph
 
     def train_step(self, step: int) -> StepMetrics:
@@ -68,6 +70,9 @@ class Trainer:
         norm, skip, clipped = self.guard([weight.grad for weight in self.weights if weight.grad is not None])
         self.optimizer.step(lr, skip)
         self.scaler.update()
+        with torch.no_grad():
+            for after_step in self.after_step_methods:
+                after_step()
         return StepMetrics(losses, penalty, norm, skip, clipped)
 
     def gradients(self, batch: Tensor, seed: Callable[[int], None] | None = None) -> tuple[Tensor, Tensor]:

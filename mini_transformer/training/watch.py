@@ -26,6 +26,12 @@ class Watcher:
         self.trainer, self.corpus, self.config = trainer, corpus, trainer.config
         self.rows = evaluation_splits(corpus, self.config)
         self.probing = self.config.train.diagnostics
+        self.notes: list[str] = []
+
+    def note(self, text: str) -> None:
+        """A warning about the variant, which the result keeps for the report."""
+        warn(text)
+        self.notes.append(text)
 
     def loss(self, split: str) -> float:
         inputs, targets = self.rows[split]
@@ -70,7 +76,7 @@ class Watcher:
             with self.trainer.observing(), hardware.autocast():
                 layers = probes.probe(model, hardware.put(inputs[rows]), hardware.put(targets[rows]), outputs, before)
         except Exception as error:
-            warn(f"The FFN cannot be probed ({located(error)}). Training goes on without probes.")
+            self.note(f"The FFN cannot be probed ({located(error)}), so this run has no probes.")
             self.probing = False
             return []
         return [{"step": step, **layer} for layer in layers]

@@ -17,6 +17,7 @@ from types import ModuleType
 import torch
 
 from mini_transformer.errors import first_line
+from mini_transformer.storage.code import Code
 
 FOLDER = "ffn_module"  # the package that a .py file and its siblings appear in
 LIBRARIES = tuple(
@@ -28,6 +29,12 @@ LIBRARIES = tuple(
 def is_users(file: str) -> bool:
     """Not part of Python, of an installed package, or of this one."""
     return not file.startswith((*LIBRARIES, "<frozen", "<eval")) and not re.search(r"(site|dist)-packages", file)
+
+
+def import_name(code: Code) -> str:
+    """Of the module that ffn.module names."""
+    assert code.module
+    return f"{FOLDER}.{Path(code.entry).stem}" if code.module.endswith(".py") else code.module
 
 
 def users_frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -7,21 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mini_transformer.compat.format_1_digest import format_1_digest
+from mini_transformer.compat.format_2_values import require_same_values
 from mini_transformer.config.schema import Config, FFNConfig
 from mini_transformer.console import warn
-from mini_transformer.errors import InputError, VariantCrashed, VariantError, first_line, out_of_memory, unknown
+from mini_transformer.errors import InputError, VariantCrashed, first_line, out_of_memory, unknown
 from mini_transformer.storage.code import CODE_FOLDER, Code, came_with
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.variants.imports import FOLDER, IMPORTER, located, users_frames
-from mini_transformer.variants.registry import (
-    SUPPLIED,
-    VARIANTS,
-    Classes,
-    arguments,
-    is_built_in,
-    names_in_use,
-    takes_option,
-)
+from mini_transformer.variants.registry import VARIANTS, Classes, is_built_in, names_in_use
+from mini_transformer.variants.signature import Signature
 from mini_transformer.variants.snapshot import PICKLE, load_code, snapshot_classes, snapshot_module, sources_of
 
 
@@ -31,13 +25,13 @@ class Variants:
     code: Code | None = None  # None: all are built in
 
     def takes(self, option: str) -> bool:
-        return any(takes_option(cls, option) for cls in self.classes.values())
+        return any(Signature(builder).takes_option(option) for builder in self.classes.values())
 
     def require_options(self, config: FFNConfig) -> None:
         unknown_options = [option for option in config.options if not self.takes(option)]
         if not unknown_options:
             return
-        known = [name for cls in self.classes.values() for name in arguments(cls) if name not in (*SUPPLIED, "**")]
+        known = [name for builder in self.classes.values() for name in Signature(builder).options]
         if not known:
             raise InputError(f"Unknown option ffn.options.{unknown_options[0]}: ffn={config.label} has no options.")
         raise unknown(f"option of ffn={config.label}:", unknown_options[0], known)
@@ -92,11 +86,7 @@ def variants_from_code(names: list[str], code: Code | None) -> Variants:
         loaded = load_code(code)
         # An installed package that the module imports registers its variants only the first time.
         classes |= {name: VARIANTS[name] for name in code.names if name in VARIANTS} | loaded.classes
-        if changed := [name for name, value in code.values.items() if loaded.values.get(name) != value]:
-            raise VariantError(
-                f"ffn.module={code.module} now gives {changed[0]} another value than when its code was copied. "
-                "Restore the file or the environment that it reads. In future, pass such values as ffn.options."
-            )
+        require_same_values(code)
     if missing := [name for name in names if name not in classes]:
         raise InputError(f"ffn={missing[0]} is not registered by {code.module if code else 'any module'}.")
     return Variants({name: classes[name] for name in names}, code)

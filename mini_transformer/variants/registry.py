@@ -1,9 +1,11 @@
 """FFN variants by name, and how one is built."""
 
-import inspect
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -14,24 +16,26 @@ from mini_transformer.errors import InputError, VariantError
 from mini_transformer.model.ffn import DENSE_FFNS
 from mini_transformer.model.moe import MixtureOfExperts
 from mini_transformer.variants.imports import located
+from mini_transformer.variants.seeding import seeded
+from mini_transformer.variants.signature import RECIPE, SUPPLIED, Builder, Signature
 
-Variant = TypeVar("Variant", bound=type[nn.Module])
-Classes = dict[str, type[nn.Module]]
+Variant = TypeVar("Variant", bound=Builder)
+Classes = dict[str, Builder]
 VARIANTS: Classes = {**DENSE_FFNS, "moe": MixtureOfExperts}
-# What the model passes to an `__init__` that names it.
-SUPPLIED = ("config", "layer", "n_layers", "vocab_size", "site")
 
 
 def register_ffn(name: str) -> Callable[[Variant], Variant]:
-    """Class decorator that makes `ffn=NAME` build `cls(d_model, hidden, bias)`."""
+    """Decorates a class or a function, so that `ffn=NAME` calls it with `(d_model, hidden, bias)` to get a module."""
     if not isinstance(name, str):
         raise InputError('register_ffn needs a name: write @register_ffn("my_ffn").')
 
-    def register(cls: Variant) -> Variant:
+    def register(builder: Variant) -> Variant:
         if is_built_in(name):
-            raise InputError(f"'{name}' is a built-in FFN. Register {cls.__name__} under another name.")
-        VARIANTS[name] = cls
-        return cls
+            raise InputError(f"'{name}' is a built-in FFN. Register yours under another name.")
+        if isinstance(builder, nn.Module) or not callable(builder):
+            raise InputError(f"ffn={name} must be a class or a function, since every layer builds its own module.")
+        VARIANTS[name] = builder
+        return builder
 
     return register
 
@@ -51,20 +55,6 @@ def is_control(name: str) -> bool:
     return name in ("linear", "none")
 
 
-def arguments(cls: type[nn.Module]) -> list[str]:
-    """What `__init__` takes by name after (d_model, hidden, bias). "**" stands for any other name."""
-    given = list(inspect.signature(cls.__init__).parameters.values())
-    positional = [p for p in given if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    named = [p.name for p in [*positional[4:], *(p for p in given if p.kind is p.KEYWORD_ONLY)]]
-    if any(p.kind is p.VAR_KEYWORD for p in given):
-        named.append("**")
-    return named
-
-
-def takes_option(cls: type[nn.Module], option: str) -> bool:
-    return option not in SUPPLIED and bool({option, "**"} & set(arguments(cls)))
-
-
 @dataclass
 class Site:
     """The place in a model that an FFN is built for."""
@@ -82,19 +72,37 @@ class Site:
         return all(map(is_built_in, self.classes))
 
     def build(self, name: str, hidden: int) -> nn.Module:
-        cls = self.classes[name]
+        builder, signature = self.classes[name], Signature(self.classes[name])
+        if not signature.takes_widths:
+            raise self.refusal(name, f"The first two arguments of ffn={name} must be d_model and the hidden width.")
         offered = vars(self) | {"site": self, "config": editable(self.config)}
-        supplied = {key: offered[key] for key in SUPPLIED if key in arguments(cls)}
-        options = {key: deepcopy(value) for key, value in self.config.options.items() if takes_option(cls, key)}
+        keywords = {key: offered[key] for key in SUPPLIED if signature.names(key)}
+        keywords |= {key: deepcopy(value) for key, value in self.config.options.items() if signature.takes_option(key)}
+        build = partial(builder, self.d_model, hidden, **keywords)
+        positional, named = signature.bias_arguments(self.bias, partial(_try_third_argument, build))
+        if any(parameter.name in keywords for parameter in signature.positional[2:3]):
+            positional = []
         try:
-            return cls(self.d_model, hidden, self.bias, **supplied, **options)
+            module = build(*positional, **named | keywords)
         except InputError:
             raise
         except (Exception, SystemExit) as error:
-            raise VariantError(
+            raise self.refusal(
+                name,
                 f"Cannot build ffn={name} with d_model={self.d_model}, hidden={hidden} and bias={self.bias}: "
-                f"{located(error)}. If it takes only some widths, set ffn.multiple_of."
+                f"{located(error)}. Give any further argument as ffn.options.NAME, and set ffn.multiple_of if it "
+                "takes only some widths.",
             ) from error
+        if not isinstance(module, nn.Module):
+            raise VariantError(f"ffn={name} must give a torch module, and gave a {type(module).__name__}.")
+        return module
+
+    def refusal(self, name: str, cause: str) -> VariantError:
+        """For a class, it shows the function that would adapt it."""
+        builder = self.classes[name]
+        if is_built_in(name) or not isinstance(builder, type):
+            return VariantError(cause)
+        return VariantError(f"{cause} {RECIPE.format(name=name, builder=builder.__name__)}")
 
     def build_on_meta(self, name: str, hidden: int) -> nn.Module:
         """For counting. A variant that reads a tensor's values while it is built gets the CPU."""
@@ -104,3 +112,10 @@ class Site:
         except VariantError:
             with torch.device("cpu"), torch.random.fork_rng(devices=[]):
                 return self.build(name, hidden)
+
+
+def _try_third_argument(build: Builder, value: bool) -> nn.Module | None:
+    for device in "meta", "cpu":
+        with suppress(Exception), warnings.catch_warnings(action="ignore"), seeded(0, "trial"), torch.device(device):
+            return build(value)
+    return None

@@ -4,7 +4,6 @@ import ast
 import dis
 import hashlib
 import io
-import math
 import os
 import pickle
 import sys
@@ -16,15 +15,15 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 import torch
 from torch import Tensor
 
+from mini_transformer.compat.format_2_values import module_values
 from mini_transformer.config.schema import digest
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, VariantError, first_line
 from mini_transformer.storage.code import Code
-from mini_transformer.variants.imports import FOLDER, IMPORTER, Sources, is_users, located
+from mini_transformer.variants.imports import IMPORTER, Sources, import_name, is_users, located
 from mini_transformer.variants.registry import VARIANTS, Classes
 from mini_transformer.variants.seeding import seeded
 
@@ -33,7 +32,6 @@ PICKLE = f"classes.{sys.implementation.cache_tag}.pickle"  # bytecode runs only 
 
 class Loaded(NamedTuple):
     classes: Classes
-    values: dict[str, str]
     imported: list[ModuleType]
 
 
@@ -63,8 +61,9 @@ def snapshot_module(module: str) -> Code:
     if sources.files != code.files:
         code.files, code.places = sources.files, sources.places
         loaded = load_code(code)
-    code.names, code.values = list(loaded.classes), loaded.values
-    code.digest = digest(_normalised_sources(code), code.values)
+    code.names = list(loaded.classes)
+    code.digest = digest(_normalised_sources(code))
+    code.format_2_digest = digest(_normalised_sources(code), module_values(code))
     return code
 
 
@@ -78,47 +77,24 @@ def load_code(code: Code) -> Loaded:
     IMPORTER.serve(code.files, code.places)
     if code.module:
         return _import_module(code)
-    return Loaded(pickle.loads(code.files[code.entry]), {}, [])
+    return Loaded(pickle.loads(code.files[code.entry]), [])
 
 
 def _import_module(code: Code) -> Loaded:
     assert code.module
-    name = code.module
     if code.module.endswith(".py"):
-        name, folder = f"{FOLDER}.{Path(code.entry).stem}", os.path.dirname(code.places[code.entry])
+        folder = os.path.dirname(code.places[code.entry])
         if folder not in sys.path:
             sys.path.append(folder)
     modules, variants = set(sys.modules), dict(VARIANTS)
     try:
         with torch.device("cpu"), seeded(0, "ffn.module"):
-            import_module(name)
+            import_module(import_name(code))
     except (Exception, SystemExit) as error:
         raise VariantError(f"Cannot load ffn.module={code.module}: {located(error)}.") from error
     imported = [sys.modules[new] for new in set(sys.modules) - modules if isinstance(sys.modules[new], ModuleType)]
     classes = {key: cls for key, cls in VARIANTS.items() if variants.get(key) is not cls}
-    return Loaded(classes, _module_values(name), imported)
-
-
-def _module_values(entry: str) -> dict[str, str]:
-    """A digest of each plain value that the user's modules have left at module level."""
-    values = {}
-    for name, module in IMPORTER.served.items():
-        prefix = "" if name == entry else f"{name}."
-        for key, value in vars(module).items():
-            if not key.startswith("__") and (plain := _plain(value)) is not None:
-                values[prefix + key] = digest(plain)
-    return values
-
-
-def _plain(value: object) -> object:
-    """A value that may have come from a data file or the environment, as JSON. None for any other."""
-    if isinstance(value, Tensor | np.ndarray):
-        return value.tolist() if math.prod(value.shape) <= 2**20 else float(value.sum())
-    if isinstance(value, dict):
-        return [_plain(pair) for pair in value.items()] or None
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value] or None
-    return value if isinstance(value, int | float | str) else None
+    return Loaded(classes, imported)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -8,7 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import WRITTEN, run, tokens
 from mini_transformer import GPT, InputError
-from mini_transformer.fairness.accounting import measure, role_notes
+from mini_transformer.fairness.accounting import measure
+from mini_transformer.fairness.treatment import treatment_notes
 from mini_transformer.training.optim import Optimizer
 from mini_transformer.variants.registry import VARIANTS
 
@@ -51,7 +52,8 @@ def test_every_spelling_of_gelu_is_treated_as_the_built_in(make, name, recipe):
         [w.std().item() for w in matrices(built_in)], rel=0.06
     )
     twin_of(built_in, other, SPELLINGS[name])
-    assert train_briefly(other) == pytest.approx(train_briefly(built_in), abs=1e-4) and not role_notes(other)
+    assert train_briefly(other) == pytest.approx(train_briefly(built_in), abs=1e-4)
+    assert len(treatment_notes(other)) == (name == "hf_gpt2")  # which draws its own values
 
 
 def test_fusing_gate_and_up_changes_no_update(make):
@@ -110,7 +112,7 @@ def test_reset_parameters_has_the_last_word_and_is_seeded(make, ffn):
 
 
 def test_values_set_in_init_are_not_redrawn_in_silence(make):
-    assert "down.weight were redrawn" in role_notes(GPT(make(WRITTEN, "ffn=zeroed_too_soon"), 257))[0]
+    assert "down.weight were redrawn" in treatment_notes(GPT(make(WRITTEN, "ffn=zeroed_too_soon"), 257))[0]
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, "twice", "tied", "memory", "conv", "hf_llama", "hf_mixtral"])

@@ -81,14 +81,12 @@ def test_every_edit_gives_a_new_run(make, project, file, old, new):
     assert after.path != before.path and after.result.val_loss != before.result.val_loss
 
 
-def test_the_environment_counts_and_the_files_place_does_not(make, project, monkeypatch):
+def test_the_files_place_and_name_do_not_count(make, project):
     digest = find_variants(make(*OWN)).code.digest
     shutil.copytree("mine", "moved")
     sys.path.remove(str(Path("mine").absolute()))
     Path("moved/own.py").rename("moved/my ffn.v2.py")
     assert find_variants(make(*OWN, "ffn.module=moved/my ffn.v2.py")).code.digest == digest
-    monkeypatch.setenv("OWN_GAIN", "2")
-    assert find_variants(make(*OWN)).code.digest != digest
 
 
 def test_a_run_loads_with_the_code_that_it_had(make, project):
@@ -104,7 +102,7 @@ def test_a_run_loads_with_the_code_that_it_had(make, project):
     again = run(load_config(["experiment=elsewhere/config.yaml"]))
     assert again.path == path and again.result.val_loss == RunFolder("elsewhere").result.val_loss
     edit("mine/data.json", "1", "2")
-    with pytest.raises(InputError, match="gives READ another value"):
+    with pytest.raises(InputError, match="does not reproduce the output"):
         _ = load_run("elsewhere").model
 
 

@@ -1,0 +1,60 @@
+"""How a variant was treated, and where that was not as its author or the matching intended."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from mini_transformer.errors import InputError
+from mini_transformer.fairness import trial
+from mini_transformer.fairness.accounting import own_init_names, sizes_of
+from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.init import inner_names
+from mini_transformer.fairness.widths import BlockSpec
+from mini_transformer.storage.records import Treatment
+from mini_transformer.variants.signature import Signature
+
+MATCH_TOLERANCE = 0.05
+
+
+def treatment(model: GPT, notes: list[str]) -> Treatment:
+    def tensors_of(optimizer: str) -> str:
+        in_ffns = {name: role for name, role in model.roles.items() if role.part == "ffn"}
+        return inner_names(name for name, role in in_ffns.items() if role.optimizer == optimizer)
+
+    return Treatment(tensors_of("muon"), tensors_of("adamw"), own_init_names(model), notes)
+
+
+def treatment_notes(model: GPT) -> list[str]:
+    """The warnings that `params`, a study's plan, the run and the report all give."""
+    return list(dict.fromkeys([*_about_width(model), *_about_tensors(model)]))
+
+
+def _about_width(model: GPT) -> Iterator[str]:
+    ffn = model.config.ffn
+    for spec in {spec.ffn: spec for spec in model.specs if spec.hidden and not spec.site.all_built_in}.values():
+        if multiple := Signature(spec.site.classes[spec.ffn]).multiple:
+            yield f"ffn={spec.ffn} takes `{multiple}` for a width, so it was matched in whole steps of that."
+        elif _ignores_hidden(spec):
+            yield f"ffn={spec.ffn} ignores `hidden`, so its size cannot be matched, and the width shown means nothing."
+    error = sizes_of(model).ffn_match_error
+    if ffn.match != "none" and not ffn.hidden and all(model.widths) and abs(error) > MATCH_TOLERANCE:
+        what = "FLOPs" if ffn.match == "flops" else "parameters"
+        yield f"ffn={ffn.label} is not matched: it has {error:+.1%} {what} against a plain FFN of ratio {ffn.ratio}."
+
+
+def _ignores_hidden(spec: BlockSpec) -> bool:
+    far_wider = spec.hidden + max(1024, spec.site.config.multiple_of or 0)  # past any rounding of its own
+    with suppress(InputError):
+        narrow, wide = (trial.count(spec.site.build_on_meta(spec.ffn, hidden)) for hidden in (spec.hidden, far_wider))
+        return narrow == wide
+    return False
+
+
+def _about_tensors(model: GPT) -> Iterator[str]:
+    if unknown := inner_names(name for name, role in model.roles.items() if role.use.kind == "unknown"):
+        yield f"The role of {unknown} cannot be told from the forward pass, so it keeps its own values and gets AdamW."
+    if free := inner_names(f"{ffn.path}.{name}" for ffn in model.ffns for name in ffn.spec.traced.free):
+        yield f"No FLOPs are counted for {free}, which is used outside any known matrix product."
+    for pattern in model.unmatched_patterns:
+        yield f"The pattern '{pattern}' of tensor_roles matches no tensor. `params` lists their names."
+    if lost := inner_names(model.redrawn):
+        yield f"The values that the constructor gave {lost} were redrawn. To keep them, set ffn.init=own."
