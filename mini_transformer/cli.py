@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -77,10 +78,54 @@ HYDRA_APPS = {command.__name__: command for command in (train, params, prepare)}
 
 def study(args: Args) -> int:
     """Run an ablation: tune each arm, confirm on fresh seeds, and write the report."""
-    from mini_transformer.api import run_study
+    from mini_transformer.api import conduct_study
 
     flags = {"study.dry_run=true": args.dry_run, "trust_code=true": args.trust_code}
-    run_study([*args.overrides, *filter(flags.get, flags)], args.config_dir)
+    with _only_json(args):
+        conducted = conduct_study([*args.overrides, *filter(flags.get, flags)], args.config_dir)
+    if args.json:
+        found = conducted.study
+        print(to_json({"results": found.results if found else [], "cautions": found.cautions if found else []}, 2))
+    conducted.require_no_failures()
+    return 0
+
+
+def _only_json(args: Args) -> AbstractContextManager[object]:
+    """With --json, all else that is printed goes to standard error."""
+    return redirect_stdout(sys.stderr) if args.json else nullcontext()
+
+
+def compare(args: Args) -> int:
+    """Judge results that exist: a CSV with a row for each run, or log files."""
+    from mini_transformer.reading.results import read_logs, read_table
+    from mini_transformer.report.comparing import Question, judge_results, show_comparison
+
+    if args.pattern and not (args.by or args.value or args.seed_column):
+        results = read_logs(args.sources, args.pattern)
+    elif args.by and args.value and len(args.sources) == 1 and not args.pattern:
+        results = read_table(_path(args.sources[0]), args.by, args.value, args.seed_column)
+    else:
+        raise InputError("Give either FILE --by COLUMN --value COLUMN, or NAME='GLOB' ... --pattern REGEX.")
+    what, paired = args.value or args.pattern, args.seed_column is not None
+    question = Question(what, args.baseline, args.margin, paired, args.higher_is_better)
+    rows, cautions = judge_results(results, question)
+    if args.json:
+        print(to_json({"results": [row.row for row in rows], "cautions": cautions}, 2))
+    else:
+        show_comparison(rows, cautions, question)
+    return 0
+
+
+def evaluate(args: Args) -> int:
+    """Give a run's scores, on its own text or on another."""
+    from mini_transformer.scores.evaluate import evaluate_run
+
+    with _only_json(args):
+        values = evaluate_run(args.run_dir, args.score, args.overrides, args.module, args.trust_code)
+    if args.json:
+        print(to_json(values, 2))
+    else:
+        say("\n".join(f"{name}: {'none' if value is None else format(value, '.6g')}" for name, value in values.items()))
     return 0
 
 
@@ -147,8 +192,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     def add(command: Callable[[Any], int]) -> argparse.ArgumentParser:
         parser = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         parser.set_defaults(command=command)
-        if command in (study, sample, export):
-            parser.add_argument("--trust-code", action="store_true", help="let a run folder's own code run")
+        if command in (study, evaluate, sample, export):
+            parser.add_argument("--trust-code", action="store_true", help="let the code in someone else's folder run")
         return parser
 
     for app in HYDRA_APPS.values():
@@ -157,6 +202,23 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as study=quick train.steps=1e3")
     parser.add_argument("--config-dir", "-cd", type=os.path.expanduser, help="a folder of your own presets")
     parser.add_argument("--dry-run", action="store_true", help="show the plan and estimate its time")
+    parser.add_argument("--json", action="store_true", help="print one object, with results and cautions")
+    parser = add(compare)
+    parser.add_argument("sources", nargs="+", metavar="FILE | NAME=GLOB")
+    parser.add_argument("--by", metavar="COLUMN", help="the column that names each run's arm")
+    parser.add_argument("--value", metavar="COLUMN", help="the column with each run's result")
+    parser.add_argument("--seed-column", metavar="COLUMN", help="pair the runs by this column")
+    parser.add_argument("--pattern", metavar="REGEX", help="its last match in a log file is the result")
+    parser.add_argument("--baseline", help="default: the first arm")
+    parser.add_argument("--margin", type=float, help="the gap within which two arms are equivalent")
+    parser.add_argument("--higher-is-better", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print one object, with results and cautions")
+    parser = add(evaluate)
+    parser.add_argument("run_dir", type=_path)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="other text, such as data.path=other.txt")
+    parser.add_argument("--score", action="append", default=[], metavar="NAME", help="it may be given several times")
+    parser.add_argument("--module", metavar="FILE", help="the file that registers scores of your own")
+    parser.add_argument("--json", action="store_true", help="print an object of name to value")
     parser = add(report)
     parser.add_argument("folders", nargs="+", type=_path, metavar="DIR")
     parser.add_argument("--out", type=_path, help="default: the study's folder, or ./report")

@@ -14,6 +14,7 @@ from mini_transformer import load_config, run_study  # noqa: E402
 from mini_transformer.cli import main  # noqa: E402
 from mini_transformer.variants.imports import IMPORTER  # noqa: E402
 from mini_transformer.variants.registry import VARIANTS  # noqa: E402
+from mini_transformer.variants.scores import SCORERS  # noqa: E402
 
 
 def pytest_collection_modifyitems(config, items):
@@ -44,6 +45,7 @@ def own_folder_and_registry(tmp_path, monkeypatch):
     yield
     VARIANTS.clear()
     VARIANTS.update(before)
+    SCORERS.clear()
     IMPORTER.serve({}, {})
 
 

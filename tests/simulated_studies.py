@@ -72,6 +72,16 @@ def power(count, arms, gap=3, **world):
     return np.mean([found[1].verdict == "better" for found, _ in outcomes]), np.mean([runs for _, runs in outcomes])
 
 
+def kept_in_a_loop(count, ideas, gap=0):
+    """The share of loops that keep any of their ideas, each tried against one stored baseline and then replicated."""
+    random, kept = np.random.default_rng([count, ideas, gap]), 0
+    for _ in range(count):
+        world = World(random, [0, *[-gap] * ideas])
+        attempts = (run_custom_study(world, [0, idea], LRS, replicate=True)[idea] for idea in range(1, ideas + 1))
+        kept += any(found.verdict == "better" for found in attempts)
+    return kept / count
+
+
 UNEQUAL = {  # with five seeds
     "3 arms, one 3x noisier": {"arms": 3, "sds": [1, 3, 1]},
     "3 arms, the baseline 3x noisier": {"arms": 3, "sds": [3, 1, 1]},
@@ -94,3 +104,5 @@ if __name__ == "__main__":
     early = {"seeds": 3, "max_seeds": 12}
     false, equivalent = false_verdicts(count, 4, **early), false_equivalents(count, 4, **early)
     print(f"4 arms, 3 to 12 seeds: false {false:.1%}; falsely equivalent {equivalent:.1%}")
+    print(f"Loops with replication: of 20 placebos one is kept in {kept_in_a_loop(count, 20):.1%}", flush=True)
+    print(f"A gain of 4 sd is kept in {kept_in_a_loop(count, 1, gap=4):.1%}")

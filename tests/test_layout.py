@@ -22,6 +22,7 @@ LAYERS = [  # a part imports only from those above it; compat/ is held to having
     ["variants", "data", "diagnostics", "analysis"],
     ["fairness"],
     ["training"],
+    ["scores"],
     ["study", "sample", "export"],
     ["report"],
     ["api"],

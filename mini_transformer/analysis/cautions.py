@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from mini_transformer.analysis.judged import JudgedStudy
-from mini_transformer.analysis.outcomes import Outcome, Summary, Trial
+from mini_transformer.analysis.outcomes import Outcome, Trial
+from mini_transformer.analysis.summary import Summary
 from mini_transformer.storage.records import Result
 
 SIZE_TOLERANCE = 0.01
@@ -16,20 +17,42 @@ def cautions(study: JudgedStudy) -> list[str]:
     found += study.record.notes
     for arm in study.arms:
         found += _about_runs(study, arm)
-        found += _about_size(arm.summary, study.baselines[arm.cell].summary)
-        found += _about_local_mixing(arm, study.baselines[arm.cell])
-        found += [f"{arm.label}: {note}" for note in arm.treatment.notes]
+    found += _about_our_runs(study) if study.is_ours else _about_commands(study)
+    found += _about_tuning(study)
+    return list(dict.fromkeys(found))
+
+
+def _about_our_runs(study: JudgedStudy) -> Iterator[str]:
+    for arm in study.arms:
+        yield from _about_size(arm.summary, study.baselines[arm.cell].summary)
+        yield from _about_local_mixing(arm, study.baselines[arm.cell])
+        yield from (f"{arm.label}: {note}" for note in arm.treatment.notes)
         if any(trial.result.get("mixes_positions") for trial in arm.trials):
-            found.append(
+            yield (
                 f"{arm.label} reads other positions, so it is not position-wise. "
                 "A gain may come from that alone, since it does part of attention's work."
             )
+        for score in study.record.scores:
+            if missing := sum(score not in trial.folder.scores for trial in arm.finished):
+                yield f"{arm.name}: the score {score.name} failed on {missing} of {len(arm.finished)} runs."
     for cell in study.baselines:
-        found += _about_conditions([trial.result for arm in study.in_cell(cell) for trial in arm.trials if trial.ended])
-    found += _about_tuning(study)
+        trials = [trial for arm in study.in_cell(cell) for trial in arm.trials if trial.ended]
+        yield from _about_conditions([trial.result for trial in trials])
     if study.split == "val":
-        found.append("There is no test split, so the table gives validation loss.")
-    return list(dict.fromkeys(found))
+        yield "There is no test split, so the table gives validation loss."
+    compares_ffns = any(arm.config.ffn != study.baselines[arm.cell].config.ffn for arm in study.arms)
+    if compares_ffns and not study.record.metric.digest and not any(arm.lacks for arm in study.arms):
+        yield "There is no control, so the runs may be too short for any FFN to matter. Add the arm linear to find out."
+
+
+def _about_commands(study: JudgedStudy) -> Iterator[str]:
+    yield "Another trainer made these runs, so the arms' sizes were not matched or checked here."
+    for arm in study.arms:
+        if arm.summary.loss_sd == 0:
+            yield (
+                f"Every seed gives {arm.name} the same number, so the interval leaves out its noise. "
+                "Check that the command uses {seed}."
+            )
 
 
 def _why_absent(arm: Outcome) -> str:
@@ -41,12 +64,13 @@ def _why_absent(arm: Outcome) -> str:
 def _first_failure(trials: list[Trial]) -> str:
     for trial in trials:
         if failure := trial.folder.failure:
-            return f" Seed {trial.seed}: {failure.splitlines()[-1]}"
+            lines = failure.splitlines()  # a traceback ends with its cause, and our messages begin with it
+            return f" Seed {trial.seed}: {lines[-1] if failure.startswith('Traceback') else lines[0]}"
     return ""
 
 
 def _about_tuning(study: JudgedStudy) -> Iterator[str]:
-    if untuned := [f"{arm.name} ({arm.example.lr:g})" for arm in study.untuned]:
+    if untuned := [arm.name_with_lr for arm in study.untuned]:
         yield (
             f"The learning rate was not tuned for {', '.join(untuned)}. "
             "A verdict holds only at that LR, which can suit some arms better than others."

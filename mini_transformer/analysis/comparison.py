@@ -1,11 +1,13 @@
 """What `load_study` returns."""
 
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
 from mini_transformer.analysis.cautions import cautions
 from mini_transformer.analysis.judged import JudgedStudy
 from mini_transformer.analysis.ladder import Ladder
+from mini_transformer.analysis.score_table import score_rows
 from mini_transformer.errors import InputError
 from mini_transformer.storage.records import StudyRecord
 
@@ -17,6 +19,11 @@ class Comparison(JudgedStudy):
     def cautions(self) -> list[str]:
         """All that a reader should know before trusting the table."""
         return cautions(self)
+
+    @cached_property
+    def scores(self) -> list[dict[str, object]]:
+        """The rows of scores.csv."""
+        return [asdict(row) for row in score_rows(self)]
 
     @cached_property
     def ladder(self) -> Ladder | None:

@@ -18,7 +18,9 @@ class JudgedStudy:
         self.record, self.name, self.folder = record, record.name, root
         self.trials = [Trial(**asdict(run), folder=RunFolder(root / run.run_dir)) for run in record.runs]
         self.ended = [trial for trial in self.trials if trial.ended]
-        self.split = "test" if all("test" in trial.result.data["eval_tokens"] for trial in self.ended) else "val"
+        self.is_ours = not record.commands  # whether this package trained the runs
+        has_test = not self.is_ours or all("test" in trial.result.data["eval_tokens"] for trial in self.ended)
+        self.split = "test" if has_test else "val"
         planned = self._arms()
         labels = {name: arm.label for arm in planned for name in (arm.label, arm.name)}
         if (baseline := baseline or record.baseline) not in labels:
@@ -30,8 +32,9 @@ class JudgedStudy:
         self.baseline = next(iter(self.baselines.values()))
         self.arms = [arm for arm in present if arm.cell in self.baselines]
         self.absent = [arm for arm in planned if arm.name not in {other.name for other in self.arms}]
-        for cell in self.baselines:
-            _require_same_evaluation([trial for arm in self.in_cell(cell) for trial in arm.trials if trial.ended])
+        if self.is_ours:
+            for cell in self.baselines:
+                _require_same_evaluation([trial for arm in self.in_cell(cell) for trial in arm.trials if trial.ended])
         self._judge()
 
     def _judge(self) -> None:
@@ -39,9 +42,11 @@ class JudgedStudy:
         # Winners were repeated only against the study's own baseline.
         replicate_from = self.record.replicate_from if self.baseline.label == self.record.baseline else None
         design = Design(arms, self.record.looks, self.record.margin, replicate_from=replicate_from)
-        found = design.verdicts({trial.run: trial.loss(self.split) for arm in self.arms for trial in arm.trials})
+        found = design.verdicts({trial.run: arm.for_design(trial) for arm in self.arms for trial in arm.trials})
         for arm in self.arms:
             arm.difference = found.get(arm.name, Difference("baseline"))
+            if self.record.metric.higher_is_better:
+                arm.difference.negate()
 
     def _arms(self) -> list[Outcome]:
         places = {name: self.record.place(name) for name in self.record.arms}
@@ -49,7 +54,16 @@ class JudgedStudy:
         cells = list(dict.fromkeys(place.cell for place in places.values()))
         trials = {name: [trial for trial in self.trials if trial.variant == name] for name in places}
         return [
-            Outcome(name, at.label, at.cell, labels.index(at.label), cells.index(at.cell), trials[name], self.split)
+            Outcome(
+                name,
+                at.label,
+                at.cell,
+                labels.index(at.label),
+                cells.index(at.cell),
+                trials[name],
+                self.split,
+                self.record.metric,
+            )
             for name, at in places.items()
         ]
 
@@ -62,8 +76,26 @@ class JudgedStudy:
         return {arm.label: [other for other in self.arms if other.label == arm.label] for arm in self.arms}
 
     @property
+    def best_first(self) -> list[Outcome]:
+        """The arms, within each cell."""
+        sign = -1 if self.record.metric.higher_is_better else 1
+
+        def rank(arm: Outcome) -> tuple[int, bool, float]:
+            is_unknown = arm.difference.diff is None and arm.difference.verdict != "baseline"
+            return arm.cell_index, is_unknown, sign * (arm.difference.diff or 0)
+
+        return sorted(self.arms, key=rank)
+
+    @property
     def loss_name(self) -> str:
+        if not self.is_ours:
+            return "result"
         return "test loss" if self.split == "test" else "validation loss"
+
+    @property
+    def metric_name(self) -> str:
+        """What the verdicts are on."""
+        return self.record.metric.name if self.record.metric.digest else self.loss_name
 
     @property
     def untuned(self) -> list[Outcome]:
@@ -78,6 +110,8 @@ class JudgedStudy:
     @property
     def unbeaten_controls(self) -> list[Outcome]:
         """The controls that their baseline is not shown to beat."""
+        if not self.is_ours or self.record.metric.digest:
+            return []
         controls = [arm for arm in self.arms if arm.lacks]
         controls = [arm for arm in controls if arm.difference.verdict not in ("worse", "baseline")]
         # Two controls that are the same run have no verdict, though their interval may show that they lose.
@@ -85,7 +119,7 @@ class JudgedStudy:
 
     @property
     def results(self) -> list[dict[str, object]]:
-        return [asdict(arm.summary) for arm in self.arms]
+        return [arm.summary.row for arm in self.arms]
 
     @property
     def runs(self) -> list[dict[str, object]]:

@@ -2,29 +2,35 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean, stdev
+from statistics import fmean
 
 from mini_transformer.analysis.design import DIVERGED, FAILED, Run
+from mini_transformer.analysis.summary import Summary, summarise
 from mini_transformer.analysis.tuning import lr_sensitivity
 from mini_transformer.analysis.verdicts import Difference, Losses
 from mini_transformer.config.schema import Config
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Result, StepRow, StudyRun, Treatment
-
-FROM_DIFFERENCE = (
-    *("diff", "low", "high", "p", "ci_low", "ci_high", "p_holm", "verdict"),
-    *("detectable", "seeds_needed", "tuning_error", "holds_over_cells"),
-)
+from mini_transformer.storage.records import Result, Score, StepRow, StudyRun, Treatment
 
 
-def loss_for_design(result: Result | None, stage: str, split: str) -> float:
-    """Tuning is on validation loss, and the verdict on the loss of `split`."""
-    if result is None or result.status not in ("finished", "diverged"):
+def measured(folder: RunFolder, score: Score, split: str) -> float | None:
+    """Of a run that has finished."""
+    result = folder.result
+    if result is None or result.status != "finished":
+        return None
+    return folder.scores.get(score) if score.digest else result[f"{split}_loss"]
+
+
+def for_design(folder: RunFolder, stage: str, split: str, metric: Score) -> float:
+    """A run's result with the sign of a loss. Tuning is on validation loss, unless the metric is a score."""
+    status = folder.status
+    if status not in ("finished", "diverged"):
         return FAILED
-    if result.status == "diverged":
+    if status == "finished" and metric.digest and metric not in folder.scores:  # its scorer raised an error
+        return FAILED
+    if (value := measured(folder, metric, "val" if stage == "tune" else split)) is None:
         return DIVERGED
-    loss = result["val_loss" if stage == "tune" else f"{split}_loss"]
-    return DIVERGED if loss is None else loss
+    return -value if metric.higher_is_better else value
 
 
 @dataclass
@@ -49,9 +55,6 @@ class Trial(StudyRun):
     def run(self) -> Run:
         return Run(self.variant, self.stage, self.lr, self.seed, self.tuned)
 
-    def loss(self, split: str) -> float:
-        return loss_for_design(self.result, self.stage, split)
-
     @property
     def status(self) -> str:
         return self.result.status
@@ -59,45 +62,6 @@ class Trial(StudyRun):
     @property
     def ended(self) -> bool:
         return self.status in ("finished", "diverged")
-
-
-@dataclass
-class Summary:
-    """A row of results.csv."""
-
-    variant: str
-    n: int
-    diverged: int
-    lr: float | None
-    loss_mean: float | None
-    loss_sd: float | None
-    diff: float | None
-    ci_low: float | None
-    ci_high: float | None
-    p_holm: float | None
-    verdict: str
-    detectable: float | None
-    seeds_needed: int | None
-    lr_at_edge: bool
-    lr_sensitivity: float | None
-    params: int
-    params_non_embedding: int
-    params_active: int
-    ffn_hidden: int | list[int]
-    ffn_share: float
-    ffn_share_non_embedding: float
-    flops_per_token: int
-    tokens: int
-    tokens_per_second: float
-    low: float | None
-    high: float | None
-    p: float | None
-    cell: str
-    failed: int
-    tuned: str
-    tuning_runs: int
-    tuning_error: float
-    holds_over_cells: bool | None
 
 
 @dataclass
@@ -111,7 +75,12 @@ class Outcome:
     cell_index: int
     trials: list[Trial]
     split: str = "test"
+    metric: Score = Score()
     difference: Difference = field(default_factory=Difference)
+
+    @property
+    def name_with_lr(self) -> str:
+        return f"{self.name} ({self.example.lr:g})" if self.example.lr else self.name
 
     def stage(self, name: str) -> list[Trial]:
         return [trial for trial in self.trials if trial.stage == name and trial.ended]
@@ -124,6 +93,12 @@ class Outcome:
     def losses(self) -> Losses:
         return {trial.seed: trial.result[f"{self.split}_loss"] for trial in self.stage("confirm")}
 
+    def values(self, score: Score, stage: str = "confirm") -> Losses:
+        return {trial.seed: measured(trial.folder, score, self.split) for trial in self.stage(stage)}
+
+    def for_design(self, trial: Trial) -> float:
+        return for_design(trial.folder, trial.stage, self.split, self.metric)
+
     @property
     def failed(self) -> list[Trial]:
         """The runs after tuning that raised an error, were killed, or have not ended yet."""
@@ -131,10 +106,10 @@ class Outcome:
 
     @property
     def lacks(self) -> str | None:
-        """What a control does without. Local mixing reaches a model only through an FFN, so there `linear` is one."""
+        """What a control does without."""
         if not self.example.result.params["ffn"]:
             return "FFN"
-        if self.config.arch.local_mixing and self.config.ffn.label == "linear":
+        if self.config.ffn.label == "linear":
             return "nonlinearity"
         return None
 
@@ -149,7 +124,7 @@ class Outcome:
         search = self.lr_search
         if len(search) < 2 or not self.stage("confirm"):
             return False
-        return min(search, key=lambda trial: trial.loss("val")) in (search[0], search[-1])
+        return min(search, key=self.for_design) in (search[0], search[-1])
 
     @property
     def refusal(self) -> str | None:
@@ -171,30 +146,34 @@ class Outcome:
 
     @cached_property
     def summary(self) -> Summary:
-        losses = [loss for loss in self.losses.values() if loss is not None]
-        confirming, tuning, example = self.stage("confirm"), self.lr_search, self.example.result
-        initial = tuning[0].metrics[0]["loss"] if tuning else None
-        return Summary(
-            variant=self.name,
+        confirming = self.stage("confirm")
+        return summarise(
+            self.name,
+            self.losses,
+            self.values(self.metric),
+            self.difference,
             cell=self.cell,
-            n=len(losses),
-            diverged=len(confirming) - len(losses),
             failed=len(self.failed),
-            lr=confirming[0].lr if confirming else None,
+            metric=self.metric.name,
+            lr=(confirming[0].lr or None) if confirming else None,  # a command without {lr} has 0
             tuned=self.example.tuned if confirming else "",
             tuning_runs=len(self.stage("tune")),
-            loss_mean=fmean(losses) if losses else None,
-            loss_sd=stdev(losses) if len(losses) > 1 else None,
-            **{key: getattr(self.difference, key) for key in FROM_DIFFERENCE},
             lr_at_edge=self.lr_at_edge,
-            lr_sensitivity=lr_sensitivity([t.result.val_loss for t in tuning], initial) if initial else None,
-            params=example.params["total"],
-            params_non_embedding=example.params["non_embedding"],
-            params_active=example.params["active"],
-            ffn_hidden=example.ffn_hidden,
-            ffn_share=example.ffn_share,
-            ffn_share_non_embedding=example.ffn_share_non_embedding,
-            flops_per_token=example.flops["total"],
-            tokens=self.config.tokens_per_run,
-            tokens_per_second=fmean(trial.result.tokens_per_second for trial in confirming or tuning),
+            **self._from_our_trainer() if "params" in self.example.result else {},
         )
+
+    def _from_our_trainer(self) -> dict[str, object]:
+        tuning, example = self.lr_search, self.example.result
+        initial = tuning[0].metrics[0]["loss"] if tuning else None
+        return {
+            "lr_sensitivity": lr_sensitivity([trial.result.val_loss for trial in tuning], initial) if initial else None,
+            "params": example.params["total"],
+            "params_non_embedding": example.params["non_embedding"],
+            "params_active": example.params["active"],
+            "ffn_hidden": example.ffn_hidden,
+            "ffn_share": example.ffn_share,
+            "ffn_share_non_embedding": example.ffn_share_non_embedding,
+            "flops_per_token": example.flops["total"],
+            "tokens": self.config.tokens_per_run,
+            "tokens_per_second": fmean(trial.result.tokens_per_second for trial in self.stage("confirm") or tuning),
+        }

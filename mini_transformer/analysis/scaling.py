@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from mini_transformer.analysis.verdicts import ALPHA, Difference
 
@@ -119,7 +119,7 @@ class BaselineCurve:
         dfs = np.array([max(difference.df, 1) for difference in differences])
         df = min(parts.sum() ** 2 / (parts**2 / dfs).sum() for parts in (variances + 1e-30, leverage))
         level = min(difference.level for _, difference in rungs.values())
-        slope, reach = float(weights @ logs), float(stats.t.isf(level / 2, df)) * math.sqrt(variance)
+        slope, reach = float(weights @ logs), -float(special.stdtrit(df, level / 2)) * math.sqrt(variance)
         word = "unclear"
         if abs(slope) > reach:
             word = "grows" if slope > 0 else "fades"

@@ -2,16 +2,17 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from statistics import fmean, median_low
 
 import numpy as np
 from scipy import special
 
 from mini_transformer.analysis.tuning import Regret
-from mini_transformer.errors import InputError, unknown
+from mini_transformer.errors import InputError
 
 ALPHA, POWER = 0.05, 0.8
 BORROWED_DF = 8  # the most that the other arms' noise weighs, beside a comparison's own
@@ -79,25 +80,6 @@ class Difference:
 
 def _negated(value: float | None) -> float | None:
     return None if value is None else 0.0 - value
-
-
-def compare(
-    losses: Mapping[str, Iterable[float | None]], baseline: str, margin: float | None = None
-) -> dict[str, Difference]:
-    """Each other arm against `baseline`, from each arm's losses in seed order. None, NaN or inf is a diverged run."""
-    if baseline not in losses:
-        raise unknown("baseline", baseline, losses)
-    require_margin(margin)
-    table = {}
-    for name, values in losses.items():
-        try:
-            if isinstance(values, str | Mapping):
-                raise TypeError
-            numbers = [math.nan if value is None else float(value) for value in values]
-        except (TypeError, ValueError):
-            raise InputError(f"The losses of '{name}' must be a list of numbers, one for each seed.") from None
-        table[name] = {seed: loss if math.isfinite(loss) else None for seed, loss in enumerate(numbers)}
-    return judge(table, baseline, margin)
 
 
 def require_margin(margin: float | None) -> None:
@@ -276,3 +258,10 @@ def detectable_shift(df: int, level: float) -> float:
     """In standard errors, for a two-sided t-test."""
     critical = -special.stdtrit(df, level / 2)
     return float(special.nctdtrinc(df, 1 - POWER, critical))
+
+
+def __getattr__(name: str) -> object:
+    """`compare` was released in this module too."""
+    if name != "compare":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("mini_transformer").compare

@@ -47,7 +47,9 @@ def split(override: str) -> tuple[str, str]:
 
 
 def unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    is_two_words = is_quoted and f"{text[0]} " in text[1:] and f" {text[0]}" in text[1:]  # as in 'a' b 'c'
+    return text[1:-1] if is_quoted and not is_two_words else text
 
 
 def quoted(text: str) -> str:

@@ -22,7 +22,7 @@ GROUPS = ("model", "arch", "data", "tokenizer", "optim", "experiment")
 TEXT_KEYS = (
     *("data.path", "data.val_path", "data.test_path", "data.hub", "data.subset", "data.column", "data.cache_dir"),
     *("tokenizer.name", "ffn.module", "run_dir", "init_from", "wandb.project", "wandb.group"),
-    *("experiment", "study", "study.dir", "study.name", "study.baseline"),
+    *("experiment", "study", "study.dir", "study.name", "study.baseline", "study.command", "study.pattern"),
 )
 
 

@@ -1,5 +1,6 @@
 """The four kinds of tokenizer, all as `tokenizers` objects."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -88,3 +89,8 @@ def count_bytes(tokenizer: Tokenizer, rows: np.ndarray) -> int:
     return sum(
         len(tokenizer.id_to_token(i) or "") * n for i, n in zip(ids.tolist(), counts.tolist()) if i not in special
     )
+
+
+def bits_per_byte(loss: float, tokenizer: Tokenizer, targets: np.ndarray) -> float:
+    """From the loss in nats on each of `targets` that is not -1."""
+    return loss * int((targets >= 0).sum()) / max(count_bytes(tokenizer, targets), 1) / math.log(2)

@@ -1,6 +1,7 @@
 """What the figures share. An arm has one colour and marker in all of them, and a cell one dash."""
 
 import math
+import re
 import textwrap
 from typing import Any, NamedTuple
 
@@ -10,7 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.outcomes import Outcome
 
 # Okabe and Ito's palette without its yellow, then five of Paul Tol's muted one. Markers and dashes back them up.
@@ -62,15 +62,24 @@ def draw_intervals(axes: Axes, bars: list[IntervalBar], upright: bool) -> None:
         axes.plot(x, y, color=colour, linewidth=2, scalex=False, scaley=False)
 
 
+def wrap(name: str, width: int) -> list[str]:
+    """A line ends between words, or after the = of a long setting. Only a very long word is cut."""
+    parts = [part for word in name.split() for part in (re.split("(?<==)", word) if len(word) > width else [word])]
+    pieces = [piece for part in parts for piece in textwrap.wrap(part, max(2 * width, 30), break_on_hyphens=False)]
+    lines = textwrap.wrap(" ".join(pieces), width, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("= ", "=") for line in lines]
+
+
 def _labels(arms: list[Outcome]) -> tuple[list[str], list[int]]:
     """The arms' names, wrapped so that a long one leaves room for the plot, and how many lines each takes."""
-    wrapped = [textwrap.wrap(arm.name, LABEL_WIDTH) for arm in arms]
+    wrapped = [wrap(arm.name, LABEL_WIDTH) for arm in arms]
     return ["\n".join(lines) for lines in wrapped], [len(lines) for lines in wrapped]
 
 
 def with_legend(figure: Figure, arms: list[Outcome]) -> Figure:
     names, lines = _labels(arms)
-    columns = min(52 // (6 + min(max(map(len, names)), LABEL_WIDTH)), 4)
+    longest = max(len(line) for name in names for line in name.split("\n"))
+    columns = min(max(52 // (6 + longest), 1), 4)
     tallest = max(part.sum() for part in np.array_split(lines, columns))
     figure.set_figheight(figure.get_figheight() + 0.22 * tallest)
     handles = [Line2D([], [], **arm_style(arm)) for arm in arms]
@@ -78,8 +87,8 @@ def with_legend(figure: Figure, arms: list[Outcome]) -> Figure:
     return figure
 
 
-def by_arm(study: Comparison, xlabel: str) -> tuple[Figure, Axes]:
-    names, lines = _labels(study.arms)
+def by_arm(arms: list[Outcome], xlabel: str) -> tuple[Figure, Axes]:
+    names, lines = _labels(arms)
     row = max(0.32, 0.1 * sum(sorted(lines)[-2:]))  # inches: the two tallest names may be neighbours
     figure, axes = canvas(1.0 + row * len(names), xlabel=xlabel, ylim=(len(names) - 0.4, -0.6))
     axes.set_yticks(range(len(names)), names)

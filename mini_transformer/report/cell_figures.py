@@ -1,7 +1,6 @@
 """The figures of a study with cells, a ladder among them."""
 
 import math
-import textwrap
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from matplotlib.ticker import NullFormatter, NullLocator
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.outcomes import Outcome
-from mini_transformer.report.canvas import IntervalBar, arm_style, canvas, draw_intervals, with_legend
+from mini_transformer.report.canvas import IntervalBar, arm_style, canvas, draw_intervals, with_legend, wrap
 
 
 def _first_of_each(study: Comparison) -> list[Outcome]:
@@ -21,9 +20,9 @@ def gap_by_cell(study: Comparison) -> Figure | None:
     """Each arm's difference from the baseline of its cell, with its 95% interval."""
     if len(cells := list(study.baselines)) < 2:
         return None
-    figure, axes = canvas(ylabel=f"Difference in {study.loss_name}", xlim=(-0.5, len(cells) - 0.5))
+    figure, axes = canvas(ylabel=f"Difference in {study.metric_name}", xlim=(-0.5, len(cells) - 0.5))
     axes.axhline(0, color=arm_style(study.baseline)["color"], linewidth=1.2)
-    axes.set_xticks(range(len(cells)), [textwrap.fill(cell, max(60 // len(cells), 8)) for cell in cells])
+    axes.set_xticks(range(len(cells)), ["\n".join(wrap(cell, max(60 // len(cells), 8))) for cell in cells])
     compared, intervals = [arm for arm in study.arms if arm.difference.diff is not None], []
     for arm in compared:
         x, found = cells.index(arm.cell) + 0.6 * ((arm.index + 0.5) / len(study.by_label) - 0.5), arm.difference

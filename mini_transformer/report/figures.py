@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 
 from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.outcomes import Outcome, Trial
+from mini_transformer.analysis.outcomes import Outcome, Trial, measured
 from mini_transformer.analysis.verdicts import DECIDED
 from mini_transformer.diagnostics.curve import column
 from mini_transformer.diagnostics.plots import PROBES, probe_panels
@@ -36,29 +37,41 @@ def _binned(values: np.ndarray) -> np.ndarray:
     return np.array([part.mean() for part in np.array_split(values, min(POINTS, len(values)))])
 
 
+def _draw_seeds(axes: Axes, arm: Outcome, x: np.ndarray, by_seed: np.ndarray) -> np.ndarray:
+    """The mean of (seeds, steps) as a line, with one standard deviation over seeds as a band. Returns the line."""
+    curves = np.array([_binned(curve) for curve in by_seed])
+    mean = curves.mean(0)
+    axes.plot(x, mean, **arm_style(arm), markevery=[-1], linewidth=1.2)
+    if len(curves) > 1:
+        sd = curves.std(0, ddof=1)
+        axes.fill_between(x, mean - sd, mean + sd, color=arm_style(arm)["color"], alpha=0.15, linewidth=0)
+    return mean
+
+
 def forest(study: Comparison) -> Figure:
-    """Each arm's difference from the baseline. The 95% intervals hold together, so one excludes zero exactly when its
-    arm differs. Small marks are single seeds, a hollow mark is inconclusive, and a grey band is the margin."""
-    figure, axes = by_arm(study, f"Difference in {study.loss_name} (lower is better)")
+    """Each arm's difference from the baseline, best first. The 95% intervals hold together, so one excludes zero
+    exactly when its arm differs. Small marks are single seeds, a hollow mark is an arm that is inconclusive or has no
+    verdict, and a grey band is the margin."""
+    arms, metric = study.best_first, study.record.metric
+    direction = "higher" if metric.higher_is_better else "lower"
+    figure, axes = by_arm(arms, f"Difference in {study.metric_name} ({direction} is better)")
     axes.axvline(0, color="#777777", linewidth=0.8)
     if margin := study.record.margin:
         axes.axvspan(-margin, margin, color="#EEEEEE", linewidth=0)
     intervals = []
-    for y, arm in enumerate(study.arms):
-        found, base, style = (
-            arm.difference,
-            study.baselines[arm.cell].losses,
-            arm_style(arm, linestyle="", markersize=7),
-        )
+    for y, arm in enumerate(arms):
+        found, style = arm.difference, arm_style(arm, linestyle="", markersize=7)
         intervals.append(IntervalBar(y, found.low, found.high, style["color"]))
         if found.diff is not None:
-            gaps = np.array(list(arm.losses.values()), float) - np.array([base.get(seed) for seed in arm.losses], float)
+            stage = "replicate" if found.first else "confirm"
+            ours, base = arm.values(metric, stage), study.baselines[arm.cell].values(metric, stage)
+            gaps = np.array(list(ours.values()), float) - np.array([base.get(seed) for seed in ours], float)
             axes.plot(gaps, [y + 0.27] * len(gaps), "|", color=style["color"], markersize=4)
         if found.diff is not None or found.verdict == "baseline":
             filled = found.verdict in (*DECIDED, "baseline")
             axes.plot(found.diff or 0, y, **style, markerfacecolor=style["color"] if filled else "white", zorder=3)
     draw_intervals(axes, intervals, upright=False)
-    rows = [arm.summary for arm in study.arms]
+    rows = [arm.summary for arm in arms]
     verdicts = [f"{row.verdict}, {row.diverged} diverged" if row.diverged else row.verdict for row in rows]
     right = axes.secondary_yaxis("right")
     right.set_yticks(range(len(verdicts)), verdicts)
@@ -72,8 +85,7 @@ def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.nda
     lows, highs = [], []
     for arm in study.arms:
         if arm.finished:
-            x, y = _binned(np.mean([x_of(t) for t in arm.finished], 0)), _binned(_losses(arm.finished).mean(0))
-            axes.plot(x, y, **arm_style(arm), markevery=[-1], linewidth=1.2)
+            y = _draw_seeds(axes, arm, _binned(np.mean([x_of(t) for t in arm.finished], 0)), _losses(arm.finished))
             lows.append(y.min())
             highs.append(y[len(y) // 8 :].max())  # the first steps would flatten the rest
     if not lows:
@@ -86,7 +98,7 @@ def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.nda
 
 
 def loss_tokens(study: Comparison) -> Figure | None:
-    """Training loss against tokens: the mean over finished seeds, averaged over neighbouring steps."""
+    """Training loss against tokens: the mean over seeds, smoothed. A band is one standard deviation over seeds."""
     return _loss_against(study, "Tokens", lambda trial: column(trial.metrics, "tokens"))
 
 
@@ -104,18 +116,19 @@ def loss_lr(study: Comparison) -> Figure | None:
     """The search for each arm's learning rate. A ring marks a run with a spike, a cross on top one that diverged."""
     if len(lrs := study.lrs_tried) < 2:
         return None
-    figure, axes = canvas(xlabel="Learning rate", ylabel="Validation loss", xscale="log")
+    metric = study.record.metric
+    name = "Validation loss" if study.is_ours and not metric.digest else study.metric_name
+    figure, axes = canvas(xlabel="Learning rate", ylabel=name, xscale="log")
     for arm in study.arms:
         trials = arm.lr_search
-        axes.plot(
-            [t.lr for t in trials], column([t.result for t in trials], "val_loss"), **arm_style(arm), linewidth=1.2
-        )
-        for trial in trials:
+        values = np.array([measured(trial.folder, metric, "val") for trial in trials], float)
+        axes.plot([trial.lr for trial in trials], values, **arm_style(arm), linewidth=1.2)
+        for trial, value in zip(trials, values):
             mark = {"color": arm_style(arm)["color"], "markerfacecolor": "none", "clip_on": False}
             if trial.status == "diverged":
                 axes.plot(trial.lr, 1 - 0.025 * (arm.index % 12), "x", transform=axes.get_xaxis_transform(), **mark)
-            elif trial.result["events"]["spike"]:
-                axes.plot(trial.lr, trial.result["val_loss"], "o", markersize=10, **mark)
+            elif trial.result.events.get("spike"):
+                axes.plot(trial.lr, value, "o", markersize=10, **mark)
     shown = lrs[:: -(-len(lrs) // 7)]
     axes.set_xticks(shown, [f"{lr:g}" for lr in shown])
     axes.set_xlim(lrs[0] / 1.2, lrs[-1] * 1.2)
@@ -137,16 +150,14 @@ def paired_curves(study: Comparison) -> Figure | None:
         base = {trial.seed: trial for trial in baseline.finished}
         trials = [trial for trial in arm.finished if trial.seed in base]
         if trials and arm is not baseline and batches(arm) == batches(baseline):
-            gaps = (_losses(trials) - _losses([base[trial.seed] for trial in trials])).mean(0)
-            axes.plot(
-                _binned(np.arange(1, len(gaps) + 1)), _binned(gaps), **arm_style(arm), markevery=[-1], linewidth=1.2
-            )
+            gaps = _losses(trials) - _losses([base[trial.seed] for trial in trials])
+            _draw_seeds(axes, arm, _binned(np.arange(1, gaps.shape[1] + 1)), gaps)
     return with_legend(figure, study.arms) if len(axes.lines) > 1 else None
 
 
 def parameter_share(study: Comparison) -> Figure:
     """Where the parameters are: the FFN in colour, attention and norms in grey, embeddings in light grey."""
-    figure, axes = by_arm(study, "Parameters")
+    figure, axes = by_arm(study.arms, "Parameters")
     for y, arm in enumerate(study.arms):
         result = arm.example.result
         for part, colour in ("total", "#E4E4E4"), ("non_embedding", "#B4B4B4"), ("ffn", arm_style(arm)["color"]):
@@ -195,4 +206,5 @@ CAPTIONS = {draw.__name__: " ".join((draw.__doc__ or "").split()) for draw in FI
 def draw_all(study: Comparison) -> dict[str, Figure]:
     """By name, the figures that this comparison has the data for."""
     with matplotlib.rc_context(STYLE):
-        return {draw.__name__: figure for draw in FIGURES if (figure := draw(study))}
+        possible = FIGURES if study.is_ours else (forest, loss_lr)
+        return {draw.__name__: figure for draw in possible if (figure := draw(study))}

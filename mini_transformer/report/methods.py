@@ -1,5 +1,7 @@
 """The methods paragraph, made from what the runs stored."""
 
+import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +19,27 @@ INITS = {"fan_in": "variance 1 / (2 x fan-in)", "gpt2": "standard deviation 0.02
 
 
 def methods(study: Comparison) -> str:
-    return " ".join([*_baseline(study.baseline), *_arms(study), *_tuning(study), *_statistics(study)])
+    runs = [*_baseline(study.baseline), *_arms(study), *_pairing(study)] if study.is_ours else _commands(study)
+    return " ".join([*runs, *_tuning(study), *_statistics(study)])
+
+
+def _commands(study: Comparison) -> Iterator[str]:
+    by_command = defaultdict(list)
+    for name, words in study.record.commands.items():
+        by_command[shlex.join(words)].append(name)
+    for command, names in by_command.items():
+        yield f"The runs of {', '.join(names)} were made by the command `{command}`."
+    yield "Their sizes were not matched here."
+
+
+def _pairing(study: Comparison) -> Iterator[str]:
+    if study.record.timed_steps:
+        yield "Each arm got the steps that take the baseline's time, as measured once with the two taking turns."
+    tokens = study.baseline.example.result.data["eval_tokens"][study.split]
+    yield (
+        "With one seed, arms of the same shape shared their batches and their initial weights outside the FFN. "
+        f"The {study.loss_name} is in nats per token, on {tokens:,} fixed tokens."
+    )
 
 
 def _baseline(base: Outcome) -> Iterator[str]:
@@ -90,7 +112,7 @@ def _arms(study: Comparison) -> Iterator[str]:
 
 def _tuning(study: Comparison) -> Iterator[str]:
     if untuned := study.untuned:
-        fixed = ", ".join(f"{arm.name} ({arm.config.optim.lr:g})" for arm in untuned)
+        fixed = ", ".join(arm.name_with_lr for arm in untuned)
         yield f"The learning rate was fixed, not tuned, for {fixed}."
     if carried := study.record.carried_lr:
         yield f"The learning rate of the rung below was carried over, not tuned, for {', '.join(carried)}."
@@ -99,8 +121,11 @@ def _tuning(study: Comparison) -> Iterator[str]:
         choice = "the best of those tried"
         if study.record.tuning == "fit":
             choice = "the vertex of a parabola through the best run and its neighbours"
+        judged_on = (
+            "validation loss" if study.is_ours and not study.record.metric.digest else f"the {study.metric_name}"
+        )
         yield (
-            f"{whose} learning rate was chosen on validation loss, with one seed, by the same search "
+            f"{whose} learning rate was chosen on {judged_on}, with one seed, by the same search "
             f"({lrs[0]:g} to {lrs[-1]:g} were tried), as {choice}. The arms were then trained on fresh seeds."
         )
     if tuned := [f"{arm.name} ({arm.summary.tuned})" for arm in study.arms if arm.summary.tuned]:
@@ -116,10 +141,8 @@ def _statistics(study: Comparison) -> Iterator[str]:
     seeds = {trial.seed for arm in study.arms for trial in arm.stage("confirm")}
     family = f"{len(study.by_label) - 1} comparisons" + (" in each cell" if len(study.baselines) > 1 else "")
     yield (
-        f"For each of the {len(seeds)} seeds, arms of the same shape shared their batches and their initial weights "
-        f"outside the FFN. Differences in {study.loss_name} (nats per token, on "
-        f"{result.data['eval_tokens'][study.split]:,} fixed tokens) are paired by seed. Their 95% t intervals use a "
-        f"variance pooled with that of the other arms, and hold simultaneously over the {family} (Sidak's "
+        f"Differences in {study.metric_name} are paired by seed, on up to {len(seeds)} seeds. Their 95% t intervals "
+        f"use a variance pooled with that of the other arms, and hold simultaneously over the {family} (Sidak's "
         "correction). An arm is better or worse if its interval excludes zero."
     )
     if any(arm.difference.tuning_error for arm in study.arms):
@@ -131,9 +154,14 @@ def _statistics(study: Comparison) -> Iterator[str]:
             f"Verdicts were drawn after {', '.join(map(str, record.looks))} seeds, and an arm stopped at its first. "
             f"The looks before the last shared {EARLY_SHARE:.0%} of the error rate."
         )
+    if record.replicate_from:
+        yield "An arm that won was run again, with its baseline, on fresh seeds, and that second estimate is reported."
+    if secondary := [score.name for score in record.scores if score != record.metric]:
+        yield f"The secondary scores ({', '.join(secondary)}) have intervals that leave tuning out, and no verdicts."
     if record.ladder:
         yield (
             "A multiplier is the training compute at which a power law, fitted to the baseline's losses, reaches the "
             "arm's loss, over the arm's own compute. Its interval carries the uncertainty of the gap and of that fit."
         )
-    yield f"Software: mini-transformer {result.versions['mini_transformer']} and PyTorch {result.versions['torch']}."
+    if study.is_ours:
+        yield f"Software: mini-transformer {result.versions['mini_transformer']} and PyTorch {result.versions['torch']}."

@@ -10,7 +10,7 @@ from mini_transformer.analysis.outcomes import Outcome
 from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS, Difference
 from mini_transformer.report.methods import methods
 
-__all__ = ["findings", "headline", "ladder_findings", "methods", "over_all_cells"]
+__all__ = ["findings", "headline", "ladder_findings", "methods", "over_all_cells", "without_probes"]
 PHRASES = {
     "better": "Better than",
     "worse": "Worse than",
@@ -38,8 +38,8 @@ def headline(study: Comparison) -> str:
         pairs = "; ".join(
             f"{study.baselines[arm.cell].name} does not beat {arm.name}, which has no {arm.lacks}" for arm in controls
         )
-        return f"Too short to tell: {pairs}. Train for longer before ranking FFNs. {answer}"
-    return answer
+        return f"Too short to tell: {pairs}. Train for longer before ranking FFNs."
+    return f"On {study.metric_name}: {answer}" if study.record.metric.digest else answer
 
 
 def over_all_cells(study: Comparison) -> list[str]:
@@ -127,8 +127,25 @@ def ladder_findings(ladder: Ladder) -> Iterator[str]:
 
 def findings(study: Comparison) -> list[str]:
     """A sentence or two for each arm but the baseline, best first within each cell."""
-    arms = sorted(study.arms, key=lambda arm: (arm.cell_index, arm.difference.diff is None, arm.difference.diff))
-    return [_finding(arm, study) for arm in arms if arm.difference.verdict != "baseline"]
+    arms = [arm for arm in study.best_first if arm.difference.verdict != "baseline"]
+    return [_finding(arm, study) + _first_estimate(arm.difference) for arm in arms]
+
+
+def _first_estimate(found: Difference) -> str:
+    if not found.first:
+        return ""
+    return f" That is on fresh seeds, free of a winner's luck. It had first won by {abs(found.first.diff or 0):.4f}."
+
+
+def without_probes(study: Comparison) -> list[str]:
+    """A sentence on the arms whose FFN was not probed, and one on those whose hidden layer could not be found."""
+    probes = {arm.name: arm.example.folder.probes for arm in study.arms if arm.lacks != "FFN" and arm.finished}
+    none = [name for name, rows in probes.items() if not rows]
+    partly = [name for name, rows in probes.items() if rows and all(row["sparsity"] is None for row in rows)]
+    sentences = [f"There are no probes of {', '.join(none)}."] if none else []
+    if partly:
+        sentences.append(f"There are no probes of the hidden layer of {', '.join(partly)}, whose last matrix is bare.")
+    return sentences
 
 
 def _finding(arm: Outcome, study: Comparison) -> str:
@@ -137,7 +154,7 @@ def _finding(arm: Outcome, study: Comparison) -> str:
         return f"{arm.name} has no verdict: it is the same run as {found.same_as}."
     if found.diff is None:
         return f"{arm.name} has no verdict: on no seed did both it and the baseline finish."
-    change = f"its {study.loss_name} is {abs(found.diff):.4f} {'lower' if found.diff < 0 else 'higher'}"
+    change = f"its {study.metric_name} is {abs(found.diff):.4f} {'lower' if found.diff < 0 else 'higher'}"
     if found.low is None or found.high is None:
         return f"{arm.name} has no verdict: {change}, but on one seed only."
     if not found.error:
@@ -149,6 +166,8 @@ def _finding(arm: Outcome, study: Comparison) -> str:
         return f"{text} That is within the margin of {study.record.margin:g}."
     if found.verdict == "inconclusive":
         gain, cost = (math.ceil(1000 * bound) / 1000 for bound in (-found.low, found.high))
+        if study.record.metric.higher_is_better:
+            gain, cost = cost, gain
         text += f" So any gain is under {gain:.3f}, and any cost under {cost:.3f}."
         text += f" A gap of the size seen would take {_what_it_would_take(found)}."
     return text

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.ladder import Ladder, Rung
-from mini_transformer.analysis.outcomes import Summary
+from mini_transformer.analysis.score_table import score_rows
+from mini_transformer.analysis.summary import Summary
 from mini_transformer.report.prose import times
 
 Grid = tuple[list[str], list[list[str]]]
@@ -37,22 +38,45 @@ def _seeds(row: Summary) -> str:
     return ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count) or str(row.n)
 
 
-def main_table(study: Comparison) -> Grid:
-    columns: dict[str, Callable[[Summary], str]] = {
-        "Variant": lambda row: row.variant,
-        "Parameters": lambda row: f"{row.params:,}",
-        "FLOPs/token": lambda row: f"{row.flops_per_token:,}",
-        "LR": lambda row: ", ".join(filter(None, [number(row.lr, "g"), row.tuned])),
-        "Seeds": _seeds,
-        f"{study.loss_name.capitalize()} (sd)": lambda row: (
-            number(row.loss_mean, ".4f") + ("" if row.loss_sd is None else f" ({row.loss_sd:.4f})")
+def verdict_columns(name: str) -> dict[str, Callable[[Summary], str]]:
+    """`name` is that of what was measured."""
+    return {
+        f"{name} (sd)": lambda row: (
+            number(row.metric_mean, ".4f") + ("" if row.metric_sd is None else f" ({row.metric_sd:.4f})")
         ),
         "Difference": lambda row: number(row.diff, "+.4f"),
         "95% interval": lambda row: interval(row.low, row.high),
         "p": lambda row: number(row.p, ".2g"),
-        "Verdict": lambda row: row.verdict,
+        "Verdict": lambda row: row.verdict + ("" if row.first_diff is None else ", on fresh seeds"),
     }
+
+
+def main_table(study: Comparison) -> Grid:
+    columns: dict[str, Callable[[Summary], str]] = {"Variant": lambda row: row.variant}
+    if study.is_ours:
+        columns |= {"Parameters": lambda row: f"{row.params:,}", "FLOPs/token": lambda row: f"{row.flops_per_token:,}"}
+    columns |= {"LR": lambda row: ", ".join(filter(None, [number(row.lr, "g"), row.tuned])), "Seeds": _seeds}
+    columns |= verdict_columns(study.metric_name if study.record.metric.digest else study.loss_name.capitalize())
     return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.arms]
+
+
+def score_table(study: Comparison) -> Grid:
+    rows = [
+        [row.variant, row.score, number(row.mean, ".4f"), number(row.diff, "+.4f"), interval(row.low, row.high)]
+        + [row.verdict]
+        for row in score_rows(study)
+    ]
+    return ["Variant", "Score", "Mean", "Difference", "95% interval", "Verdict"], rows
+
+
+def for_a_paper(study: Comparison) -> dict[str, Grid]:
+    """By the names of their files."""
+    found = {"table": main_table(study)}
+    if study.ladder:
+        found["ladder"] = ladder_table(study.ladder)
+    if study.record.scores:
+        found["scores"] = score_table(study)
+    return found
 
 
 def ladder_table(ladder: Ladder) -> Grid:
@@ -120,11 +144,25 @@ def to_markdown(table: Grid, notes: list[str]) -> str:
 
 
 def to_latex(table: Grid, notes: list[str]) -> str:
+    """A table that is wider than the text is scaled down to it, and the notes follow it in small print."""
+
+    def escape(text: str) -> str:
+        return "".join(LATEX.get(char, char) for char in " ".join(text.split()))
+
     def line(row: list[str]) -> str:
-        first, *rest = ("".join(LATEX.get(char, char) for char in " ".join(cell.split())) for cell in row)
-        return " & ".join([first, *(re.sub(r"(?<!e)[-+](?=\d)", r"$\g<0>$", cell) for cell in rest)]) + r" \\"
+        first, *rest = map(escape, row)
+        return " & ".join([first, *(re.sub(r"(?<![\w])[-+](?=\d|inf)", r"$\g<0>$", cell) for cell in rest)]) + r" \\"
 
     header, rows = table
-    comments = [f"% {' '.join(note.split())}" for note in [r"Needs \usepackage{booktabs}.", *notes]]
-    top = [rf"\begin{{tabular}}{{l{'r' * (len(header) - 2)}l}}", r"\toprule", line(header), r"\midrule"]
-    return "\n".join([*comments, *top, *map(line, rows), r"\bottomrule", r"\end{tabular}", ""])
+    lines = [
+        r"% Needs \usepackage{booktabs}. With graphicx too, a table that is too wide is scaled to fit.",
+        r"\begingroup\footnotesize\setlength{\tabcolsep}{4pt}\setbox0=\hbox{%",
+        rf"\begin{{tabular}}{{l{'r' * (len(header) - 2)}l}}",
+        *(r"\toprule", line(header), r"\midrule", *map(line, rows), r"\bottomrule"),
+        r"\end{tabular}}%",
+        r"\ifdefined\resizebox\ifdim\wd0>\linewidth\setbox0=\hbox{\resizebox{\linewidth}{!}{\copy0}}\fi\fi",
+        r"\noindent\usebox0\par",
+        *(rf"\smallskip\noindent\parbox{{\linewidth}}{{\emph{{Note:}} {escape(note)}}}\par" for note in notes),
+        r"\endgroup",
+    ]
+    return "\n".join(lines) + "\n"

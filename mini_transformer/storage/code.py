@@ -23,6 +23,7 @@ class Code:
     values: dict[str, str]  # format 2's digest of each plain value that the files left at module level
     files: dict[str, bytes]  # by the path that imports find them at
     names: list[str] = field(default_factory=list)  # the variants that `module` registers
+    score_digests: dict[str, str] = field(default_factory=dict)  # by the names of the scores that it registers
     format_2_digest: str | None = None  # what that format would make of it today; it is not stored
 
     @property
@@ -66,7 +67,7 @@ class Code:
             self._mark.parent.mkdir(parents=True, exist_ok=True)
             self._mark.touch()
 
-    def require_own(self, run: Path, where: Path) -> None:
+    def require_own(self, run: Path, where: Path | str) -> None:
         if not self._mark.exists():
             raise InputError(
                 f"Opening {run} would run code that you have not trained with on this machine. "

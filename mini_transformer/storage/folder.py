@@ -5,7 +5,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,15 +17,16 @@ from mini_transformer.errors import InputError
 from mini_transformer.storage.code import CODE_FOLDER, Code
 from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
 from mini_transformer.storage.identity import Identity, differences, run_prefix
-from mini_transformer.storage.records import Event, Probe, Result, StepRow
+from mini_transformer.storage.records import Event, Probe, Result, Score, StepRow
 from mini_transformer.storage.witness import Witness
 
 FAILURE = "failure.log"  # why the last attempt at the run raised an error or was killed
 WITNESS = "witness.json"  # of a user's variant, with its final weights
+SCORES = "scores.json"
 # All that a run writes, in the order in which it is removed.
 OWN_FILES = (
     *(FAILURE, "result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
-    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", WITNESS, CODE_FOLDER),
+    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", WITNESS, SCORES, CODE_FOLDER),
 )
 REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
 
@@ -80,6 +81,16 @@ class RunFolder:
     def final_witness(self) -> Witness | None:
         path = self.path / WITNESS
         return read_json(path).get("witness") if path.exists() else None
+
+    @property
+    def scores(self) -> dict[Score, float | None]:
+        """Those that have been measured. None is a score that does not apply, or was not finite."""
+        path = self.path / SCORES
+        return {Score(**row["score"]): row["value"] for row in read_json(path)["scores"]} if path.exists() else {}
+
+    def add_score(self, score: Score, value: float | None) -> None:
+        rows = [{"score": asdict(key), "value": found} for key, found in (self.scores | {score: value}).items()]
+        write_atomic(self.path / SCORES, to_json({"format": FORMAT, "scores": rows}, 1))
 
     @property
     def status(self) -> str | None:

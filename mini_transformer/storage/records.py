@@ -135,6 +135,15 @@ class Place:
     cell: str
 
 
+@dataclass(frozen=True)
+class Score:
+    """A number that a study measures on each run."""
+
+    name: str = "loss"
+    digest: str = ""  # of its code, by which its values are cached; empty for what result.json holds
+    higher_is_better: bool = False
+
+
 @dataclass
 class StudyRecord:
     """study.json. The defaults are what format 1 meant."""
@@ -155,6 +164,10 @@ class StudyRecord:
     tuning: str = "grid"
     replicate_from: int | None = None  # the first seed on which winners are repeated
     notes: list[str] = field(default_factory=list)  # cautions that the runs alone would not show
+    metric: Score = Score()  # what the verdicts are on
+    scores: list[Score] = field(default_factory=list)  # all that are reported, but the loss
+    timed_steps: dict[str, int] = field(default_factory=dict)  # under study.equal_time, by a digest of what was timed
+    commands: dict[str, list[str]] = field(default_factory=dict)  # each arm's, if another trainer makes the runs
 
     def place(self, arm: str) -> Place:
         return self.places.get(arm, Place(arm, ""))
@@ -172,6 +185,8 @@ class StudyRecord:
         try:
             stored["runs"] = [StudyRun(**run) for run in stored["runs"]]
             stored["places"] = {arm: Place(**place) for arm, place in stored.get("places", {}).items()}
+            stored["metric"] = Score(**stored.get("metric", {}))
+            stored["scores"] = [Score(**score) for score in stored.get("scores", [])]
             return cls(**stored)
         except (KeyError, TypeError, AttributeError):
             raise InputError(f"{path} is damaged, or not one of mini-transformer's. Restore or move it.") from None

@@ -14,7 +14,8 @@ FIGURE_NAMES = (
     *("forest", "loss_tokens", "loss_flops", "loss_time", "loss_lr", "paired_curves", "parameter_share", "loss_share"),
     *("probes", "gap_by_cell", "ladder_loss", "ladder_multiplier"),
 )
-REPORT_FILES = (*TABLES, *(f"figures/{name}.pdf" for name in FIGURE_NAMES))
+SINCE_FORMAT_3 = ("scores.csv", "scores.md", "scores.tex", *(f"figures/{name}.png" for name in FIGURE_NAMES))
+REPORT_FILES = (*TABLES, *SINCE_FORMAT_3, *(f"figures/{name}.pdf" for name in FIGURE_NAMES))
 
 
 def _checksum(content: bytes) -> str:
@@ -25,7 +26,10 @@ def written(folder: Path) -> dict[str, list[str]]:
     """The report's files that are there, with the checksums that they may have."""
     present = [name for name in REPORT_FILES if (folder / name).is_file()]
     if (folder / MANIFEST).exists():
-        return {name: sums for name, sums in read_json(folder / MANIFEST)["files"].items() if name in present}
+        manifest = read_json(folder / MANIFEST)
+        # A file that the user added beside an earlier format's report is kept as an edited one is.
+        files = {name: [] for name in SINCE_FORMAT_3 if manifest["format"] < 3} | manifest["files"]
+        return {name: sums for name, sums in files.items() if name in present}
     # Format 1 kept no list, so any of these may have been edited.
     is_ours = "report.html" in present and b"mini-transformer report</title>" in (folder / "report.html").read_bytes()
     return {name: [] for name in present} if is_ours or (folder / "study.json").exists() else {}
@@ -65,7 +69,8 @@ def replace_report(folder: Path, files: dict[str, bytes]) -> Path | None:
                 (folder / name).rename(aside / Path(name).name)
         # Either checksum will do, should this be cut short.
         _write_manifest(folder, {name: own.get(name, []) + sums.get(name, []) for name in own | sums})
-        (folder / "figures").mkdir(exist_ok=True)
+        if any(name.startswith("figures/") for name in files):
+            (folder / "figures").mkdir(exist_ok=True)
         for name in own.keys() - files.keys():
             (folder / name).unlink(missing_ok=True)
     for name, content in files.items():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mini_transformer.errors import InputError, Interrupted, first_line
-from mini_transformer.study.plan import Job
+from mini_transformer.study.base import BaseJob
 from mini_transformer.study.spec import StudyConfig
 from mini_transformer.study.workers import Ended, Progress, run_job
 
@@ -30,7 +30,7 @@ QUEUE_SECONDS = 20  # between checks of the queue
 
 
 class SlurmTask:
-    def __call__(self, job: Job) -> Ended:
+    def __call__(self, job: BaseJob) -> Ended:
         try:
             return run_job(job)
         except Interrupted as stop:
@@ -40,7 +40,7 @@ class SlurmTask:
                 signal.raise_signal(signal.SIGUSR2)
             sys.exit(128 + stop.signum)
 
-    def checkpoint(self, job: Job) -> Any:
+    def checkpoint(self, job: BaseJob) -> Any:
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self, job)
@@ -60,7 +60,7 @@ class Cluster:
             import submitit
         except ImportError:
             raise InputError('study.launcher needs submitit. In the clone, run: pip install ".[slurm]"') from None
-        self.pending: dict[Any, Job] = {}
+        self.pending: dict[Any, BaseJob] = {}
         self.slurm = study.launcher == "slurm"
         self.missing: set[Any] = set()  # from the queue, at the last check
         self.checked_at = time.monotonic()
@@ -77,7 +77,7 @@ class Cluster:
         limit = re.search(r"MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config") or "") if self.slurm else None
         self.array_size = max(int(limit[1]), 1) if limit else 1000
 
-    def run(self, jobs: list[Job]) -> Progress:
+    def run(self, jobs: list[BaseJob]) -> Progress:
         for start in range(0, len(jobs), self.array_size):
             array = jobs[start : start + self.array_size]
             try:

@@ -1,5 +1,6 @@
 """What a study takes over from earlier ones: their runs, and what had been seen of them."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,35 +9,40 @@ from mini_transformer.console import say
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import StudyRecord, StudyRun
 from mini_transformer.storage.reports import new_earlier_folder, written
-from mini_transformer.study.plan import Plan
+from mini_transformer.study.base import BasePlan
+from mini_transformer.study.stored import COPIES, STUDY_FILE, has_study_file
 
 
 class Index:
     """A study's study.json. It lists every run that has been asked for, and the finished ones of the study before."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BasePlan) -> None:
         self.folder, self.record = plan.folder, plan.record()
         self.inherited: list[StudyRun] = []
         self.is_finished = False
         earlier = StudyRecord.read(plan.folder)
         if earlier:
-            ended = [run for run in earlier.runs if _has_ended(run, plan.folder)]
+            ended = [run for run in earlier.runs if has_ended(run, plan.folder)]
             self.inherited = [run for run in ended if self._still_belongs(run, earlier, plan)]
             if _same_design(earlier, self.record) and self.inherited == ended:
                 self.record.changed_late = earlier.changed_late
                 self.is_finished = ended == earlier.runs and bool(written(plan.folder))
+                if self.is_finished and earlier.scores != self.record.scores:
+                    replace(earlier, scores=self.record.scores).write(plan.folder)
                 return
         self.record.changed_late = _changed_late(plan, self.record)
         if earlier:
             _move_aside(plan.folder, earlier)
 
-    def _still_belongs(self, run: StudyRun, earlier: StudyRecord, plan: Plan) -> bool:
+    def _still_belongs(self, run: StudyRun, earlier: StudyRecord, plan: BasePlan) -> bool:
         search = self.record.lr_search.get(run.variant)
         same_search = earlier.lr_search.get(run.variant, search) == search  # format 1 kept no digest
-        if run.stage != "tune" and earlier.tuning != self.record.tuning:
+        if run.stage != "tune" and (earlier.tuning, earlier.metric) != (self.record.tuning, self.record.metric):
+            return False
+        if run.stage == "replicate" and earlier.replicate_from != self.record.replicate_from:
             return False
         in_seeds = run.stage != "confirm" or run.seed in plan.design.confirming_seeds
-        return same_search and in_seeds and plan.would_make(run, plan.folder)
+        return same_search and in_seeds and bool(plan.arm_that_makes(run, plan.folder))
 
     def write(self, folders: dict[Run, Path]) -> None:
         """`folders` has the runs that the design has asked for."""
@@ -56,19 +62,20 @@ class Index:
         self.record.write(self.folder)
 
 
-def _has_ended(run: StudyRun, study_folder: Path) -> bool:
+def has_ended(run: StudyRun, study_folder: Path) -> bool:
     return RunFolder(study_folder / run.run_dir).status in ("finished", "diverged")
 
 
 def _same_design(earlier: StudyRecord, new: StudyRecord) -> bool:
     def design(record: StudyRecord) -> object:
         places = {arm: record.place(arm) for arm in record.arms}
-        return places, record.baseline, record.schedule, record.margin, record.tuning, record.replicate_from
+        method = record.schedule, record.margin, record.tuning, record.replicate_from, record.metric
+        return places, record.baseline, method
 
     return design(earlier) == design(new) and earlier.lr_search in ({}, new.lr_search)
 
 
-def _changed_late(plan: Plan, new: StudyRecord) -> list[str]:
+def _changed_late(plan: BasePlan, new: StudyRecord) -> list[str]:
     """The error rate holds for a design that was fixed before any of its runs had been seen, in whichever study."""
     changes = []
     for home in dict.fromkeys([plan.folder, *plan.relatives]):
@@ -79,21 +86,27 @@ def _changed_late(plan: Plan, new: StudyRecord) -> list[str]:
             changes += seen.changed_late
             if new.schedule[-1] > seen.schedule[-1]:
                 changes.append(f"the number of seeds was raised from {seen.schedule[-1]} to {new.schedule[-1]}")
-            if (new.margin or 0) > (seen.margin or 0):
+            if (new.metric.name, new.metric.higher_is_better) != (seen.metric.name, seen.metric.higher_is_better):
+                changes.append(f"the metric was changed from {seen.metric.name} to {new.metric.name}")
+            elif (new.margin or 0) > (seen.margin or 0):
                 changes.append(f"the margin was set to {new.margin:g}")
     return list(dict.fromkeys(changes))
 
 
-def _shares_results(seen: StudyRecord, folder: Path, plan: Plan) -> bool:
+def _shares_results(seen: StudyRecord, folder: Path, plan: BasePlan) -> bool:
     confirming = [run for run in seen.runs if run.stage == "confirm" and run.seed in plan.design.confirming_seeds]
-    one_of_each_arm = {run.variant: run for run in confirming if _has_ended(run, folder)}
-    return any(plan.would_make(run, folder, under_any_name=True) for run in one_of_each_arm.values())
+    one_of_each_arm = {run.variant: run for run in confirming if has_ended(run, folder)}
+    return any(plan.arm_that_makes(run, folder, under_any_name=True) for run in one_of_each_arm.values())
 
 
 def _move_aside(folder: Path, earlier: StudyRecord) -> None:
     """Moves a study's record and report. Its runs stay where they are, and it still finds them."""
     aside = new_earlier_folder(folder)
     replace(earlier, runs=[replace(run, run_dir=f"../../{run.run_dir}") for run in earlier.runs]).write(aside)
+    if has_study_file(folder):
+        (folder / STUDY_FILE).rename(aside / STUDY_FILE)
+        if (folder / COPIES).is_dir():
+            shutil.copytree(folder / COPIES, aside / COPIES)
     for name in written(folder):
         (aside / name).parent.mkdir(exist_ok=True)
         (folder / name).rename(aside / name)

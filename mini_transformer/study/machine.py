@@ -1,20 +1,14 @@
 """How a study's runs share this machine."""
 
 import os
-from typing import NamedTuple
 
 import psutil
 import torch
 
+from mini_transformer.study.base import Share
 from mini_transformer.training.hardware import SMALL_MODEL, pick_device
 
 RUNS_PER_GPU = 4  # for small models
-
-
-class Share(NamedTuple):
-    workers: int = 1
-    threads: int = 1  # for each run. It decides the rounding, so all runs get the same.
-    gpus: int = 0  # that the workers are spread over
 
 
 def share_machine(device_name: str, largest_model: int, workers: int | None) -> Share:
@@ -32,4 +26,4 @@ def share_machine(device_name: str, largest_model: int, workers: int | None) -> 
     else:
         room = max(gpus, 1)
     workers = workers or max(room, 1)
-    return Share(workers, threads or max(cores // workers, 1), gpus)
+    return Share(workers, threads or max(cores // workers, 1), gpus, preload=("torch", "torch._dynamo"))

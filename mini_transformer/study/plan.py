@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,65 +11,89 @@ from mini_transformer.analysis.verdicts import look_counts
 from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config, digest
 from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
-from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import InputError, VariantCrashed
 from mini_transformer.fairness.accounting import build_on_meta, measure, sizes_of
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.treatment import treatment_notes
+from mini_transformer.scores.lookup import FoundScore, find_score
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.folder import RunFolder, find_run
-from mini_transformer.storage.identity import study_name, text_key
+from mini_transformer.storage.identity import decisive, study_name, text_key
 from mini_transformer.storage.records import Place, StudyRecord, StudyRun
-from mini_transformer.storage.witness import Witness
 from mini_transformer.study import home
 from mini_transformer.study.arms import Arm
-from mini_transformer.study.machine import Share, share_machine
+from mini_transformer.study.base import BasePlan, Share
+from mini_transformer.study.job import Job
+from mini_transformer.study.machine import share_machine
 from mini_transformer.study.sizing import SizedArm, equal_flops_steps, resized, rung_steps
 from mini_transformer.study.spec import Spec
+from mini_transformer.study.timing import equal_time_steps
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.identify import corpus_for, identify, resolve_run_folder, resolved
 from mini_transformer.training.replay import why_not_replayed
-from mini_transformer.variants.lookup import Variants, find_variants
+from mini_transformer.variants.lookup import Variants, find_variants, registered_by
 
 
-@dataclass(frozen=True)
-class Job:
-    run: Run
-    config: Config
-    corpus: Corpus
-    code: Code | None  # as it was when the study started
-    witness: Witness | None  # what that code computed then
-
-    @property
-    def folder(self) -> RunFolder:
-        return RunFolder(str(self.config.run_dir))
-
-    def __str__(self) -> str:
-        run = self.run
-        details = filter(None, [run.stage, run.tuned, f"lr {run.lr:g}", f"seed {run.seed}"])
-        return f"{run.arm} ({', '.join(details)})"
-
-
-class Plan:
+class Plan(BasePlan):
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.study = spec, spec.config
-        self.notes = list(spec.notes)
+        super().__init__(spec)
+        self.scores = self._find_scores()
         self._replayed: dict[Path, bool] = {}
         self.arms = self._sized_arms()
         if self.study.ladder:
-            self._set_steps(lambda arm, base: rung_steps(arm, base, self.arms, self.study.tokens_per_param))
+            self._set_steps(
+                lambda arm, base: rung_steps(arm, base, self.arms, self.study.tokens_per_param),
+                "study.tokens_per_param",
+            )
         if self.study.equal_flops:
-            self._set_steps(equal_flops_steps)
+            self._set_steps(equal_flops_steps, "study.equal_flops")
 
         self.folder, self.relatives = self._find_folder()
         earlier = StudyRecord.read(self.folder) or (StudyRecord.read(self.relatives[0]) if self.relatives else None)
         self._evaluate_like(earlier)
-        self.design = self._design(earlier)
         self.share = Share()
         if self.study.launcher != "slurm":
             largest = max(arm.sizes.params["total"] for arm in self.arms if arm.sizes)
             self.share = share_machine(self.baseline.config.device, largest, self.study.workers)
+        self.timed_steps: dict[str, int] = {}
+        if self.study.equal_time:
+            self._set_equal_time((earlier.timed_steps if earlier else {}) | spec.stored.timed_steps)
+        self.split = "test" if all(arm.corpus.meta["tokens"]["test"] > 1 for arm in self.arms) else "val"
+        self.design = self._design(earlier)
+        self.fingerprints = sorted({arm.identity.data for arm in self.arms})
+        if spec.stored.text and spec.stored.text != self.fingerprints:
+            self.notes.append("The tokens differ from those of the study that this one repeats, and so will the table.")
+
+    def _find_scores(self) -> list[FoundScore]:
+        """It sets the metric too."""
+        study, modules = self.study, self.spec.modules
+        names = [name for name in dict.fromkeys([study.metric, *study.scores]) if name != "loss"]
+        if names:
+            for module in filter(
+                None, [self.spec.shared.ffn.module, *(arm.config.ffn.module for arm in self.spec.arms)]
+            ):
+                registered_by(module, modules)
+        scores = [find_score(name, modules.values()) for name in names]
+        if study.metric != "loss":
+            self.metric = scores[0].score
+        return scores
+
+    def _set_equal_time(self, stored: dict[str, int]) -> None:
+        """Arms are timed once, since other steps would be other runs."""
+
+        def key(arm: SizedArm) -> str:
+            pair = arm, self.baseline_of(arm)
+            return digest([(decisive(one.config), one.identity.variant) for one in pair])
+
+        others = [arm for arm in self.arms if arm.sizes and arm is not self.baseline_of(arm)]
+        for arm in others:
+            if key(arm) not in stored and self.study.launcher == "slurm":
+                raise InputError("study.equal_time cannot time arms on a login node. Run the study on a compute node.")
+            if key(arm) not in stored:
+                stored[key(arm)] = equal_time_steps(arm, self.baseline_of(arm), self.share.threads)
+            self.timed_steps[key(arm)] = stored[key(arm)]
+        self._set_steps(lambda arm, base: stored.get(key(arm), arm.config.train.steps), "study.equal_time")
 
     def baseline_of(self, arm: Arm) -> SizedArm:
         return next(other for other in self.arms if (other.label, other.cell) == (self.study.baseline, arm.cell))
@@ -78,9 +102,8 @@ class Plan:
     def baseline(self) -> SizedArm:
         return self.baseline_of(self.arms[0])
 
-    @property
-    def split(self) -> str:
-        return "test" if all(arm.corpus.meta["tokens"]["test"] > 1 for arm in self.arms) else "val"
+    def cost(self, arm: str) -> int:
+        return max(next(other.run_flops for other in self.arms if other.name == arm), 1)
 
     def arm_of(self, run: Run) -> SizedArm:
         return next(arm for arm in self.arms if (arm.name, arm.tuned) == (run.arm, run.tuned))
@@ -129,12 +152,11 @@ class Plan:
                 raise
             return None
 
-    def _set_steps(self, steps_of: Callable[[SizedArm, SizedArm], int]) -> None:
+    def _set_steps(self, steps_of: Callable[[SizedArm, SizedArm], int], rule: str) -> None:
         """`steps_of` takes an arm and its baseline. An arm's own train.steps is more specific, and stays."""
         arms = []
         for arm in self.arms:
             if arm.sets("train.steps") and (self.study.ladder or arm.label != self.study.baseline):
-                rule = "study.equal_flops" if self.study.equal_flops else "study.tokens_per_param"
                 self.notes.append(f"{arm.label} keeps its own train.steps, so {rule} does not apply to it.")
             elif arm.sizes:
                 steps = steps_of(arm, self.baseline_of(arm))
@@ -209,10 +231,10 @@ class Plan:
             home.borrow_run(found, runs)
         config, folder = resolve_run_folder(config, arm.identity, runs, partial(self._replays, arm))
         config = changed(config, {"run_dir": str(folder.path)})
-        return Job(run, config, arm.corpus, arm.variants.code, arm.identity.witness)
+        scores = [found for found in self.scores if run.stage != "tune" or found.score == self.metric]
+        return Job(run, folder, config, arm.corpus, arm.variants.code, arm.identity.witness, scores, self.metric)
 
     def stored(self, run: Run) -> RunFolder | None:
-        """In this study's folder, or else, if it has ended, in a related study's."""
         arm = self.arm_of(run)
         config = self.run_config(arm, run.lr, run.seed)
         for study in dict.fromkeys([self.folder, *self.relatives]):
@@ -227,19 +249,25 @@ class Plan:
             self._replayed[path] = not why_not_replayed(folder, arm.variants)
         return self._replayed[path]
 
-    def would_make(self, run: StudyRun, study_folder: Path, under_any_name: bool = False) -> bool:
-        """Whether an arm of this study would make a stored run, if it came to that LR and seed."""
+    def arm_that_makes(self, run: StudyRun, study_folder: Path, under_any_name: bool = False) -> str | None:
         folder = RunFolder(study_folder / run.run_dir)
+        if not folder.is_claimed:  # another trainer's
+            return None
         for arm in self.arms:
             if not under_any_name and (arm.name, arm.tuned) != (run.variant, run.tuned):
                 continue
             same_code = arm.identity.is_of_the_code_of(folder.identity)
             if same_code and not folder.differences(self.run_config(arm, run.lr, run.seed), arm.identity):
-                return self._replays(arm, folder)
-        return False
+                return arm.name if self._replays(arm, folder) else None
+        return None
+
+    @property
+    def codes(self) -> list[Code]:
+        """All of the user's code that the study runs."""
+        used = [*(arm.variants.code for arm in self.arms), *(found.code for found in self.scores)]
+        return [code for code in used if code]
 
     def record(self) -> StudyRecord:
-        """Without its runs."""
         design, sized = self.design, {arm.name: arm for arm in self.arms}
         return StudyRecord(
             name=self.study.name,
@@ -256,6 +284,10 @@ class Plan:
             eval_by_context=bool(self.baseline.config.train.eval_by_context),
             tuning="fit" if design.fit else "grid",
             notes=list(dict.fromkeys(self.notes)),
+            replicate_from=design.replicate_from,
+            metric=self.metric,
+            scores=[found.score for found in self.scores],
+            timed_steps=self.timed_steps,
         )
 
     def _search_digest(self, arm: DesignArm, sized: SizedArm) -> str:

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from mini_transformer.analysis.design import DesignArm, Run
-from mini_transformer.analysis.outcomes import loss_for_design
+from mini_transformer.analysis.design import DesignArm
 from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Settings
 from mini_transformer.console import duration, say, show_table, warn
@@ -30,30 +29,10 @@ def show_plan(plan: Plan) -> None:
     show_table(header, [_row(plan, arm, searches[arm.name]) for arm in plan.arms])
     if study.ladder:
         _show_rungs(plan)
-    least, most = sum(map(design.least_runs, design.arms)), sum(map(design.most_runs, design.arms))
-    further = f" and up to {most - least} more for longer searches and undecided arms," if most > least else ""
-    where = f"{plan.share.workers} at a time" if study.launcher == "local" else "through submitit"
-    say(
-        f"Plan: {least} runs,{further} {where}. "
-        f"Baseline: {study.baseline}. Seeds: {', then '.join(map(str, design.looks))}. Folder: {plan.folder}"
-    )
-    say(_work_left(plan, least))
+    say(plan.summary())
     about_ffns = [f"{arm.label}: {note}" for arm in plan.arms for note in arm.notes]
     for warning in dict.fromkeys([*plan.notes, *about_ffns, *_same_runs(plan), *_repeated_text(plan)]):
         warn(warning)
-
-
-def _work_left(plan: Plan, least: int) -> str:
-    """Follows the design as far as the stored runs take it."""
-    results: dict[Run, float] = {}
-    while runs := plan.design.next_runs(results):
-        stored = {run: folder.result for run in runs if (folder := plan.stored(run)) and folder.ended}
-        results |= {run: loss_for_design(result, run.stage, plan.split) for run, result in stored.items()}
-        if len(stored) < len(runs):
-            left = max(least - len(results), len(runs) - len(stored))
-            need = "1 run needs" if left == 1 else f"{left} runs need"
-            return f"At least {need} training. Already trained: {len(results)}."
-    return "No run needs training."
 
 
 def _row(plan: Plan, arm: SizedArm, search: DesignArm) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from mini_transformer.config.schema import Config, Settings, flatten
 from mini_transformer.config.typed import TEXT_KEYS, literal, read_yaml, schema_defaults, structure
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.storage.code import Code
-from mini_transformer.study.arms import Arm, as_settings, make_arms, points, read_variants, rung
+from mini_transformer.study.arms import MAX_ARMS, Arm, as_settings, make_arms, points, read_variants, rung
+from mini_transformer.study.stored import COPIES, Stored, read_copy, read_stored
 
 MAX_SEEDS, MAX_RUNGS, MAX_WORKERS, MAX_EXTEND = 1000, 20, 10_000, 100
 AXES = ("grid", "across", "tune")  # the keys that hold lists of values
@@ -29,6 +30,7 @@ class StudyConfig:
     baseline: str | None = None  # None: the first arm
     match: str | None = None  # ffn.match for every arm
     equal_flops: bool = False  # each arm gets the steps that make its training FLOPs the baseline's
+    equal_time: bool = False  # the same in measured seconds
     lrs: Any = None  # None: half, once and twice each arm's optim.lr
     tuning: str | None = None  # fit or grid; None: fit, unless a stored study that this one goes on from used grid
     tune: Any = None  # keys with lists of values that are searched with the LR; each variant stays one arm
@@ -36,6 +38,14 @@ class StudyConfig:
     seeds: int = 5
     max_seeds: int | None = None  # undecided arms get more seeds, up to this
     margin: float | None = None  # in nats: the gap within which two arms are equivalent
+    replicate: bool = False  # a win stands only if it repeats on fresh seeds
+    scores: Any = None  # names of scores to report
+    metric: str = "loss"  # the score that the verdicts are on
+    command: Any = None  # another trainer's command line, with {variant}, {lr} and {seed}
+    pattern: str | None = None  # its last match in a command's output is the result
+    files: Any = None  # further files that a command's result depends on
+    higher_is_better: bool = False  # of a command's result
+    report: bool = True  # False: no page and no figures
     dir: str | None = None
     workers: int | None = None
     launcher: str = "local"
@@ -50,6 +60,10 @@ class Spec:
     arms: list[Arm]
     modules: dict[str, Code]  # the snapshot of each ffn.module
     notes: list[str]  # about settings that do not act as they may seem to
+    settings: Settings  # those that give `shared`
+    config_dir: str | None
+    stored: Stored  # if the study was read from the folder of an earlier one
+    commands: dict[str, Settings]  # for another trainer: each arm's settings, and then `arms` is empty
 
     def baseline_of(self, arm: Arm) -> Arm:
         return next(other for other in self.arms if (other.label, other.cell) == (self.config.baseline, arm.cell))
@@ -62,14 +76,18 @@ class Spec:
 def load_spec(overrides: Settings, config_dir: str | None = None) -> Spec:
     typed_study = {key.removeprefix("study."): value for key, value in overrides.items() if key.startswith("study.")}
     typed = {key: value for key, value in overrides.items() if key.partition(".")[0] != "study"}
-    file_study, file_shared = _read(str(overrides["study"]), config_dir) if "study" in overrides else ({}, {})
-    study = _study_config(file_study, typed_study)
+    file = StudyFile()
+    if "study" in overrides:
+        file = _read(str(overrides["study"]), config_dir, typed.get("trust_code") is True)
+    if file.stored.presets and not config_dir:
+        config_dir = str(file.folder / COPIES / file.stored.presets)
+    study = _study_config(file.own, typed_study)
     if "run_dir" in typed or typed.get("overwrite"):
         raise InputError("A study names its runs' folders itself. Set study.dir, to a new folder to start afresh.")
     if "optim.lr" in typed and study.lrs is not None:
         raise InputError("optim.lr would have no effect, since this study tunes it. Set study.lrs=[...] instead.")
 
-    shared = kept_from_file(file_shared, typed, config_dir) | typed
+    shared = kept_from_file(file.shared, typed, config_dir) | typed
     notes = list(_unused_settings(study, shared, typed, typed_study))
     if study.match and ("ffn.match" not in typed or "match" in typed_study):
         shared["ffn.match"] = study.match
@@ -77,27 +95,66 @@ def load_spec(overrides: Settings, config_dir: str | None = None) -> Spec:
     if study.tune_rungs and not shared_config.arch.base_width:
         raise InputError("Without muP the best LR moves with the width, so study.tune_rungs needs arch.base_width.")
 
-    cells = [rung(shared_config.model, width) for width in study.ladder] if study.ladder else points(study.across)
     variants = read_variants(study.variants, schema_defaults(StudyConfig))
+    if study.command is not None or any("command" in own for _, own in variants):
+        commands = _commands(study, variants)
+        if unused := [key for key in shared if key not in ("seed", "optim.lr", "trust_code")]:
+            notes.append(f"These settings have no effect on another trainer's command: {', '.join(unused)}.")
+        study.baseline = _baseline(study, {name: name for name in commands}, typed_study)
+        return Spec(study, shared_config, [], {}, notes, shared, config_dir, file.stored, commands)
+    _refuse_set(study, ("pattern", "files", "higher_is_better"), "needs study.command")
+
+    cells = [rung(shared_config.model, width) for width in study.ladder] if study.ladder else points(study.across)
     arms = make_arms(variants, points(study.grid), cells, points(study.tune), shared, config_dir)
     from mini_transformer.study.labels import choose_ffns  # only now, so that a typo need not wait for torch
+    from mini_transformer.variants.snapshot import register_again
 
-    modules: dict[str, Code] = {}
+    modules = {module: read_copy(file.folder, name) for module, name in file.stored.modules.items()}
+    if "ffn.module" in typed:
+        modules.pop(typed["ffn.module"], None)  # so that the file is read as it is now
+    for name in file.stored.pickles:
+        register_again(read_copy(file.folder, name))
     arms = choose_ffns(arms, shared, modules)
     notes += _overridden_settings(arms, shared, typed)
-    study.baseline = _baseline(study, arms, typed_study)
-    return Spec(study, shared_config, arms, modules, notes)
-
-
-def _baseline(study: StudyConfig, arms: list[Arm], typed_study: Settings) -> str:
-    """Its label. A file's baseline need not be among arms that were typed in place of the file's."""
     labels = {name: arm.label for arm in arms for name in (arm.label, arm.name)}
+    study.baseline = _baseline(study, labels, typed_study)
+    return Spec(study, shared_config, arms, modules, notes, shared, config_dir, file.stored, {})
+
+
+def _commands(study: StudyConfig, variants: list[tuple[str, Settings]]) -> dict[str, Settings]:
+    ours_only = (*AXES, "ladder", "match", "equal_flops", "equal_time", "scores", "metric")
+    _refuse_set(study, ours_only, "is for the built-in trainer, and cannot be used with a command")
+    commands: dict[str, Settings] = {}
+    for name, own in variants:
+        own = {key: value for key, value in own.items() if (key, value) != ("ffn", name)}
+        if others := set(own) - {"command", "optim.lr"}:
+            raise InputError(
+                f"The arm '{name}' sets {min(others)}, which a command cannot take. Give it its own command."
+            )
+        if name in commands:
+            raise InputError(f"Two arms are named '{name}'. Give each its own name.")
+        commands[name] = {"command": study.command} | own
+        if commands[name]["command"] is None:
+            raise InputError(f"The arm '{name}' has no command, and another has. Give it one, or set study.command.")
+    if len(commands) > MAX_ARMS:
+        raise InputError(f"This study has more than the limit of {MAX_ARMS} arms. Split it.")
+    return commands
+
+
+def _refuse_set(study: StudyConfig, keys: tuple[str, ...], why: str) -> None:
+    for key in keys:
+        if getattr(study, key) and getattr(study, key) != getattr(StudyConfig, key):
+            raise InputError(f"study.{key} {why}.")
+
+
+def _baseline(study: StudyConfig, labels: dict[str, str], typed_study: Settings) -> str:
+    """Its label. A file's baseline need not be among arms that were typed in place of the file's."""
     if study.baseline in labels:
         return labels[study.baseline]
     arms_were_typed = any(key.startswith(("variants", "grid")) for key in typed_study)
     if study.baseline is not None and ("baseline" in typed_study or not arms_were_typed):
         raise unknown("study.baseline", study.baseline, dict.fromkeys(labels.values()))
-    return arms[0].label
+    return next(iter(labels.values()))
 
 
 def _unused_settings(study: StudyConfig, shared: Settings, typed: Settings, typed_study: Settings) -> Iterator[str]:
@@ -123,23 +180,37 @@ def _overridden_settings(arms: list[Arm], shared: Settings, typed: Settings) -> 
             yield f"In {arm.label}, ffn.hidden={arm.config.ffn.hidden} has no effect, since resize sets the width."
 
 
-def _read(name: str, config_dir: str | None) -> tuple[Settings, Settings]:
-    """The study's own keys, and its overrides for every run."""
+@dataclass
+class StudyFile:
+    own: Settings = field(default_factory=dict)  # the study's keys
+    shared: Settings = field(default_factory=dict)  # its overrides for every run
+    folder: Path = Path()
+    stored: Stored = field(default_factory=Stored)
+
+
+def _read(name: str, config_dir: str | None, trust_code: bool) -> StudyFile:
     known = presets("study", config_dir)
     if name not in known and not name.lower().endswith((".yaml", ".yml")):
         raise InputError(f"{unknown('study', name, known)} For your own, give the path of a .yaml file.")
     path = known.get(name) or Path(name).expanduser()
     tree = read_yaml(path)
+    stored = Stored()
+    if "stored" in tree:
+        stored = read_stored(path, tree, trust_code)
+        del tree["stored"]
     nested = isinstance(tree.get("study"), dict)  # laid out as a whole config, with the study as one section
     own = tree.pop("study") if nested else tree
     shared = as_settings(tree if nested else {}) | as_settings(own.pop("overrides", None))
     own = {"name": path.stem} | own
-    return {key: literal(value) if f"study.{key}" in TEXT_KEYS else value for key, value in own.items()}, shared
+    own = {key: literal(value) if f"study.{key}" in TEXT_KEYS else value for key, value in own.items()}
+    return StudyFile(own, shared, path.parent, stored)
 
 
 def _study_config(own: Settings, typed: Settings) -> StudyConfig:
     if "seeds" in typed:
         own.pop("max_seeds", None)  # on the command line, it clears the file's max_seeds
+    if "metric" in typed and typed["metric"] != own.get("metric", "loss"):
+        own.pop("margin", None)  # the file's margin is in the unit of the file's metric
     for key, value in typed.items():
         name, _, inner = key.partition(".")
         if inner and name in AXES:
@@ -153,9 +224,18 @@ def _study_config(own: Settings, typed: Settings) -> StudyConfig:
             }
     free_form = {key: own.pop(key, None) for key in ("variants", *AXES)}  # text, even with a ${ in it
     study = replace(structure(StudyConfig, own, "study."), **free_form)
+    study.scores, study.files = _names("scores", study.scores), _names("files", study.files)
+    if isinstance(study.command, str) and study.command.startswith("["):  # a list, typed on the command line
+        study.command = [word.strip().strip("'\"") for word in study.command.strip("[]").split(",")]
     _check_arms(study)
     _check_numbers(study)
     return study
+
+
+def _names(key: str, given: object) -> list[str]:
+    if isinstance(given, dict):
+        raise InputError(f"study.{key} must be a list of names.")
+    return [str(name) for name in (given if isinstance(given, list) else [given]) if name is not None]
 
 
 def _check_arms(study: StudyConfig) -> None:
@@ -174,8 +254,13 @@ def _check_arms(study: StudyConfig) -> None:
         study.ladder = sorted(set(study.ladder))
         if not 2 <= len(study.ladder) <= MAX_RUNGS or not all(0 < w <= 2**20 and w % 2 == 0 for w in study.ladder):
             raise InputError(f"study.ladder must list 2 to {MAX_RUNGS} even widths, such as [32,48,64].")
+        _refuse_set(
+            study, ("metric",), "cannot be used on a ladder, whose multipliers are of the loss. Use study.scores"
+        )
         if study.across:
             raise InputError("study.ladder and study.across both make cells. Run a ladder for each value instead.")
+    if study.equal_flops and study.equal_time:
+        raise InputError("study.equal_flops and study.equal_time both set the arms' steps. Choose one.")
     if study.tune_rungs is not None and (study.tune_rungs < 1 or not study.ladder):
         raise InputError("study.tune_rungs must be 1 or more, and needs study.ladder.")
 

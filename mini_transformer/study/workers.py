@@ -8,23 +8,16 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import torch
+import psutil
 
-from mini_transformer.config.checks import changed
 from mini_transformer.console import console, warned
 from mini_transformer.errors import InputError
-from mini_transformer.storage.witness import first_difference
-from mini_transformer.study.machine import Share
-from mini_transformer.study.plan import Job
-from mini_transformer.training.replay import first_witness
-from mini_transformer.training.run import train
-from mini_transformer.variants.lookup import variants_from_code
-from mini_transformer.variants.registry import names_in_use
+from mini_transformer.study.base import BaseJob, Share
 
 
 class Ended(NamedTuple):
@@ -32,20 +25,17 @@ class Ended(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-Progress = Iterator[tuple[list[tuple[Job, Ended]], list[Job]]]  # each second or so: the runs that ended, and the rest
+Progress = Iterator[
+    tuple[list[tuple[BaseJob, Ended]], list[BaseJob]]
+]  # each second or so: the runs that ended, and the rest
 SECONDS_TO_SAVE = 60
 
 
-def run_job(job: Job) -> Ended:
-    """Waits for a folder that is in use: a run left over from a study that was killed may still be saving."""
+def run_job(job: BaseJob, threads: int | None = None, gpu: int | None = None) -> Ended:
     failure = None
     warned.clear()
     try:
-        variants = variants_from_code(names_in_use(job.config.ffn), job.code)
-        witness = first_witness(job.config, job.corpus.meta["vocab_size"], variants)
-        if job.witness and (what := first_difference(job.witness, witness or {})):
-            raise InputError(f"its code no longer gives {what} that it did when the study began. Was a file changed?")
-        train(job.config, corpus=job.corpus, wait=True, plots=False, variants=variants)
+        job.carry_out(threads, gpu)
     except InputError as error:
         failure = str(error)
     except Exception:
@@ -60,13 +50,11 @@ def _serve(pipe: Connection, threads: int, gpu: int | None, environment: dict[st
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
     os.environ.update(environment)
-    torch.set_num_threads(threads)
+    os.dup2(2, 1)  # what a variant prints must not enter the output of --json
     console.quiet = True
     try:
         while job := pipe.recv():
-            if gpu is not None:
-                job = replace(job, config=changed(job.config, {"device": f"cuda:{gpu}"}))
-            pipe.send(run_job(job))
+            pipe.send(run_job(job, threads, gpu))
     except (KeyboardInterrupt, EOFError, ConnectionError):
         pass
 
@@ -79,7 +67,7 @@ class Workers:
     def _pipe(self, slot: int) -> Connection:
         if slot not in self.slots or not self.slots[slot][0].is_alive():
             context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-            context.set_forkserver_preload(["torch", "torch._dynamo", "scipy.stats"])  # once, for all workers
+            context.set_forkserver_preload(list(self.share.preload))
             ours, theirs = context.Pipe()
             gpu = slot % self.share.gpus if self.share.gpus else None
             process = context.Process(target=_serve, args=(theirs, self.share.threads, gpu, dict(os.environ)))
@@ -93,8 +81,8 @@ class Workers:
             self.slots[slot] = process, ours
         return self.slots[slot][1]
 
-    def run(self, jobs: list[Job]) -> Progress:
-        queue, busy = list(jobs), dict[int, Job]()
+    def run(self, jobs: list[BaseJob]) -> Progress:
+        queue, busy = list(jobs), dict[int, BaseJob]()
         while queue or busy:
             for slot in range(self.share.workers):
                 if queue and slot not in busy:
@@ -123,6 +111,9 @@ class Workers:
             for process in processes:
                 process.join(max(deadline - time.monotonic(), 0))
         finally:
-            for process in processes:
+            for process in filter(lambda process: process.is_alive(), processes):
+                with suppress(psutil.Error):
+                    for child in psutil.Process(process.pid).children(recursive=True):
+                        child.kill()
                 process.kill()
                 process.join()

@@ -3,19 +3,23 @@
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from tokenizers import Tokenizer
+from torch import Tensor, nn
 
 from mini_transformer.config.schema import Config, editable
 from mini_transformer.console import warn
 from mini_transformer.data import tokenizer as tokenizing
-from mini_transformer.errors import InputError, VariantError
+from mini_transformer.data.batches import Rows
+from mini_transformer.errors import InputError, VariantError, unknown
 from mini_transformer.fairness.build import GPT
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.identity import decisive
 from mini_transformer.training import checkpoint
+from mini_transformer.training.evaluation import mean_loss, own_rows
 from mini_transformer.training.identify import weights_file
 from mini_transformer.training.replay import why_not_replayed
-from mini_transformer.variants.lookup import stored_variants
+from mini_transformer.variants.lookup import Variants, stored_variants
 
 
 def start_from(run: str, model: GPT) -> None:
@@ -30,9 +34,11 @@ def start_from(run: str, model: GPT) -> None:
 
 
 class Run(RunFolder):
-    def __init__(self, path: str | Path, trust_code: bool = False) -> None:
+    def __init__(self, path: str | Path, trust_code: bool = False, variants: Variants | None = None) -> None:
+        """`variants` stand in for the run's copy of its code."""
         super().__init__(path)
-        self.trust_code = trust_code
+        self.trust_code, self.variants = trust_code, variants
+        self.on_other_text = False  # whether `rows` has been replaced by tokens that are not the run's own
 
     @cached_property
     def config(self) -> Config:
@@ -49,7 +55,7 @@ class Run(RunFolder):
         final = self.path / "model.safetensors"
         if not final.exists() and not self.checkpoints:
             raise InputError(f"{self.path} holds no model: the run has saved no checkpoint. Train it further first.")
-        variants = stored_variants(self, self.trust_code)
+        variants = self.variants or stored_variants(self, self.trust_code)
         model = GPT(self.config, tokenizing.vocab_size(self.tokenizer), variants, self.widths)
         if final.exists():
             checkpoint.load(final, model.tensors())
@@ -61,6 +67,31 @@ class Run(RunFolder):
             state = checkpoint.load_latest(self, {f"model.{name}": value for name, value in model.tensors().items()})
             warn(f"{self.path} has no final model, so this is its checkpoint of step {state['step']:,}.")
         return model.eval()
+
+    @cached_property
+    def rows(self) -> dict[str, Rows]:
+        """The evaluation tokens by split, read again from the run's text."""
+        return own_rows(self)
+
+    @property
+    def held_out(self) -> str:
+        """The split that a study reports."""
+        return "test" if "test" in self.rows else "val"
+
+    def tokens(self, split: str = "test") -> tuple[Tensor, Tensor]:
+        """The inputs and targets that the run was evaluated on, each (rows, context). A target of -1 is not scored."""
+        inputs, targets = self._rows_of(split)
+        return torch.tensor(inputs), torch.tensor(targets)
+
+    def evaluate(self, model: nn.Module | None = None, split: str = "test") -> float:
+        """The loss on those tokens, in the run's precision. `model` may be any module from tokens to logits."""
+        rows, result = self._rows_of(split), self.result
+        return mean_loss(self.model if model is None else model, rows, result.precision if result else "fp32")
+
+    def _rows_of(self, split: str) -> Rows:
+        if split not in self.rows:
+            raise unknown(f"split of {self.path}:", split, self.rows)
+        return self.rows[split]
 
 
 def load_run(path: str | Path, trust_code: bool = False) -> Run:

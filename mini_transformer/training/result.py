@@ -21,7 +21,7 @@ from mini_transformer.training import checkpoint
 from mini_transformer.training.loop import Loop
 from mini_transformer.training.replay import write_final_witness
 
-NOT_TRAINING = ("analysis", "report", "study")  # the folders whose code cannot change a run's result
+NOT_TRAINING = ("analysis", "report", "scores", "study")  # the folders whose code cannot change a run's result
 
 
 class Ending(NamedTuple):

@@ -3,14 +3,12 @@
 None of them changes a weight.
 """
 
-import math
-
 import numpy as np
 
 from mini_transformer.console import warn
 from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits, training_batch
 from mini_transformer.data.cache import Corpus
-from mini_transformer.data.tokenizer import count_bytes
+from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.diagnostics import probes
 from mini_transformer.fairness.hidden_units import output_layers
 from mini_transformer.storage.records import DataFacts, Probe
@@ -40,8 +38,7 @@ class Watcher:
     def bits_per_byte(self, split: str, loss: float | None) -> float | None:
         if loss is None:
             return None
-        targets = self.rows[split][1]
-        return loss * int((targets >= 0).sum()) / max(count_bytes(self.corpus.tokenizer, targets), 1) / math.log(2)
+        return bits_per_byte(loss, self.corpus.tokenizer, self.rows[split][1])
 
     def describe(self) -> DataFacts:
         """With the evaluation tokens, so that a report can tell whether two losses are comparable."""

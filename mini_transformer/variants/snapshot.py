@@ -25,6 +25,7 @@ from mini_transformer.errors import InputError, VariantError, first_line
 from mini_transformer.storage.code import Code
 from mini_transformer.variants.imports import IMPORTER, Sources, import_name, is_users, located
 from mini_transformer.variants.registry import VARIANTS, Classes
+from mini_transformer.variants.scores import SCORERS, Scorer, split_source
 from mini_transformer.variants.seeding import seeded
 
 PICKLE = f"classes.{sys.implementation.cache_tag}.pickle"  # bytecode runs only on the Python that made it
@@ -32,6 +33,7 @@ PICKLE = f"classes.{sys.implementation.cache_tag}.pickle"  # bytecode runs only 
 
 class Loaded(NamedTuple):
     classes: Classes
+    scorers: dict[str, Scorer]
     imported: list[ModuleType]
 
 
@@ -62,7 +64,11 @@ def snapshot_module(module: str) -> Code:
         code.files, code.places = sources.files, sources.places
         loaded = load_code(code)
     code.names = list(loaded.classes)
-    code.digest = digest(_normalised_sources(code))
+    without_scores, parts = split_source(code.files[code.entry])  # so that adding a score trains nothing
+    code.digest = digest(_normalised_sources(code) | {"": without_scores})
+    for name, scorer in loaded.scorers.items():
+        own_part = parts.get(getattr(scorer.function, "__name__", ""), list(parts.values()))
+        code.score_digests[name] = digest(code.digest, own_part)
     code.format_2_digest = digest(_normalised_sources(code), module_values(code))
     return code
 
@@ -77,7 +83,19 @@ def load_code(code: Code) -> Loaded:
     IMPORTER.serve(code.files, code.places)
     if code.module:
         return _import_module(code)
-    return Loaded(pickle.loads(code.files[code.entry]), [])
+    unpickled = pickle.loads(code.files[code.entry])
+    if code.score_digests:
+        return Loaded({}, {name: Scorer(*scorer) for name, scorer in unpickled.items()}, [])
+    return Loaded(unpickled, {}, [])
+
+
+def register_again(code: Code) -> None:
+    """What a program had registered when the snapshot was taken."""
+    if PICKLE not in code.files:
+        raise InputError(f"This code is the bytecode of another Python ({code.entry}). Use that one, or name a file.")
+    loaded = load_code(code)
+    VARIANTS.update(loaded.classes)
+    SCORERS.update(loaded.scorers)
 
 
 def _import_module(code: Code) -> Loaded:
@@ -86,7 +104,7 @@ def _import_module(code: Code) -> Loaded:
         folder = os.path.dirname(code.places[code.entry])
         if folder not in sys.path:
             sys.path.append(folder)
-    modules, variants = set(sys.modules), dict(VARIANTS)
+    modules, variants, scorers = set(sys.modules), dict(VARIANTS), dict(SCORERS)
     try:
         with torch.device("cpu"), seeded(0, "ffn.module"):
             import_module(import_name(code))
@@ -94,7 +112,7 @@ def _import_module(code: Code) -> Loaded:
         raise VariantError(f"Cannot load ffn.module={code.module}: {located(error)}.") from error
     imported = [sys.modules[new] for new in set(sys.modules) - modules if isinstance(sys.modules[new], ModuleType)]
     classes = {key: cls for key, cls in VARIANTS.items() if variants.get(key) is not cls}
-    return Loaded(classes, imported)
+    return Loaded(classes, {key: new for key, new in SCORERS.items() if scorers.get(key) is not new}, imported)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -130,12 +148,32 @@ class _Fingerprinter(_Pickler):
 
 def snapshot_classes(classes: Classes) -> Code:
     """Classes that the running program registered, as they are in memory, with all of the user's that they refer to."""
+    try:
+        return _pickled(classes, {cls.__module__ for cls in classes.values()})
+    except pickle.PicklingError as error:
+        warn(f"ffn={', '.join(classes)} cannot be copied ({error}), so its runs are never reused.")
+        return Code(uuid.uuid4().hex[:16], None, PICKLE, {}, {}, {})
+
+
+def snapshot_scorer(name: str) -> Code:
+    """The same for a score."""
+    try:
+        code = _pickled({name: tuple(SCORERS[name])}, {SCORERS[name].function.__module__})
+    except pickle.PicklingError as error:
+        raise InputError(
+            f"The score {name} cannot be copied ({error}). Put it in a file that ffn.module names."
+        ) from None
+    code.score_digests = {name: code.digest}
+    return code
+
+
+def _pickled(named: dict, homes: set[str]) -> Code:
+    """`homes` are the modules that define them."""
     files = {
         name: vars(module).get("__file__")
         for name, module in list(sys.modules.items())
         if isinstance(module, ModuleType)
     }
-    homes = {cls.__module__ for cls in classes.values()}
     own = [sys.modules[name] for name, file in files.items() if file and (name in homes or is_users(file))]
     pickled, marked = io.BytesIO(), io.BytesIO()
     seen = _Fingerprinter(marked)
@@ -145,11 +183,10 @@ def snapshot_classes(classes: Classes) -> Code:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            _Pickler(pickled).dump(classes)
-            seen.dump(classes)
+            _Pickler(pickled).dump(named)
+            seen.dump(named)
         except Exception as error:
-            warn(f"ffn={', '.join(classes)} cannot be copied ({first_line(error)}), so its runs are never reused.")
-            return Code(uuid.uuid4().hex[:16], None, PICKLE, {}, {}, {})
+            raise pickle.PicklingError(first_line(error)) from None
     sources = Sources(None)
     for name in sorted(seen.imports):
         sources.add_module(name)

@@ -88,9 +88,9 @@ def test_factors_gates_tables_and_what_is_left_alone(make):
     }
     assert roles(GPT(make(WRITTEN, "ffn=by_token"), 257))["down.weight"][2]
     assert roles(GPT(make(WRITTEN, "ffn=hf_mixtral", "ffn.hidden=24"), 257)) == {
-        "moe.gate.weight": ("matrix", 32, False, "muon"),
-        "moe.experts.gate_up_proj": ("matrix", 32, False, "muon"),
-        "moe.experts.down_proj": ("matrix", 24, True, "muon"),
+        "gate.weight": ("matrix", 32, False, "muon"),
+        "experts.gate_up_proj": ("matrix", 32, False, "muon"),
+        "experts.down_proj": ("matrix", 24, True, "muon"),
     }
 
 

@@ -1,0 +1,81 @@
+"""Verdicts on results that exist already, from any trainer."""
+
+import math
+from collections.abc import Iterable, Mapping
+from statistics import fmean, variance
+
+from mini_transformer.analysis.verdicts import (
+    ALPHA,
+    Difference,
+    Losses,
+    add_holm,
+    decide,
+    judge,
+    require_margin,
+    simultaneous,
+    t_test,
+)
+from mini_transformer.errors import InputError, unknown
+
+
+def compare(
+    losses: Mapping[str, Iterable[float | None]],
+    baseline: str,
+    margin: float | None = None,
+    paired: bool = True,
+    higher_is_better: bool = False,
+) -> dict[str, Difference]:
+    """Each other arm against `baseline`. None, NaN or inf is a run that diverged.
+
+    Paired runs are in seed order. Unpaired arms may have any numbers of runs.
+    """
+    table = {}
+    for name, values in losses.items():
+        try:
+            if isinstance(values, str | Mapping):
+                raise TypeError
+            numbers = [math.nan if value is None else float(value) for value in values]
+        except (TypeError, ValueError):
+            raise InputError(f"The losses of '{name}' must be a list of numbers, one for each seed.") from None
+        table[name] = {seed: loss if math.isfinite(loss) else None for seed, loss in enumerate(numbers)}
+    return compare_by_seed(table, baseline, margin, paired, higher_is_better)
+
+
+def compare_by_seed(
+    table: dict[str, Losses], baseline: str, margin: float | None, paired: bool, higher_is_better: bool
+) -> dict[str, Difference]:
+    if baseline not in table:
+        raise unknown("baseline", baseline, table)
+    require_margin(margin)
+    if higher_is_better:
+        table = {name: {seed: value and -value for seed, value in arm.items()} for name, arm in table.items()}
+    found = judge(table, baseline, margin) if paired else _judge_unpaired(table, baseline, margin)
+    if higher_is_better:
+        for difference in found.values():
+            difference.negate()
+    return found
+
+
+def _judge_unpaired(table: dict[str, Losses], baseline: str, margin: float | None) -> dict[str, Difference]:
+    finished = {name: [loss for loss in arm.values() if loss is not None] for name, arm in table.items()}
+    lost = {name: len(finished[name]) < len(table[name]) for name in table}
+    family = sum(len(finished[name]) > 1 for name in table if name != baseline)
+    found = {name: _welch(finished[name], finished[baseline], family) for name in table if name != baseline}
+    for name, difference in found.items():
+        decide(difference, margin, arm_lost=lost[name], baseline_lost=lost[baseline])
+    add_holm(list(found.values()))
+    return found
+
+
+def _welch(arm: list[float], base: list[float], family: int) -> Difference:
+    runs = min(len(arm), len(base))
+    if runs < 2:
+        return Difference(pairs=runs, diff=fmean(arm) - fmean(base) if runs else None)
+    mean, ours, theirs = fmean(arm) - fmean(base), variance(arm) / len(arm), variance(base) / len(base)
+    error, df = math.sqrt(ours + theirs), runs - 1.0
+    if error:
+        df = (ours + theirs) ** 2 / (ours**2 / (len(arm) - 1) + theirs**2 / (len(base) - 1))
+    found = simultaneous(mean, error, df, share=1, family=family)
+    reach, found.p_plain = t_test(mean, error, df, ALPHA)
+    found.pairs, found.ci_low, found.ci_high = runs, mean - reach, mean + reach
+    return found

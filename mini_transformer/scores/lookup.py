@@ -1,0 +1,94 @@
+"""Scores by name, built in or a user's, and measuring them on a run."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from mini_transformer.data.tokenizer import bits_per_byte
+from mini_transformer.errors import InputError, unknown
+from mini_transformer.scores.compression import int4, int8, sparsity
+from mini_transformer.storage.code import Code
+from mini_transformer.storage.records import Result, Score
+from mini_transformer.training.load import Run
+from mini_transformer.variants.imports import located
+from mini_transformer.variants.scores import SCORERS, Scorer
+from mini_transformer.variants.seeding import seeded
+from mini_transformer.variants.snapshot import load_code, snapshot_scorer
+
+REVISION = "1"  # of the built-in scores. Raising it makes their cached values stale.
+
+
+def _loss(run: Run) -> float:
+    if run.on_other_text or not run.result or run.result.val_loss is None:
+        return run.evaluate(split=run.held_out)
+    return _stored(run.result, "loss")
+
+
+def _bits_per_byte(run: Run) -> float:
+    if run.on_other_text or not run.result or run.result.val_loss is None:
+        return bits_per_byte(_loss(run), run.tokenizer, run.rows[run.held_out][1])
+    return _stored(run.result, "bpb")
+
+
+def _stored(result: Result, what: str) -> float:
+    return result[f"val_{what}" if result.test_loss is None else f"test_{what}"]
+
+
+BUILT_IN = {
+    "loss": Scorer(_loss),
+    "perplexity": Scorer(lambda run: math.exp(_loss(run))),
+    "bits_per_byte": Scorer(_bits_per_byte),
+    "tokens_per_second": Scorer(lambda run: run.result and run.result.tokens_per_second, higher_is_better=True),
+    "int8": Scorer(int8),
+    "int4": Scorer(int4),
+    "sparsity": Scorer(sparsity, higher_is_better=True),
+}
+
+
+@dataclass(frozen=True)
+class FoundScore:
+    """It can be sent to another process."""
+
+    score: Score
+    code: Code | None = None
+
+    def measure(self, load: Callable[[], Run]) -> float | None:
+        """On a run of its own, since a score may change the model. The value is cached beside the run."""
+        run, name = load(), self.score.name
+        is_cached = not run.on_other_text and run.status == "finished"
+        if is_cached and self.score in run.scores:
+            return run.scores[self.score]
+        scorer = load_code(self.code).scorers[name] if self.code else BUILT_IN[name]
+        try:
+            with seeded(run.config.seed, "score"):
+                returned = scorer.function(run)
+        except (Exception, SystemExit) as error:
+            cause = str(error).rstrip(".") if isinstance(error, InputError) else located(error)
+            raise InputError(f"The score {name} failed: {cause}.") from error
+        value = _as_number(name, returned)
+        if is_cached:
+            with suppress(InputError):  # the folder may be read-only
+                run.add_score(self.score, value)
+        return value
+
+
+def _as_number(name: str, returned: object) -> float | None:
+    try:
+        value = math.nan if returned is None else float(returned)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"The score {name} must return one number, and gave a {type(returned).__name__}.") from None
+    return value if math.isfinite(value) else None
+
+
+def find_score(name: str, modules: Iterable[Code]) -> FoundScore:
+    """Built in, or else from one of `modules`, or else registered by the running program."""
+    if name in BUILT_IN:
+        return FoundScore(Score(name, REVISION, BUILT_IN[name].higher_is_better))
+    modules = list(modules)
+    code = next((code for code in modules if name in code.score_digests), None)
+    if code is None and name not in SCORERS:
+        choices = dict.fromkeys([*BUILT_IN, *SCORERS, *(known for code in modules for known in code.score_digests)])
+        raise InputError(f"{unknown('score', name, choices)} For one of your own, name the file that registers it.")
+    code = code or snapshot_scorer(name)
+    return FoundScore(Score(name, code.score_digests[name], load_code(code).scorers[name].higher_is_better), code)

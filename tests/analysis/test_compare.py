@@ -1,0 +1,105 @@
+"""Results that exist already: the function and the command."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from helpers import rows, shared
+from mini_transformer import compare
+from mini_transformer.reading.pattern import compile_pattern, last_number
+
+OLD, NEW = [0.50, 0.52, 0.51, 0.48], [0.70, 0.73, 0.70]
+
+
+def answer(cli, *args):
+    status, out, error = cli("compare", *args, "--json")
+    assert status == 0, error
+    return json.loads(out)
+
+
+def test_unpaired_arms_get_welchs_test_in_either_direction():
+    expected = stats.ttest_ind(NEW, OLD, equal_var=False)
+    for higher, verdict in (True, "better"), (False, "worse"):
+        found = compare({"old": OLD, "new": NEW}, "old", paired=False, higher_is_better=higher)["new"]
+        assert (found.p, found.low, found.high) == pytest.approx((expected.pvalue, *expected.confidence_interval()))
+        assert found.verdict == verdict
+    lost = compare({"old": OLD, "new": [*NEW, None]}, "old", paired=False, higher_is_better=True)["new"]
+    assert lost.verdict == "inconclusive"
+
+
+def test_real_replicates_agree_with_scipy(cli):
+    path = shared("runs/modded_replicates.csv")
+    losses = {}
+    for row in rows(path):
+        losses.setdefault(row["recipe"], []).append(float(row["val_loss"]))
+    base, *others = answer(cli, path, "--by", "recipe", "--value", "val_loss")["results"]
+    for row in others:
+        expected = stats.ttest_ind(losses[row["variant"]], losses[base["variant"]], equal_var=False)
+        assert (row["ci_low"], row["ci_high"]) == pytest.approx(tuple(expected.confidence_interval()))
+        assert row["p"] == pytest.approx(1 - (1 - expected.pvalue) ** 2, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("arm,seed,acc", "{},{},{}"),
+        ('\ufeff"Arm","Seed","Acc","Notes"', '"{}","{}","{}","a, b\nc"'),
+        ("arm;seed;acc", "{} ;{};{}"),
+        ("arm\tseed\tacc", "{}\t{}.0\t{}\n"),
+    ],
+)
+def test_a_seed_column_pairs_whatever_the_order_of_the_rows(cli, header, row):
+    runs = [*(("old", *pair) for pair in enumerate(OLD)), *(("new", *pair) for pair in [*enumerate(NEW)][::-1])]
+    text = "\r\n".join([header, *(row.format(*run) for run in runs)])
+    Path("runs.csv").write_bytes((text.replace(".", ",") if ";" in header else text).encode())
+    options = "runs.csv", "--by", "arm", "--value", "acc"
+    paired = answer(cli, *options, "--seed-column", "seed", "--higher-is-better")
+    assert paired["results"][1]["p"] == pytest.approx(stats.ttest_rel(NEW, OLD[:3]).pvalue)
+    assert paired["results"][1]["verdict"] == "better" and "left out: 1" in paired["cautions"][0]
+    said = cli("compare", *options)[1]
+    assert "Unpaired. Lower is better." in said and "--seed-column" in said and "--higher-is-better" in said
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ("a,1,2", "seed 1 again"),
+        ("A,2,2", "Spell them"),
+        ("b,1,soon", "line 3"),
+        ('b,1,"1,234"', "thousands"),
+        (",1,2", "no arm"),
+    ],
+)
+def test_an_ambiguous_table_is_refused(cli, row, said):
+    Path("runs.csv").write_text(f"arm,seed,loss\na,1,1\n{row}\n")
+    status, _, error = cli("compare", "runs.csv", "--by", "arm", "--value", "loss", "--seed-column", "seed")
+    assert status == 2 and said in error
+
+
+def test_log_files(cli):
+    for name, values in ("old", OLD), ("new", NEW):
+        for i, value in enumerate(values):
+            Path(f"{name}{i}.log").write_text(f"step 1 val_loss:9\rstep 2 val_loss:\x1b[1m{value}\x1b[0m done\n")
+    arms = "old=old*.log", "new=new*.log", "--pattern", r"val_loss:(\S+)"
+    found = answer(cli, *arms)
+    assert found["results"][1]["diff"] == pytest.approx(np.mean(NEW) - np.mean(OLD)) and not found["cautions"]
+    Path("old9.log").write_text("step 1 val_loss:9\nKilled")
+    assert "stopped early" in answer(cli, *arms)["cautions"][0]
+    assert "given twice" in cli("compare", "all=*.log", *arms)[2]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "output", "value"),
+    [
+        (r"loss ([\d.]+)", "loss 4\nloss 3.5e-01", 0.35),
+        (r"loss (\S+)", "loss 3.25, and so on", 3.25),
+        (r"step \d+ loss [\d.]+", "step 10 loss 3.25.", 3.25),
+        (r"step \d+ loss ([\d.]+)", "step 10 loss 3.25\nstep 20 loss NaN", np.nan),
+        (r"(val|test) (?P<value>\S+)$", "val 1\ntest -2\ninfo", -2),
+    ],
+)
+def test_the_last_match_is_read_whole(pattern, output, value):
+    assert last_number(compile_pattern(pattern, ""), output).value == pytest.approx(value, nan_ok=True)

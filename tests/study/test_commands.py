@@ -1,0 +1,155 @@
+"""A study of another trainer, which here is a shell script with a known answer."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from helpers import finish, rows, start, wait_for
+from mini_transformer import InputError, load_study, run_custom_study, run_study
+
+TRAINER = r"""#!/bin/sh
+echo "$1|$2|$3" >> calls
+[ -e "hang-$1-$3" ] && { sleep 600 & echo $! > sleeper; wait; }
+echo "val loss 9.9"
+[ -e "crash-$1-$3" ] && { echo "CUDA is on fire"; exit 7; }
+[ -e "nan-$1-$3" ] && { echo "val loss nan"; exit 0; }
+[ -e "mute-$1-$3" ] && { echo "all is well"; exit 0; }
+awk -v lr="$2" -v seed="$3" -v n="${#1}" \
+  'BEGIN { printf "val loss %.9e\n", 3 + 0.03 * (log(lr / 0.025) / log(2))^2 - 0.02 * n + 0.003 * sin(seed * n + 1) }'
+"""
+COMMAND = "study.command=./train.sh {variant} {lr} {seed}", r"study.pattern=val loss ([\d.]+)"
+STUDY = *COMMAND, "study.variants=[old,newer]", "study.lrs=0.02", "study.seeds=3", "study.report=false"
+
+
+@pytest.fixture(autouse=True)
+def trainer():
+    Path("train.sh").write_text(TRAINER)
+    Path("train.sh").chmod(0o755)
+
+
+def calls():
+    made = Path("calls").read_text().splitlines() if Path("calls").exists() else []
+    Path("calls").write_text("")
+    return made
+
+
+def test_it_is_the_design_of_a_custom_study_and_imports_no_torch():
+    def train(variant, lr, seed):
+        return float(subprocess.check_output(["./train.sh", variant, str(lr), str(seed)]).split()[-1])
+
+    expected = run_custom_study(train, ["old", "newer"], [0.01, 0.02, 0.04], seeds=3, replicate=True)["newer"]
+    wanted = sorted(calls())
+    settings = [*STUDY, "study.lrs=[0.01,0.02,0.04]", "study.replicate=true", "study.report=true", "study.dir=s"]
+    code = f"import sys, mini_transformer.cli as c; c.main({['study', '--json', *settings]})"
+    code += "; assert 'torch' not in sys.modules"
+    answer = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    row = answer["results"][1]
+    assert sorted(calls()) == wanted and list(row) == list(rows("s/results.csv")[0])
+    assert (row["verdict"], row["low"], row["first_diff"]) == ("better", expected.low, expected.first.diff)
+    assert "sizes were not matched" in answer["cautions"][0] and row["params"] is None
+    assert "on fresh seeds" in Path("s/report.html").read_text() and Path("s/figures/forest.png").exists()
+
+
+def test_a_name_stays_one_argument_and_an_arm_may_have_its_own_command():
+    name = "a b; $(touch owned) {seed}"
+    arms = {"old": None, name: None, "own": {"command": ["./train.sh", "x y", "0.025", "{seed}"]}}
+    Path("s.yaml").write_text(json.dumps({"variants": arms}))
+    found = run_study(["study=s.yaml", *STUDY[:2], *STUDY[3:], "study.higher_is_better=true"])
+    assert {f"{name}|0.02|1", "x y|0.025|3"} < set(calls()) and not Path("owned").exists()
+    assert (found.results[1]["verdict"], found.results[2]["lr"]) == ("worse", None) and found.results[1]["diff"] < 0
+
+
+def test_a_run_is_reused_only_while_its_files_are_unchanged():
+    Path("helper.txt").write_text("1")
+    settings = [*STUDY, "study.files=[helper.txt]"]
+    counts = []
+    for change in None, None, "train.sh", "helper.txt":
+        if change:
+            Path(change).write_text(Path(change).read_text() + "\n")
+        found = run_study(settings)
+        counts.append(len(calls()))
+    assert counts == [6, 0, 6, 6] and not (found.folder / "report.html").exists()
+    assert "val loss 9.9" in (found.trials[0].folder.path / "output.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "shown"), [("crash", 2, "on fire"), ("nan", 0, "nan"), ("mute", 2, "well")]
+)
+def test_a_lost_seed_counts_against_its_arm(cli, fault, status, shown):
+    Path(f"{fault}-newer-2").touch()
+    pattern = [r"study.pattern=loss (\S+e\S+)"] if fault == "mute" else []
+    code, out, error = cli("study", *STUDY, *pattern, "--json")
+    row = json.loads(out)["results"][1]
+    assert (code, row["verdict"], row["n"]) == (status, "inconclusive", 2) and shown in error
+
+
+def test_a_stop_ends_the_children_and_a_repeat_runs_only_what_is_missing():
+    Path("hang-newer-2").touch()
+    process = start("study", *STUDY)
+    wait_for(lambda: Path("sleeper").exists() and Path("sleeper").read_text(), process)
+    sleeper = psutil.Process(int(Path("sleeper").read_text()))
+    os.kill(process.pid, signal.SIGTERM)
+    finish(process, 128 + signal.SIGTERM)
+    assert not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE
+    Path("hang-newer-2").unlink()
+    assert len(calls()) == 4 and run_study(STUDY).results[1]["verdict"] == "better"
+    assert calls() == ["newer|0.02|2", "old|0.02|3", "newer|0.02|3"]
+
+
+def test_a_command_that_ignores_its_seed_is_cautioned():
+    found = run_study([*STUDY, "study.command=./train.sh {variant} {lr} 1"])
+    assert sum("the same number" in caution for caution in found.cautions) == 2
+
+
+def test_challengers_are_counted_and_winners_repeat_on_seeds_that_nobody_has_used():
+    def attempt(name, *more):
+        return run_study([*STUDY, f"study.variants=[old,{name}]", *more])
+
+    said = [" ".join(attempt(name).cautions) for name in ("a", "bb", "cccc")]
+    assert "challenger" not in said[0] and "2 earlier challengers" in said[2]
+    calls()
+    used = set()
+    for name in "ddddd", "eeeeee":
+        found = attempt(name, "study.replicate=true")
+        fresh = {run["seed"] for run in found.runs if run["stage"] == "replicate"}
+        assert len(fresh) == 3 and not fresh & {1, 2, 3, *used} and "challenger" not in " ".join(found.cautions)
+        assert len(calls()) == 9  # the baseline's first three are copied
+        used |= fresh
+    assert attempt("ddddd", "study.replicate=true").results[1]["verdict"] == "better" and not calls()
+
+
+def test_someone_elses_commands_need_trust(cli, monkeypatch, tmp_path):
+    shutil.move(run_study(STUDY).folder, "theirs")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+    calls()
+    status, _, error = cli("study", "study=theirs/study.yaml")
+    assert status == 2 and "--trust-code" in error and not calls()
+    assert cli("study", "study=theirs/study.yaml", "study.dir=mine", "study.report=false", "--trust-code")[0] == 0
+    assert load_study("mine").results == load_study("theirs").results
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("study.command=./train.sh {lr} | tee log", "needs a shell"),
+        ("study.command=./train.sh {LR}", "not a placeholder"),
+        ("study.command=./nowhere {lr}", "no such program"),
+        ("study.command=./train.sh {variant}", "no command has {lr}"),
+        ("study.lrs=null", "give the rates"),
+        ("study.pattern=(", "not a regular expression"),
+        ("study.pattern=null", "needs study.pattern"),
+        ("study.files=[absent]", "matches no file"),
+        ("study.equal_flops=true", "built-in trainer"),
+        ("study.command=null", "needs study.command"),
+    ],
+)
+def test_refusals(setting, said):
+    with pytest.raises(InputError, match=said):
+        run_study([*STUDY, setting])
