@@ -47,7 +47,9 @@ def params(argv: list[str]) -> int:
         from mini_transformer.data.tokenizer import planned_vocab_size
         from mini_transformer.fairness.accounting import build_on_meta, show_roles, show_sizes, sizes_of
         from mini_transformer.fairness.treatment import treatment_notes
+        from mini_transformer.training.unused import warn_of_unused_settings
 
+        warn_of_unused_settings(config)
         model = build_on_meta(config, planned_vocab_size(config.tokenizer))
         show_roles(model)
         show_sizes(config.ffn, sizes_of(model))
@@ -64,7 +66,9 @@ def prepare(argv: list[str]) -> int:
 
     def job(config: Config, _: bool) -> Done:
         from mini_transformer.data import cache
+        from mini_transformer.training.unused import warn_of_unused_settings
 
+        warn_of_unused_settings(config)
         corpus = cache.prepare(config)
         corpus.require(config.model.context)
         say(f"Cached in {corpus.path}")
@@ -139,10 +143,12 @@ def report(args: Args) -> int:
 
 def diagnose(args: Args) -> int:
     """Find the spikes and plateaus of a run, or of any trainer's log."""
-    from mini_transformer.diagnostics.curves import read_curve
+    from mini_transformer.diagnostics.curves import Asked, read_curve
+    from mini_transformer.diagnostics.log_files import compile_log_pattern
     from mini_transformer.diagnostics.monitor import describe
 
-    curve = read_curve(args.source, args.step_column, args.loss_column, args.lr_column)
+    pattern = compile_log_pattern(args.pattern) if args.pattern else None
+    curve = read_curve(args.source, Asked(args.step_column, args.loss_column, args.lr_column, pattern, args.run))
     remark = partial(print, file=sys.stderr if args.json else sys.stdout)
     remark("\n".join(curve.notes))
     if args.json:
@@ -229,6 +235,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("--plot", type=_path, help="default: NAME.diagnosis.png in the working folder")
     for name in "step", "loss", "lr":
         parser.add_argument(f"--{name}-column", metavar="NAME")
+    parser.add_argument("--pattern", metavar="REGEX", help="for each line, with groups named loss, step, val_loss, lr")
+    parser.add_argument("--run", type=int, metavar="NUMBER", help="which run to read, if the log holds several")
     parser = add(sample)
     parser.add_argument("run_dir", type=_path)
     parser.add_argument("--prompt", default="")

@@ -16,7 +16,7 @@ from mini_transformer.study.spec import StudyConfig
 
 PACKAGE = ROOT / "mini_transformer"
 LAYERS = [  # a part imports only from those above it; compat/ is held to having no cycle
-    ["__init__", "errors", "console", "signals", "state"],
+    ["__init__", "errors", "console", "precision", "signals", "state"],
     ["model", "config", "reading"],
     ["storage", "wrapping"],
     ["variants", "data", "diagnostics", "analysis"],

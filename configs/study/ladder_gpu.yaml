@@ -4,6 +4,7 @@ ladder: [256, 384, 512, 768]
 tokens_per_param: 20
 lrs: [0.0025, 0.005, 0.01]
 seeds: 3
+slurm: {gpus_per_node: 1}
 overrides:
   model: gpt2
   data: fineweb_edu

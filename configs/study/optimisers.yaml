@@ -1,14 +1,15 @@
 # Does the best FFN change with the optimiser?
-variants: [relu, gelu, relu2, swiglu, none]
+variants: [relu, gelu, relu2, swiglu, linear]
 across:
   optim: [adamw, muon]
 baseline: gelu
-lrs: [0.01, 0.02, 0.04]
+lrs: [0.015, 0.03, 0.06]
 extend: 4
 seeds: 4
+max_seeds: 13
 margin: 0.02
 overrides:
-  model: micro
-  model.d_model: 48
+  model: {d_model: 64, n_layers: 1, n_heads: 4, context: 32}
+  arch.local_mixing: true
   tokenizer.vocab_size: 512
-  train: {steps: 1200, batch_size: 16, eval_every: 0, eval_tokens: 65536}
+  train: {steps: 250, batch_size: 32, eval_every: 0}

@@ -6,12 +6,13 @@ variants:
   ratio 8: {ffn.ratio: 8}
   none: {ffn: none}
 equal_flops: true
-ladder: [24, 32]  # the second rung gives the slope that turns a gap into a multiplier
-tokens_per_param: 40
-lrs: [0.02, 0.04, 0.08]
+ladder: [32, 48]  # the second rung gives the slope that turns a gap into a multiplier
+tokens_per_param: 16
+lrs: [0.015, 0.03, 0.06]
 extend: 3
 seeds: 4
 overrides:
-  model: {d_model: 64, n_layers: 4, n_heads: 4, context: 64}  # the shape that the rungs scale
+  model: {d_model: 64, n_layers: 1, n_heads: 4, context: 32}  # the shape that the rungs scale
+  arch.local_mixing: true
   tokenizer.vocab_size: 512
-  train: {batch_size: 16, eval_every: 0, eval_tokens: 65536, checkpoint_every: 1000}
+  train: {batch_size: 32, eval_every: 0, checkpoint_every: 1000}

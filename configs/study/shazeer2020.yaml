@@ -1,14 +1,14 @@
 # Do the eight FFNs of Shazeer (2020) rank as in his table? With two controls: no nonlinearity, and no FFN.
 variants: [relu, gelu, silu, glu, bilinear, reglu, geglu, swiglu, linear, none]
 baseline: relu
-lrs: [0.005, 0.01, 0.02]
+lrs: [0.015, 0.03, 0.06]
 extend: 3
-seeds: 3
-max_seeds: 7
+seeds: 4
+max_seeds: 20
 margin: 0.02
+scores: [int8, sparsity]
 overrides:
-  model: micro
-  model.d_model: 48
-  optim: adamw
+  model: {d_model: 64, n_layers: 1, n_heads: 4, context: 32}
+  arch.local_mixing: true
   tokenizer.vocab_size: 512
-  train: {steps: 1200, batch_size: 16, eval_every: 0, eval_tokens: 65536}
+  train: {steps: 250, batch_size: 32, eval_every: 0}

@@ -114,7 +114,10 @@ def lr_regret(curve: Curve, chosen: float, noise: float) -> Regret:
     shape = height(x)
     shape, seen = shape - np.average(shape, 1, precision)[:, None], rise - np.average(rise, None, precision)
     misses = np.outer(shape**2 @ precision, scales**2) - 2 * np.outer(shape @ (precision * seen), scales)
-    weight = prior * np.sqrt(scales) * np.exp((misses.min() - misses) / 2)
+    misses += seen**2 @ precision
+    # If even the best candidate misses by more than the noise, the runs are noisier than was thought.
+    excess = max(misses.min(), 1)
+    weight = prior * np.sqrt(scales) * np.exp((misses.min() - misses) / 2 / excess)
 
     highest_usable = math.inf
     if cliff is not None:  # training is taken to be safe for a third of the way to it

@@ -40,6 +40,7 @@ AT_MOST = {
     "optim.final_lr": 1,
     "seed": 2**32 - 1,
 }
+MAX_EXPERTS_IN_ALL = 2**15
 
 
 def checked(config: Config) -> Config:
@@ -96,6 +97,12 @@ def _check_combinations(config: Config) -> None:
         )
     if len(set(ffn.layers or ())) > 1 and ffn.shared:
         raise InputError("ffn.shared=true has one FFN, so ffn.layers cannot differ between layers.")
+    moe_layers = 1 if ffn.shared else (ffn.layers or [ffn.name] * model.n_layers).count("moe") * config.ffns_per_layer
+    experts = ffn.options.get("experts", ffn.experts)
+    if isinstance(experts, int | float) and moe_layers * experts > MAX_EXPERTS_IN_ALL and moe_layers > 1:
+        raise InputError(
+            f"{experts:,} experts in each of {moe_layers:,} FFNs are past the limit of {MAX_EXPERTS_IN_ALL:,} in all."
+        )
     if config.arch.parallel and config.arch.norm_position == "post":
         raise InputError("arch.parallel=true has no place for the norms of arch.norm_position=post. Choose one.")
     if config.arch.parallel and config.arch.macaron:

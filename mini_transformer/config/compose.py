@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mini_transformer.config.formats import read_json, stored_settings
+from mini_transformer.config.limits import require_shallow, require_small_yaml
 from mini_transformer.config.schema import Config, Settings, editable, flatten
 from mini_transformer.config.typed import (
     GROUPS,
@@ -57,6 +58,7 @@ def quoted(text: str) -> str:
 
 
 def read_value(key: str, text: str, may_sweep: bool = False) -> Override:
+    require_shallow(key, text)
     try:
         override = OverridesParser.create().parse_override(f"value={text}")
     except HydraException:
@@ -76,8 +78,10 @@ def parse(overrides: Sequence[str]) -> Settings:
 def presets(group: str, config_dir: str | None) -> dict[str, Path]:
     if config_dir and not Path(config_dir).is_dir():
         raise InputError(f"--config-dir {config_dir} is not a folder. Check the path.")
-    folders = [Path(config_dir), CONFIGS] if config_dir else [CONFIGS]
-    return {path.stem: path for folder in folders for path in sorted((folder / group).glob("*.yaml"))}
+    own = sorted(Path(config_dir, group).glob("*.yaml")) if config_dir else []
+    for path in own:
+        require_small_yaml(path)
+    return {path.stem: path for path in [*own, *sorted((CONFIGS / group).glob("*.yaml"))]}
 
 
 def kept_from_file(file: Settings, typed: Settings, config_dir: str | None) -> Settings:

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from mini_transformer.config.limits import require_small_yaml
 from mini_transformer.config.schema import Config, Settings, flatten
 from mini_transformer.config.typed import literal, to_config
 from mini_transformer.errors import InputError, first_line
@@ -63,9 +64,12 @@ FORMAT_1_VARIANTS = (
 def stored_settings(folder: Path) -> Settings:
     """All the settings of the run in `folder`. They are data: nothing in them is expanded, and they grant nothing."""
     format, path = read_json(folder / "run.json")["format"], folder / "config.yaml"
+    require_small_yaml(path)
     try:
-        settings = MEANT[format] | flatten(yaml.safe_load(path.read_bytes()))
-    except (OSError, AttributeError, KeyError, yaml.YAMLError) as error:
+        if not isinstance(tree := yaml.safe_load(path.read_bytes()), dict):
+            raise InputError(f"{path} is empty, or holds no settings. Restore it, or redo the run.")
+        settings = MEANT[format] | flatten(tree)
+    except (OSError, KeyError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Restore it, or redo the run.") from None
     if format == 1 and settings["ffn.name"] == "moe" and settings["ffn.top_k"] == 1:
         settings.setdefault("ffn.options.normalise", True)

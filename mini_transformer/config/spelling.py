@@ -1,5 +1,6 @@
 """Overrides as people type them, turned into ones that Hydra takes."""
 
+import itertools
 import json
 import os
 import re
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import ChoiceSweep, Override, RangeSweep
 
 from mini_transformer.config.compose import (
     composed,
@@ -25,6 +27,8 @@ from mini_transformer.config.schema import Config
 from mini_transformer.config.typed import GROUPS, TEXT_KEYS, as_text, require_key, unflatten
 from mini_transformer.errors import InputError, unknown
 
+MAX_JOBS = 10_000
+
 
 def _as_override(value: object) -> str:
     if isinstance(value, list):
@@ -38,6 +42,10 @@ class Spelling:
         self.for_hydra = [item for item in overrides if re.match(r"~|\+*hydra[./]", item) or self._is_own_group(item)]
         self.typed = dict(split(item) for item in overrides if item not in self.for_hydra)
         self.swept: list[str] = []
+        self.is_search = any(
+            item.lstrip("+").startswith("hydra/sweeper=") and "basic" not in item for item in overrides
+        )
+        self.jobs = 1
         for key, text in self.typed.items():
             if key in (*GROUPS, "ffn"):
                 self._choose(key, text)
@@ -66,9 +74,20 @@ class Spelling:
     def _value(self, key: str, text: str) -> str:
         if key in TEXT_KEYS and text != "null":
             return ",".join(quoted(as_text(item)) for item in self._texts(key, text))
-        if read_value(key, text, self.multirun).is_sweep_override():
+        if (value := read_value(key, text, self.multirun)).is_sweep_override():
             self.swept.append(key)
+            if not self.is_search:  # a searching sweeper only samples from a range
+                self._count_jobs(value)
         return text
+
+    def _count_jobs(self, sweep: Override) -> None:
+        values = sweep.value()
+        if isinstance(values, RangeSweep):
+            self.jobs *= len(list(itertools.islice(values.range(), MAX_JOBS + 1))) if values.step else MAX_JOBS + 1
+        elif isinstance(values, ChoiceSweep):
+            self.jobs *= len(values.list)
+        if self.jobs > MAX_JOBS:
+            raise InputError(f"This sweep is past the limit of {MAX_JOBS:,} jobs. Give it fewer values.")
 
     def _names(self, group: str, text: str) -> list[str]:
         if group == "experiment" and not text.startswith(("glob(", "choice(")):
@@ -77,6 +96,8 @@ class Spelling:
         if not value.is_sweep_override():
             return [str(value.value())]
         self.swept.append(group)
+        if value.is_range_sweep():
+            raise InputError(f"{group} takes the names of presets, and not a range.")
         if text.startswith("glob("):
             return cast(Any, value.value()).filter(sorted(presets(group, self.config_dir)))
         return [unquoted(name) for name in value.sweep_string_iterator()]

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mini_transformer.config.checks import changed
+from mini_transformer.config.limits import require_small_yaml
 from mini_transformer.config.schema import Config, Settings, flatten
 from mini_transformer.errors import InputError, first_line, unknown
 
@@ -27,6 +28,7 @@ TEXT_KEYS = (
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    require_small_yaml(path)
     try:
         node = yaml.compose(path.read_bytes())
         _keep_names_as_typed(node)

@@ -30,6 +30,10 @@ def read(path: Path, config: DataConfig) -> Iterator[Document]:
     return READERS.get(suffix(path), _plain)(path, config)
 
 
+def has_columns(path: Path) -> bool:
+    return READERS.get(suffix(path), _plain) is not _plain
+
+
 def _encoding(config: DataConfig) -> Encoding:
     remedy = "If it is text, name its encoding with data.encoding (such as latin-1 or utf-16); if not, leave it out."
     return Encoding(config.encoding, remedy)
@@ -74,6 +78,8 @@ def _separators(text: str, start: int) -> Iterator[re.Match[str]]:
 def _json_lines(path: Path, config: DataConfig) -> Iterator[Document]:
     def records() -> Iterator[tuple[str, Any]]:
         for number, line in enumerate(decode(path, _encoding(config), by_line=True), 1):
+            if number == 1 and line.lstrip().startswith("[") and _is_one_array(path, config):
+                raise InputError(f"{path} holds one JSON array, and not a record on each line. Rename it to .json.")
             try:
                 yield f"line {number}", JSON.decode(line) if line.strip() else None
             except (ValueError, RecursionError) as error:
@@ -81,6 +87,14 @@ def _json_lines(path: Path, config: DataConfig) -> Iterator[Document]:
                 raise InputError(f"{path}, line {number} is not valid JSON ({reason}). Mend or remove it.") from None
 
     return from_records(records(), config, path)
+
+
+def _is_one_array(path: Path, config: DataConfig) -> bool:
+    """Of a file that starts with a bracket. A list of chat turns on each line is JSON Lines."""
+    first, *rest = itertools.islice(filter(str.strip, decode(path, _encoding(config), by_line=True)), 2)
+    if rest:
+        return not rest[0].lstrip().startswith("[") and not first.rstrip().endswith("]")
+    return not re.search(r'"(role|from)"\s*:', first[:1000]) or bool(re.search(r'"(messages|conversations)"', first))
 
 
 def _json(path: Path, config: DataConfig) -> Iterator[Document]:

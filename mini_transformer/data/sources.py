@@ -54,6 +54,13 @@ def local_source(key: str, text: str, config: DataConfig) -> Source:
     return source
 
 
+def local_files(text: str) -> list[Path]:
+    path = Path(os.path.expanduser(text))
+    if os.path.isfile(path):
+        return [path]
+    return [file for files in find_files("data.path", text, False)[0].values() for file in files]
+
+
 def _hashes(files: list[Path]) -> list[tuple[str, str]]:
     hashes = []
     for path in files:

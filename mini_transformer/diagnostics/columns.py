@@ -1,17 +1,17 @@
 """A log's records as columns of numbers, and the choice among them."""
 
 import itertools
-import zlib
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from mini_transformer.diagnostics.log_files import Record, read_records
+from mini_transformer.diagnostics.log_files import Record
 from mini_transformer.diagnostics.names import (
+    HELD_OUT,
     OTHER_METRICS,
     is_clock,
     is_held_out,
@@ -26,6 +26,7 @@ from mini_transformer.errors import InputError
 
 BLANK = ("", "na", "n/a", "null", "none", "-")
 TAGS, PHASES = ("tag", "metric", "key", "name", "variable"), ("split", "phase", "mode", "stage", "set", "type", "event")
+PATTERN_ADVICE = r"For other console output, give a pattern: --pattern '(?P<step>\d+) (?P<loss>\S+)'."
 
 
 @dataclass
@@ -38,22 +39,23 @@ class Column:
 class Log:
     """Keeps only what may be a step, a loss or a learning rate, so that a long log fits in memory."""
 
-    def __init__(self, path: Path, given: Iterable[str]) -> None:
-        self.path, self.given = path, {name.strip().casefold() for name in given}
+    def __init__(self, path: Path, records: Iterable[tuple[int, Record]], given: set[str]) -> None:
+        self.path, self.given = path, given
         self.columns: dict[str, Column] = defaultdict(Column)
         self.names: dict[str, bool] = {}  # all that were seen, and whether each is kept
-        self.lines, self.runs = array("q"), array("L")  # for each row: its line, and a hash of what names its run
-        self.run_labels: set[str] = set()
-        for line, record in read_records(path):
+        self.label_names: set[str] = set()  # of the columns that may name a run
+        self.labels: dict[str, int] = {}  # a number for each thing that those columns say
+        self.lines, self.row_labels = array("q"), array("q")
+        for line, record in records:
             self._add(line, _widened(record))
+        self.numeric = [name for name, column in self.columns.items() if not column.fault]
 
     def _keeps(self, name: str) -> bool:
         if is_run_label(name):
-            self.run_labels.add(name)
-        plain = name.strip().casefold()
-        return plain in (*self.given, "value", "epoch") or any(
-            test(name) for test in (is_loss, step_rank, is_lr, is_clock)
-        )
+            self.label_names.add(name)
+        if name.strip().casefold() in (*self.given, "value", "epoch"):
+            return True
+        return any(test(name) for test in (is_loss, is_held_out, step_rank, is_lr, is_clock))
 
     def _add(self, line: int, record: Record) -> None:
         for name, cell in record.items():
@@ -67,8 +69,8 @@ class Log:
                 except (TypeError, ValueError, OverflowError):
                     fault = f"line {line}: the {name} {str(cell)[:40]!r} should be a number, without separators"
                     column.fault = column.fault or fault
-        labels = [record.get(name) for name in self.run_labels]
-        self.runs.append(zlib.crc32(repr(labels).encode()) if labels else 0)
+        label = " ".join(f"{name}={record[name]}" for name in sorted(record.keys() & self.label_names))
+        self.row_labels.append(self.labels.setdefault(label, len(self.labels)))
         self.lines.append(line)
 
     def dense(self, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -80,41 +82,60 @@ class Log:
         values[np.asarray(column.rows)], present[np.asarray(column.rows)] = column.values, True
         return values, present
 
+    def has_any(self, names: list[str]) -> np.ndarray:
+        """For each row, whether it has a value in one of these columns."""
+        return np.any([self.dense(name)[1] for name in names], 0)
+
     def named(self, given: str, kind: str) -> str:
         for name in self.columns:
             if name.strip().casefold() == given.strip().casefold():
                 return name
-        raise self._absent(given, kind)
+        raise self.absent(given, kind)
 
-    def _absent(self, name: str, kind: str) -> InputError:
-        if not self.columns and not any(map(is_loss, self.names)) and len(self.names) < 2 or not self.lines:
-            return InputError(f"{self.path} holds no losses. Give a run folder, or a log with a loss for each step.")
+    def absent(self, name: str, kind: str) -> InputError:
+        if not self.lines or (not self.columns and len(self.names) < 2):
+            return InputError(f"{self.path} holds no losses. Give a run folder, or a log of losses. {PATTERN_ADVICE}")
         listing = ", ".join(map(repr, itertools.islice(self.names, 30)))
-        return InputError(f"{self.path} has no values of '{name}', only of {listing}. Name one with --{kind}-column.")
+        return InputError(
+            f"{self.path} has no values of '{name}', only of {listing}. Name one with --{kind}-column. {PATTERN_ADVICE}"
+        )
 
-    def best_losses(self, held_out: bool) -> list[str]:
+    def _best_losses(self, held_out: bool) -> list[str]:
         """Several are returned only if nothing in their names or lengths sets one above the rest."""
         names = [name for name in self.columns if is_loss(name) and is_held_out(name) == held_out]
-
-        def merit(name: str) -> tuple[object, ...]:
-            same = [other for other in names if words(other) == words(name)]  # the same metric of other runs
-            count = sum(len(self.columns[other].rows) for other in same)
-            return (
-                count > 1,
-                loss_rank(name),
-                "test" not in words(name),
-                count if loss_rank(name) == 3 else 0,
-                words(name) == ("loss",),
+        recurring = [name for name in names if len(self.columns[name].rows) > 1]
+        if not recurring and len(names) > 10 and not held_out:
+            raise InputError(
+                f"{self.path} has a key for each step, such as '{names[-1]}', and no value that recurs. "
+                "Save it with a row or a record for each step."
             )
+        counts = Counter[tuple[str, ...]]()  # the same metric of several runs is counted together
+        for name in names:
+            counts[words(name)] += len(self.columns[name].rows)
 
-        return [name for name in names if merit(name) == max(map(merit, names))]
+        def merit(name: str) -> tuple[int, bool, int, bool]:
+            count = counts[words(name)] if loss_rank(name) == 3 else 0
+            return loss_rank(name), "test" not in words(name), count, words(name) == ("loss",)
+
+        best = max(map(merit, recurring or names), default=None)
+        return [name for name in recurring or names if merit(name) == best]
+
+    def validation_losses(self, losses: list[str]) -> list[str]:
+        """Those that go with these training losses."""
+        runs = {name.rpartition(" - ")[0] for name in losses}  # W&B's prefix
+        names = self._best_losses(held_out=True)
+        if not names and "train" in words(losses[0]):  # such as `val_bpb` beside `train_bpb`
+            metric = set(words(losses[0])) - {"train"}
+            names = [name for name in self.numeric if is_held_out(name) and set(words(name)) - HELD_OUT == metric]
+        names = [name for name in names if name.rpartition(" - ")[0] in runs and name not in losses]
+        return names if len(names) <= len(losses) else []
 
     def training_losses(self) -> list[str]:
-        if names := self.best_losses(held_out=False):
+        if names := self._best_losses(held_out=False):
             return names
         name = next((name for name in self.columns if name.casefold() == "value"), None)
         if name is None:
-            raise self._absent("loss", "loss")
+            raise self.absent("loss", "loss")
         # TensorBoard's export calls every metric Value, and names it only in the file's name.
         values, title = np.asarray(self.columns[name].values), set(words(self.path.stem))
         like_another = len(values) and np.nanmax(values) <= 1 and (np.nanmax(values) < 0.1 or values[-1] >= values[0])
@@ -124,13 +145,32 @@ class Log:
             )
         return [name]
 
+    def _recurring(self, names: Iterable[str], present: np.ndarray, share: float) -> list[str]:
+        """The series among these: each is logged anew for at least that share of the given rows. A setting is not."""
+        rows = np.flatnonzero(present)
+        least = max(min(3, len(rows)), share * len(rows))
+        return [name for name in names if len(np.unique(np.searchsorted(rows, self.columns[name].rows))) >= least]
+
+    def learning_rates(self, present: np.ndarray) -> list[str]:
+        return self._recurring(filter(is_lr, self.numeric), present, 0.005)
+
     def step_column(self, present: np.ndarray) -> str | None:
         """The step that is logged beside the given rows."""
+        count = max(present.sum(), 1)
+
+        def is_sound(name: str) -> bool:
+            column = self.columns[name]
+            changes = len(column.values) < 3 or min(column.values) < max(column.values)
+            return changes and name in recurring
 
         def merit(name: str) -> tuple[float, int]:
-            return round(present[np.asarray(self.columns[name].rows)].sum() / max(present.sum(), 1), 1), step_rank(name)
+            return round(present[np.asarray(self.columns[name].rows)].sum() / count, 1), step_rank(name)
 
-        return max(filter(step_rank, self.columns), key=merit, default=None)
+        names = [name for name in self.columns if step_rank(name)]
+        recurring = set(self._recurring(names, present, 0.005))
+        # A column with a cell that is no number stays in, so that the cell is reported.
+        faulty = {name for name in names if self.columns[name].fault and len(words(name)) == 1}
+        return max((name for name in names if name in faulty or is_sound(name)), key=merit, default=None)
 
 
 def _is_blank(cell: object) -> bool:

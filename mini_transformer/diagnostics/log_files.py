@@ -2,15 +2,17 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mini_transformer.config.schema import flatten
-from mini_transformer.diagnostics.names import HELD_OUT, is_loss, step_rank, words
+from mini_transformer.diagnostics.names import HELD_OUT, LEADING_NUMBER, is_loss, step_rank, words
 from mini_transformer.errors import InputError
 from mini_transformer.reading.json_stream import json_values
+from mini_transformer.reading.pattern import COLOUR, compile_regex
 from mini_transformer.reading.table import Table
 from mini_transformer.reading.text import Encoding, decode, suffix
 
@@ -19,37 +21,64 @@ UTF8 = Encoding("utf-8", "Save it as UTF-8.")
 NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d.])|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b)"
 # A name of one or two words, then `name value`, `name=value` or `name: value`, with or without quotes.
 PAIR = re.compile(
-    rf"""(?:\b([a-z]+) )?\b([a-z_][\w/.-]*)['"]?(?:\s*[:=]\s*|\s+)['"\[(]?\s*(?:tensor\()?({NUMBER})""", re.IGNORECASE
+    rf"""(?:\b([a-z]+) )?\b([a-z_][\w/.-]{{0,80}})['"]?(?:\s*[:=]\s*|\s+)['"\[(]?\s*(?:tensor\()?({NUMBER})""",
+    re.IGNORECASE,
 )
-COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+GROUPS = ("step", "loss", "val_loss", "lr")  # of --pattern
+USUAL_COLUMNS = ("loss", "step", "value")
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
-def read_records(path: Path) -> Iterator[tuple[int, Record]]:
-    """(line, record). A line that gives nothing is an empty record."""
+def compile_log_pattern(text: str) -> re.Pattern[str]:
+    pattern = compile_regex(text, "--pattern")
+    if "loss" not in pattern.groupindex or not set(pattern.groupindex) <= set(GROUPS):
+        raise InputError(f"--pattern needs a group (?P<loss>...). Its groups may be named {', '.join(GROUPS)}.")
+    return pattern
+
+
+def records_by_pattern(path: Path, pattern: re.Pattern[str]) -> Iterator[tuple[int, Record]]:
+    """A record for each line, from the named groups that match in it."""
+    has_matched = False
+    for number, line in enumerate(decode(path, UTF8, by_line=True), 1):
+        record = {}
+        for match in pattern.finditer(COLOUR.sub("", line[:10_000]).rstrip("\n")):
+            record |= {name: text for name, text in match.groupdict().items() if text is not None}
+        has_matched |= "loss" in record
+        yield number, record
+    if not has_matched:
+        raise InputError(f"No line of {path} gives a loss with --pattern '{pattern.pattern}'.")
+
+
+def read_records(path: Path, given: set[str]) -> Iterator[tuple[int, Record]]:
+    """(line, record). A line that gives nothing is an empty record. `given` has the names that the user asked for."""
     first = "[" if suffix(path) == ".json" else next(filter(str.strip, decode(path, UTF8, by_line=True)), "")
     if first.startswith("[") and "json" in suffix(path):
         return _json(path)
-    is_header = (
-        re.search("[,;\t]", first) and not PAIR.search(first) and re.search("loss|step|value", first, re.IGNORECASE)
-    )
-    return _table(path) if suffix(path) in (".csv", ".tsv") or (is_header and first[0] != "{") else _lines(path)
+    start = first[:10_000].casefold()
+    has_cells = re.search("[,;\t]", start) and not PAIR.search(start) and start[0] != "{"
+    if suffix(path) in (".csv", ".tsv") or (has_cells and any(name in start for name in (*given, *USUAL_COLUMNS))):
+        return _table(path, given)
+    return _lines(path)
 
 
 def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", cell.strip(), re.IGNORECASE))
 
 
-def _table(path: Path) -> Iterator[tuple[int, Record]]:
-    table = Table(
-        path, UTF8, lambda names: any(re.search(r"(loss|\bvalue|\bstep)\W*$", name, re.IGNORECASE) for name in names)
-    )
+def _table(path: Path, given: set[str]) -> Iterator[tuple[int, Record]]:
+    def is_header(cells: list[str]) -> bool:
+        names = {cell.strip().casefold() for cell in cells}
+        is_usual = any(re.search(r"(loss|\bvalue|\bstep)\W*$", name) for name in names)
+        is_data = any(_is_number(part) for name in names for part in re.split("[;\t]", name))
+        return bool(given & names) or (is_usual and not is_data)
+
+    table = Table(path, UTF8, is_header)
     if not table.header_line:
         return
     if any(map(_is_number, table.header)):
         raise InputError(f"{path} has no header. Add a first line that names its columns, such as step,loss.")
     names = [name.strip() for name in table.header]
-    if twice := [name for name in names if names.count(name) > 1 and is_loss(name)]:
+    if twice := [name for name, count in Counter(names).items() if count > 1 and is_loss(name)]:
         raise InputError(f"{path} has two columns called '{twice[0]}'. Rename one, and choose with --loss-column.")
     # Where commas do not part the cells, one inside a number is its decimal mark. In a step it may group thousands.
     decimal = [table.delimiter != "," and not step_rank(name) for name in names]
@@ -96,6 +125,8 @@ def _pairs(line: str) -> Record:
     for before, name, value in PAIR.findall(line):
         qualified = before and before.lower() not in LOG_LEVELS and not step_rank(name)
         record.setdefault(f"{before} {name}" if qualified else name, value.replace(",", ""))
+    if leading := re.match(r"\s*(\d+)\s+[A-Za-z]", line):
+        record[LEADING_NUMBER] = leading[1]
     rest = PAIR.sub(lambda pair: pair[1] or "" if step_rank(pair[2]) else "", line)
     if HELD_OUT & set(words(rest)):  # as in `[eval] step 100 loss 3.1`
         record["split"] = "val"

@@ -32,15 +32,24 @@ class OverfitDetector:
                 self.events[-1]["end_step"] = step
             self.best, self.strikes = [step, val_loss, train_loss], 0
         rise, fall = val_loss - self.best[1], self.best[2] - train_loss
-        self.recent = [*self.recent[-31:], val_loss]
-        # Other trainers sample their validation batches. Second differences remove the trend, and leave that noise.
-        noise = 0.6 * float(np.median(np.abs(np.diff(self.recent, 2)))) if len(self.recent) >= 8 else 0.0
+        self.recent = [*self.recent[-63:], val_loss]
+        noise = self._noise()
         self.strikes = self.strikes + 1 if fall > OVERFIT_RISE and rise > max(OVERFIT_RISE, 5 * noise) else 0
         if self.strikes < 2 or (self.events and self.events[-1]["end_step"] is None):
             return []
         event = Event(kind="overfit", step=self.best[0], end_step=None, called_at=step)
         self.events.append(event | {"best_val_loss": self.best[1], "val_rise": rise, "train_fall": fall})
         return self.events[-1:]
+
+    def _noise(self) -> float:
+        """Other trainers sample their validation batches. Second differences remove the trend, and leave that noise.
+
+        The earlier half is left out, since the curve itself bends there.
+        """
+        if len(self.recent) < 8:
+            return 0.0
+        later_half = self.recent[len(self.recent) // 2 - 1 :]
+        return 0.6 * float(np.median(np.abs(np.diff(later_half, 2))))
 
 
 class Monitor:

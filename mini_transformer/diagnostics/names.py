@@ -7,6 +7,7 @@ HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 NOT_THE_LOSS = {"scale", "scaler", "scaling", "weight", "coef", "min", "max", "std", "best", "aux", "z", "time"}
 OTHER_METRICS = {"lr", "learning", "acc", "accuracy", "norm", "grad", "ppl", "perplexity", "throughput", "mfu", "epoch"}
 STEP_WORDS = {"step", "steps", "iter", "iters", "iteration", "iterations", "it", "updates", "batch"}
+LEADING_NUMBER = "the line's first number"
 RUN_LABELS = {"run", "run id", "run name", "name", "seed", "trial", "experiment", "exp", "model", "variant", "config"}
 
 
@@ -36,6 +37,8 @@ def loss_rank(name: str) -> int:
 
 def step_rank(name: str) -> int:
     """0 for what is no step. The trainer's own count ranks above a logger's."""
+    if name == LEADING_NUMBER:
+        return 1
     found = words(name)
     if not found or found[-1] not in STEP_WORDS:
         return 0

@@ -10,8 +10,9 @@ from mini_transformer.storage.records import Event
 RATE = 0.03  # nats for each doubling of the step count
 SLOWEST_RATE = 0.005
 BIN_GROWTH, BIN_ROWS = 1.02, 4  # rows are averaged in bins, whose means are nearly normal and independent
-MIN_BINS, MIN_SPAN = 12, math.log2(1.25)
-Z = 2.5
+MIN_BINS, MIN_SPAN, SMOOTHED_BINS = 12, math.log2(1.25), 9
+Z, SLOWING_Z = 2.5, 5.0
+POWER_LAW_SLOWING = 0.8  # the factor by which a healthy rate shrinks in a doubling
 RISE_Z, RISE_ROWS = 4.0, 200  # fewer rows of correlated noise can look like a climb
 SCHEDULE_END = 0.2  # of the peak learning rate
 
@@ -62,9 +63,7 @@ class PlateauDetector:
         if self.open_at is not None and self.events[-1]["kind"] == "rise":
             return []
         first, rows, x, y, _ = np.array(self.bins[self.since :]).T
-        # A dozen bins can lie on a line by chance, so the noise is taken to be no less than that between many.
-        jumps = np.abs(np.diff(y)) / np.sqrt(1 / rows[1:] + 1 / rows[:-1])
-        rate, error = _fits(rows, x, y, least_variance=float(np.mean(jumps[-48:] ** 2)))
+        rate, error = _fits(rows, x, y, least_variance=_row_variance(rows, y))
         count = np.arange(len(rate), 0, -1)
         long = (count >= MIN_BINS) & (x[-1] - x >= MIN_SPAN) & (np.cumsum(rows[::-1])[::-1] >= RISE_ROWS)
         least = np.where(long, -rate - RISE_Z * (1 + 2 / count) * error, -np.inf)
@@ -94,13 +93,18 @@ class PlateauDetector:
         rate, error = (column[self.since :] for column in _fits(rows, x, y))
         count = np.arange(len(rate), 0, -1)
         ceiling = rate + Z * (1 + 2 / count) * error  # about Student's t
-        start = x[self.since :]
-        # A power law slows down gently. To be a plateau, a stretch must also be at most half as fast as the one before.
-        before = np.maximum(start - 1, x[0])
-        smooth = np.convolve(np.pad(y, 4, mode="reflect", reflect_type="odd"), np.full(9, 1 / 9), "valid")
-        earlier = (np.interp(before, x, smooth) - smooth[self.since :]) / np.maximum(start - before, 1e-9)
-        limit = np.where(start - before < MIN_SPAN, RATE, np.clip(earlier / 2, SLOWEST_RATE, RATE))
-        flat = (ceiling < limit) & (rate > -2 * RATE) & (count >= MIN_BINS) & (x[-1] - start >= MIN_SPAN)
+        span, earlier = x[-1] - x[self.since :], _rate_before(x, y)[self.since :]
+        # A power law slows down gently. A plateau is at most half as fast as the stretch before, and clearly slower.
+        half = np.where(np.isnan(earlier), RATE, earlier / 2)
+        limit = np.clip(half * POWER_LAW_SLOWING ** np.maximum(span - 1, 0), SLOWEST_RATE, RATE)
+        # Many stretches are tried, and one of them may look slow by chance.
+        bin_variance = _row_variance(rows, y) / rows[self.since :]
+        wary_error = _fits(rows, x, y, least_variance=_row_variance(rows, y))[1][self.since :]
+        slowing_error = np.sqrt(wary_error**2 + 2 * bin_variance / SMOOTHED_BINS)
+        if_healthy = earlier * POWER_LAW_SLOWING ** ((1 + span) / 2)
+        slower = np.isnan(earlier) | (if_healthy - rate > SLOWING_Z * slowing_error)
+        slower |= rate + SLOWING_Z * wary_error < SLOWEST_RATE
+        flat = (ceiling < limit) & slower & (rate > -2 * RATE) & (count >= MIN_BINS) & (span >= MIN_SPAN)
         if not flat.any():
             return []
         i = int(np.argmin(np.where(flat, ceiling, np.inf)))
@@ -127,6 +131,21 @@ class PlateauDetector:
         if level - np.average(y[-3:], weights=rows[-3:]) > max(5 * error, RATE):
             self.events[-1]["end_step"] = int(first[-3])
             self.since, self.open_at = len(self.bins) - 3, None
+
+
+def _row_variance(rows: np.ndarray, y: np.ndarray) -> float:
+    """From the jumps between many bins, since a dozen can lie on a line by chance."""
+    jumps = np.diff(y) / np.sqrt(1 / rows[1:] + 1 / rows[:-1])
+    return float(np.mean(jumps[-48:] ** 2))
+
+
+def _rate_before(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """For each bin, the rate over the doubling before it. It is NaN where too little came before."""
+    before = np.maximum(x - 1, x[0])
+    padded = np.pad(y, SMOOTHED_BINS // 2, mode="reflect", reflect_type="odd")
+    smooth = np.convolve(padded, np.full(SMOOTHED_BINS, 1 / SMOOTHED_BINS), "valid")
+    rate = (np.interp(before, x, smooth) - smooth) / np.maximum(x - before, 1e-9)
+    return np.where(x - before < MIN_SPAN, np.nan, rate)
 
 
 def _fits(

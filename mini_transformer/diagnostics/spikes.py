@@ -14,6 +14,7 @@ LEVEL_ROWS, NOISE_ROWS, NOISE_LAG, FIRST_ROWS = 25, 256, 5, 16
 TALL_SD, JUMP_SD, CLIMB_SD, RAISED_SD, CALM_SD = 50.0, 6.0, 3.0, 3.0, 1.5
 JUMP_SHARE, SPIKE_SHARE, FAR_SHARE, TALL_SHARE = 0.02, 0.05, 0.25, 1.5  # of the loss, or of 1 nat if that is more
 LASTING_ROWS, LASTING_STEPS, CALM_ROWS, SETTLED_ROWS = 6, 20, 5, 300
+SHELF_ROWS = 2 * LEVEL_ROWS  # for which a raised level must hold still before a spike can stand on it
 
 
 def share_of_loss(fraction: float, loss: float) -> float:
@@ -142,7 +143,7 @@ class SpikeDetector:
     def _extend(self, step: int, loss: float) -> None:
         event, episode = self.events[-1], self.episode
         assert episode is not None
-        episode.rows = rows = [*episode.rows[-2 * LEVEL_ROWS :], [step, loss]]
+        episode.rows = rows = [*episode.rows[-SHELF_ROWS:], [step, loss]]
         episode.count += 1
         rise = loss - event["baseline"]
         if loss > event["peak"]:
@@ -197,6 +198,10 @@ class SpikeDetector:
             if recent[again:]:
                 self._open(recent[again : again + 1], baseline)
                 return [new for step, loss in recent[again + 1 :] for new in self.update(step, loss, None, remeasure)]
+        elif event["kind"] == "spike" and (shelf := self._shelf_under_a_jump()):
+            event["end_step"] = episode.rows[-4][0]
+            self._close(episode.rows[:-3])
+            self._open(episode.rows[-3:], shelf)
         elif event["kind"] == "spike" and self._relapses():
             event["end_step"] = episode.rows[-4][0]
             self._open(episode.rows[-3:], baseline)
@@ -208,6 +213,18 @@ class SpikeDetector:
         """Three rows on end that are far above `level`, which hard batches are not."""
         line = level + max(JUMP_SD * max(noise, self.loss.noise), share_of_loss(FAR_SHARE, level))
         return len(rows) == 3 and all(loss > line for _, loss in rows)
+
+    def _shelf_under_a_jump(self) -> float | None:
+        """The steady level that a spike has left, if the last three rows all jump from it."""
+        episode = self.episode
+        assert episode is not None
+        if episode.count - episode.low_at < SHELF_ROWS or episode.far_from is not None:
+            return None
+        steady = [loss for _, loss in episode.rows[:-3]]
+        level = median(steady)
+        noise = max(self.loss.noise, 1.4826 * median(abs(loss - level) for loss in steady))
+        line = level + max(JUMP_SD * noise, share_of_loss(SPIKE_SHARE, level))
+        return level if all(loss > line for _, loss in episode.rows[-3:]) else None
 
     def _relapses(self) -> bool:
         """A new spike, while the loss is steadily on its way down from the last."""

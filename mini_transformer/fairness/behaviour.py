@@ -19,6 +19,7 @@ from mini_transformer.model.attention import rotary_table
 from mini_transformer.model.block import Block
 from mini_transformer.model.caller import FFNCaller, after_step_methods, split_result
 from mini_transformer.model.ffn import NoFFN
+from mini_transformer.precision import matmul_precision
 from mini_transformer.state import state_restored
 
 TOLERANCE = 1e-3  # of the output's RMS, which is far above rounding in fp32
@@ -34,13 +35,12 @@ class _NoDropout(TorchFunctionMode):
 @contextmanager
 def _full_precision() -> Iterator[None]:
     """Without TF32, whose rounding could pass for a leak, and with every kernel allowed."""
-    precision, deterministic = torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()
-    torch.set_float32_matmul_precision("highest")
+    deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(False)
     try:
-        yield
+        with matmul_precision("highest"):
+            yield
     finally:
-        torch.set_float32_matmul_precision(precision)
         torch.use_deterministic_algorithms(deterministic)
 
 

@@ -15,11 +15,15 @@ class Found(NamedTuple):
     matches: int
 
 
-def compile_pattern(text: str, key: str) -> re.Pattern[str]:
+def compile_regex(text: str, key: str) -> re.Pattern[str]:
     try:
-        pattern = re.compile(text, re.MULTILINE)
+        return re.compile(text, re.MULTILINE)
     except (re.error, RecursionError, OverflowError) as error:
         raise InputError(f"{key} '{text}' is not a regular expression: {error}.") from None
+
+
+def compile_pattern(text: str, key: str) -> re.Pattern[str]:
+    pattern = compile_regex(text, key)
     if pattern.groups > 1 and "value" not in pattern.groupindex:
         raise InputError(f"{key} '{text}' has {pattern.groups} groups. Name the one with the result: (?P<value>...).")
     return pattern

@@ -164,4 +164,5 @@ def _statistics(study: Comparison) -> Iterator[str]:
             "arm's loss, over the arm's own compute. Its interval carries the uncertainty of the gap and of that fit."
         )
     if study.is_ours:
-        yield f"Software: mini-transformer {result.versions['mini_transformer']} and PyTorch {result.versions['torch']}."
+        versions = result.versions
+        yield f"Software: mini-transformer {versions['mini_transformer']} and PyTorch {versions['torch']}."

@@ -148,7 +148,7 @@ class RunFolder:
         if own and not (self.path / "run.json").exists():
             raise InputError(f"{self.path} is not a run folder but holds a {own[0].name}. Choose another run_dir.")
         if own and config.overwrite:
-            self._set_aside(own)
+            self._set_aside()
         if config.overwrite or not own:
             about = {"format": FORMAT, "version": __version__, "id": uuid.uuid4().hex[:12], **identity.stored()}
             write_atomic(self.path / "run.json", to_json(about | {"code": code.manifest if code else None}, 2))
@@ -166,10 +166,12 @@ class RunFolder:
             if code and self.about["format"] > 1 and not (self.path / CODE_FOLDER / code.entry).exists():
                 code.write(self.path)
 
-    def _set_aside(self, own: list[Path]) -> None:
+    def _set_aside(self) -> None:
+        if (self.path / REPLACED / "run.json").exists() and not self.ended:
+            self.discard()  # an unfinished replacement must not cost the original
         self.forget_replaced()
         (self.path / REPLACED).mkdir()
-        for path in [*own, self.path / "run.json"]:
+        for path in [*self._own_files(), self.path / "run.json"]:
             path.rename(self.path / REPLACED / path.name)
 
     def forget_replaced(self) -> None:

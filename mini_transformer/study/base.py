@@ -1,7 +1,9 @@
 """What `conduct` needs of a study, whichever trainer makes its runs."""
 
 import math
+import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +40,12 @@ class BaseJob(ABC):
 
     def fraction_done(self) -> float:
         return 0.0
+
+    def seconds_since_output(self) -> float:
+        """Since anything was written to its folder."""
+        with suppress(OSError, ValueError):
+            return time.time() - max(path.stat().st_mtime for path in self.folder.path.iterdir())
+        return math.inf
 
     def record_failure(self, reason: str) -> None:
         self.folder.record_failure(reason)

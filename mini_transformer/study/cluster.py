@@ -1,11 +1,13 @@
 """The same runs as Slurm job arrays, through submitit."""
 
+import os
 import re
 import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +28,20 @@ SLURM_ONLY = (
     "setup",
 )
 MAX_REQUEUES = 100
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 QUEUE_SECONDS = 20  # between checks of the queue
 
 
+@dataclass
 class SlurmTask:
+    keeps_gpus: bool = False  # submitit's local executor would hide all of this machine's
+    visible_gpus: str | None = None
+
     def __call__(self, job: BaseJob) -> Ended:
+        if self.keeps_gpus and self.visible_gpus is None:
+            os.environ.pop(VISIBLE_GPUS, None)
+        elif self.keeps_gpus:
+            os.environ[VISIBLE_GPUS] = str(self.visible_gpus)
         try:
             return run_job(job)
         except Interrupted as stop:
@@ -66,6 +77,7 @@ class Cluster:
         self.checked_at = time.monotonic()
         given = {f"slurm_{key}" if key in SLURM_ONLY else key: value for key, value in (study.slurm or {}).items()}
         options = {"name": "mini-transformer", **DEFAULTS} | given
+        self.task = SlurmTask(not self.slurm and "visible_gpus" not in given, os.environ.get(VISIBLE_GPUS))
         if study.workers:
             options.setdefault("slurm_array_parallelism", study.workers)
         try:
@@ -81,7 +93,7 @@ class Cluster:
         for start in range(0, len(jobs), self.array_size):
             array = jobs[start : start + self.array_size]
             try:
-                self.pending = dict(zip(self.executor.map_array(SlurmTask(), array), array))
+                self.pending = dict(zip(self.executor.map_array(self.task, array), array))
             except RuntimeError as error:
                 raise InputError(f"Slurm refused the jobs: {first_line(error)}. Check study.slurm.") from None
             while self.pending:

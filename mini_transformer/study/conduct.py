@@ -1,5 +1,6 @@
 """Carries a study's design out. A run is found again by its folder, so repeating a study only fills the gaps."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -17,6 +18,8 @@ from mini_transformer.study.cluster import Cluster
 from mini_transformer.study.history import Index
 from mini_transformer.study.study_file import write_study_file
 from mini_transformer.study.workers import Ended, Workers
+
+SILENT_SECONDS = 60
 
 
 def conduct(plan: BasePlan, codes: list[Code]) -> int:
@@ -55,6 +58,8 @@ class Conductor:
         self.results: dict[Run, float] = {}
         self.failed: set[Path] = set()
         self.has_forecast = False
+        self.began: dict[Run, float] = {}
+        self.named_as_silent: set[str] = set()
         self.made = Counter[str]()  # each arm's runs that this process has ended
         self.not_yet_asked = Counter({arm.name: plan.design.least_runs(arm) for arm in plan.design.arms})
         self.cost = {arm.name: plan.cost(arm.name) for arm in plan.design.arms}
@@ -77,6 +82,7 @@ class Conductor:
                         self._take_result(sharing)
                 self._forecast()
             self._show_progress(planned, running)
+            self._name_silent(running)
 
     def _take_result(self, job: BaseJob) -> None:
         self.results[job.run] = self.plan.result(job.run, job.folder)
@@ -91,6 +97,17 @@ class Conductor:
             say(f"{job} failed: {ended.error}", "red")
         else:
             say(f"{job}: {job.outcome()}")
+
+    def _name_silent(self, running: list[BaseJob]) -> None:
+        """Once for each arm. A job in a cluster's queue is silent for good reason."""
+        for job in running:
+            began = self.began.setdefault(job.run, time.monotonic())
+            if time.monotonic() - began < SILENT_SECONDS or job.run.arm in self.named_as_silent:
+                continue
+            is_queued = self.plan.study.launcher == "slurm" and not job.folder.is_claimed
+            if not is_queued and job.seconds_since_output() >= SILENT_SECONDS:
+                self.named_as_silent.add(job.run.arm)
+                say(f"{job} has written nothing for {SILENT_SECONDS} s. If it has hung, stop with Ctrl-C.", "yellow")
 
     def _forecast(self) -> None:
         design = self.plan.design

@@ -1,6 +1,7 @@
 """What a study is about to do, and how long that may take."""
 
 import itertools
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from mini_transformer.study.plan import Plan
 from mini_transformer.study.sizing import SizedArm
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
+from mini_transformer.training.unused import unused_settings
 
 ONLY_SET_THE_WIDTH = ("ffn.ratio", "ffn.match", "ffn.hidden", "ffn.multiple_of")
 
@@ -31,7 +33,8 @@ def show_plan(plan: Plan) -> None:
         _show_rungs(plan)
     say(plan.summary())
     about_ffns = [f"{arm.label}: {note}" for arm in plan.arms for note in arm.notes]
-    for warning in dict.fromkeys([*plan.notes, *about_ffns, *_same_runs(plan), *_repeated_text(plan)]):
+    about_runs = [*_unused_settings(plan), *_same_runs(plan), *_repeated_text(plan), *_no_gpu_asked_for(plan)]
+    for warning in dict.fromkeys([*plan.notes, *about_ffns, *about_runs]):
         warn(warning)
 
 
@@ -65,6 +68,27 @@ def _differences(arm: SizedArm, other: SizedArm) -> str:
     if arm.identity.data != other.identity.data:
         found.append("its tokens")
     return ", ".join(found)
+
+
+def _unused_settings(plan: Plan) -> Iterator[str]:
+    """A setting that all arms share is there for those that use it."""
+    by_arm = [(arm, list(unused_settings(arm.config))) for arm in plan.arms]
+    for arm, warnings in by_arm:
+        for warning in warnings:
+            key = warning.partition("=")[0]
+            if all(warning in others for _, others in by_arm):
+                yield warning
+            elif arm.sets(key) or key == "optim.warmup":
+                yield f"{arm.name}: {warning}"
+
+
+def _no_gpu_asked_for(plan: Plan) -> Iterator[str]:
+    asks_for_gpus = re.search("gpus|gres", str(plan.study.slurm))
+    if plan.study.launcher == "slurm" and plan.baseline.config.device != "cpu" and not asks_for_gpus:
+        yield (
+            "These Slurm jobs ask for no GPU, so most clusters will run them on the CPU. "
+            "Add study.slurm.gpus_per_node=1, or device=cpu if you mean that."
+        )
 
 
 def _same_runs(plan: Plan) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from mini_transformer.config.compose import build, kept_from_file, presets
 from mini_transformer.config.schema import Config, Settings, flatten
 from mini_transformer.config.typed import TEXT_KEYS, literal, read_yaml, schema_defaults, structure
+from mini_transformer.console import say
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import MAX_ARMS, Arm, as_settings, make_arms, points, read_variants, rung
@@ -16,6 +17,7 @@ from mini_transformer.study.stored import COPIES, Stored, read_copy, read_stored
 
 MAX_SEEDS, MAX_RUNGS, MAX_WORKERS, MAX_EXTEND = 1000, 20, 10_000, 100
 AXES = ("grid", "across", "tune")  # the keys that hold lists of values
+FOLDED = {"recipe": "optimisers", "width": "ratios"}  # released names of studies, and those that took their place
 
 
 @dataclass(kw_only=True)
@@ -190,6 +192,9 @@ class StudyFile:
 
 def _read(name: str, config_dir: str | None, trust_code: bool) -> StudyFile:
     known = presets("study", config_dir)
+    if name in FOLDED and name not in known:
+        say(f"study={name} is another name for study={FOLDED[name]}.")
+        name = FOLDED[name]
     if name not in known and not name.lower().endswith((".yaml", ".yml")):
         raise InputError(f"{unknown('study', name, known)} For your own, give the path of a .yaml file.")
     path = known.get(name) or Path(name).expanduser()

@@ -25,10 +25,9 @@ class Ended(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-Progress = Iterator[
-    tuple[list[tuple[BaseJob, Ended]], list[BaseJob]]
-]  # each second or so: the runs that ended, and the rest
-SECONDS_TO_SAVE = 60
+# Each second or so: the runs that have ended, and those that are running.
+Progress = Iterator[tuple[list[tuple[BaseJob, Ended]], list[BaseJob]]]
+SECONDS_TO_SAVE = 20
 
 
 def run_job(job: BaseJob, threads: int | None = None, gpu: int | None = None) -> Ended:

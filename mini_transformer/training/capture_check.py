@@ -18,6 +18,7 @@ from mini_transformer.state import state_restored
 from mini_transformer.variants.imports import IMPORTER
 
 READS_VALUES = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+DRAWS = torch.rand, torch.randn, torch.randint, torch.randperm  # on the CPU, unless they are given a device
 
 
 @dataclass
@@ -30,7 +31,8 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[str] = []
-        self.reads_values = self.random = False
+        self.reads_values = False
+        self.draws_on: set[str] = set()  # the kinds of device
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, tensors = func.overloadpacket.__name__, [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
@@ -38,19 +40,22 @@ class _Recorder(TorchDispatchMode):
             self.reads_values |= any(index is not None and index.dtype == torch.bool for index in args[1])
         else:
             self.reads_values |= any(tag in func.tags for tag in READS_VALUES)
-        self.random |= torch.Tag.nondeterministic_seeded in func.tags
         constants = tensors[0].tolist() if name == "lift_fresh" else None  # a tensor made from Python numbers
         self.calls.append(repr((func, tree_map_only(Tensor, lambda tensor: tensor.shape, (args, kwargs)), constants)))
-        return func(*args, **(kwargs or {}))
+        output = func(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self.draws_on.add(tree_leaves(output)[0].device.type)
+        return output
 
 
-class _ToHost(TorchFunctionMode):
-    """These read a tensor without an operation that `_Recorder` would see."""
+class _Host(TorchFunctionMode):
+    """Uses of the host that `_Recorder` would not see, or not on a CPU."""
 
-    seen = False
+    reads = draws = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= func in (Tensor.tolist, Tensor.numpy, Tensor.cpu)
+        self.reads |= func in (Tensor.tolist, Tensor.numpy, Tensor.cpu)
+        self.draws |= func in DRAWS and (kwargs or {}).get("device") is None
         return func(*args, **(kwargs or {}))
 
 
@@ -77,14 +82,16 @@ def check_capture(model: GPT) -> CaptureCheck:
         passes, call = [], FFNCaller(ffn)
         with state_restored(ffn):
             for _ in range(3):
-                with _Recorder() as seen, _ToHost() as to_host:
+                with _Recorder() as seen, _Host() as host:
                     call(ffn, x.clone(), tokens)
                     for after_step in after_step_methods(ffn):
                         after_step()
                 passes.append((seen.calls, _python_state(ffn)))
-        check.random |= seen.random
-        if seen.reads_values or to_host.seen:
+        check.random |= bool(seen.draws_on)
+        if seen.reads_values or host.reads:
             check.blocker = f"ffn={spec.ffn} branches on its tensors' values"
+        elif host.draws or seen.draws_on - {device.type}:
+            check.blocker = f"ffn={spec.ffn} draws random numbers on the CPU. Give its draws device=x.device"
         elif passes[1] != passes[2]:
             check.blocker = f"ffn={spec.ffn} keeps state in Python, such as a counter"
     return check

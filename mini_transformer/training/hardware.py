@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import random
 import re
 import shutil
 import sys
@@ -20,6 +21,7 @@ from mini_transformer.config.schema import Config
 from mini_transformer.console import say, warn, warned
 from mini_transformer.errors import InputError, out_of_memory
 from mini_transformer.fairness.accounting import Sizes
+from mini_transformer.precision import matmul_precision
 from mini_transformer.training.parallel import Processes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -88,6 +90,22 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 2**25)
 
 
+@contextmanager
+def _settings_restored() -> Iterator[None]:
+    """A run sets determinism, and seeds Python's and numpy's generators."""
+    settings = cast(Any, torch.utils.deterministic)
+    was_deterministic, filled = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
+        settings.fill_uninitialized_memory = filled
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
 class Hardware:
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -131,19 +149,17 @@ class Hardware:
     @contextmanager
     def activate(self) -> Iterator[None]:
         """Sets the process up for one run, and leaves nothing that would affect the next."""
-        matmul_precision, settings = torch.get_float32_matmul_precision(), cast(Any, torch.utils.deterministic)
-        was_deterministic, filled = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
-        settings.fill_uninitialized_memory = False
         if self.cuda:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is repeatable only with this
             torch.cuda.set_device(self.device)
             torch.cuda.reset_peak_memory_stats()
-            torch.set_float32_matmul_precision("highest" if self.config.precision == "fp32" else "high")  # TF32
         else:
             keep_freed_memory()
         self.processes.connect(self.device)
+        use_tf32 = self.cuda and self.config.precision != "fp32"
         try:
-            yield
+            with matmul_precision("high" if use_tf32 else "highest"), _settings_restored(), self._compiler_settings():
+                yield
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
                 raise
@@ -151,15 +167,25 @@ class Hardware:
                 f"Out of memory with {self.processes.micro_batch} sequences at a time. Lower train.micro_batch_size, "
                 "which leaves the result as it is, or set train.activation_checkpointing=true."
             ) from None
+
+    @contextmanager
+    def _compiler_settings(self) -> Iterator[None]:
+        """All layers share one compiled function, and by default torch gives up on it after eight that differ."""
+        if not self.compiled:
+            yield
+            return
+        limit = 8 + 4 * self.config.model.n_layers
+        try:
+            with torch._dynamo.config.patch(recompile_limit=limit, accumulated_recompile_limit=max(limit, 256)):
+                yield
         finally:
-            torch.set_float32_matmul_precision(matmul_precision)
-            torch.use_deterministic_algorithms(was_deterministic)
-            settings.fill_uninitialized_memory = filled
-            if self.compiled:
-                torch.compiler.reset()
+            torch.compiler.reset()
 
     def set_deterministic(self, on: bool) -> None:
         """It is strict, because with `warn_only` fused attention keeps a backward pass that is not repeatable."""
+        if on and self.device.type == "mps":
+            warn("This run cannot be repeated exactly: some of the gradients on MPS have no deterministic form.")
+            on = False
         self.deterministic = on
         torch.use_deterministic_algorithms(on)
 
@@ -170,12 +196,14 @@ class Hardware:
         )
 
     def seed(self, seed: int) -> None:
+        """A variant may draw from any of these generators, whatever the device."""
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         if self.cuda:
             torch.cuda.manual_seed(seed)
         elif self.device.type == "mps":
             torch.mps.manual_seed(seed)
-        else:
-            torch.default_generator.manual_seed(seed)
 
     def put(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))

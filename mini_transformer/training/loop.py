@@ -60,10 +60,11 @@ class Loop:
                 saving = self._is_due(step, train.checkpoint_every)
                 ffns_before = self.watcher.snapshot() if evaluating and self.watcher.probing else None
                 pending.append(self.trainer.train_step(step))
-                if not (evaluating or saving or step % self.hardware.read_every == 0):
+                self.stopped_by = self._stop_signal(signals)
+                if not (evaluating or saving or self.stopped_by or step % self.hardware.read_every == 0):
                     continue
 
-                row = self._record(self._read(pending, signals, clock), evaluating, ffns_before, tracker)
+                row = self._record(self._read(pending, clock), evaluating, ffns_before, tracker)
                 speed = self.config.tokens_per_step / row["step_seconds"]
                 show_progress(step, f"step {step:,}/{train.steps:,}  loss {row['loss']:.3f}  {speed:,.0f} tokens/s")
                 if self.monitor.diverged:
@@ -96,14 +97,20 @@ class Loop:
         self._log(rows, events, probes, tracker)
         return rows[-1]
 
-    def _read(self, pending: list[StepMetrics], signals: list[int], clock: float) -> list[Reading]:
-        """The one place where the host waits for the device. All processes get the same readings and signal."""
-        gather = self.processes.gather
+    def _stop_signal(self, signals: list[int]) -> int:
+        """Its number, or 0. Several processes agree on it at every step, since torchrun kills them 30 s after one."""
         if self.processes.orphaned:
             signals.append(signal.SIGTERM)
+        number = signals[0] if signals else 0
+        if self.processes.world == 1:
+            return number
+        return int(self.processes.gather(torch.tensor(number, device=self.hardware.device)).max())
+
+    def _read(self, pending: list[StepMetrics], clock: float) -> list[Reading]:
+        """Here the host waits for the device. All processes get the same readings."""
+        gather = self.processes.gather
         # Each field is (processes, steps), and the losses have a third axis for the sequences.
         metrics = StepMetrics(*(gather(torch.stack(values)).cpu().double() for values in zip(*pending)))
-        self.stopped_by = int(gather(torch.tensor(signals[0] if signals else 0, device=self.hardware.device)).max())
         seconds = (time.perf_counter() - clock) / len(pending)
         readings = []
         for i, step in enumerate(range(self.step + 1, self.step + 1 + len(pending))):

@@ -28,6 +28,7 @@ from mini_transformer.training.replay import why_not_replayed
 from mini_transformer.training.result import Ending, show_result, write_result
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.tracking import Tracker
+from mini_transformer.training.unused import warn_of_unused_settings
 from mini_transformer.training.warm_up import warm_up
 from mini_transformer.training.watch import Watcher
 from mini_transformer.variants.imports import located
@@ -56,7 +57,9 @@ def train(
     on_main = hardware.processes.on_main
     console.quiet = console.quiet or hardware.processes.rank > 0
     hardware.require_memory(measure(config, planned_vocab_size(config.tokenizer), variants))
-    corpus = corpus or corpus_for(config, resumable(config, Path(parent)))
+    if corpus is None:  # a study brings its own, and has given these warnings in its plan
+        warn_of_unused_settings(config)
+        corpus = corpus_for(config, resumable(config, Path(parent)))
     corpus.require(config.model.context)
     config, identity = resolved(config, corpus, variants), identify(config, corpus, variants)
 
@@ -156,7 +159,8 @@ def _train(
     finally:
         tracker.finish(result, loop.monitor.events, exit_code)
     if signum:
-        say(f"Stopped at step {loop.step:,} and saved in {folder.path}. Repeat the command to go on.")
+        how = "the command without overwrite=true" if config.overwrite else "the command"
+        say(f"Stopped at step {loop.step:,} and saved in {folder.path}. Repeat {how} to go on.")
         raise Interrupted(signum)
 
 

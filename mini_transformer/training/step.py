@@ -44,6 +44,7 @@ class Trainer:
         self.weights = list(model.parameters())
         self.after_step_methods = after_step_methods(model)
         self.replay: Callable[[Tensor, Tensor], StepMetrics] | None = None  # `update`, as a captured graph
+        self.held_by_graph: list[object] = []
 
     def train_step(self, step: int) -> StepMetrics:
         batch, lr = self.inputs(step)

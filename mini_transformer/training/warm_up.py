@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
+from torch.utils._pytree import tree_leaves
 
 from mini_transformer.console import say, warn
 from mini_transformer.errors import InputError, first_line, out_of_memory
@@ -22,9 +23,10 @@ def warm_up(trainer: Trainer) -> None:
     if hardware.compiled and check.blocker and config.compile == "auto":
         say(f"Running eagerly: {check.blocker}.")
         hardware.compiled = False
+    elif hardware.compiled and check.blocker:
+        warn(f"Parts of this run may not stay compiled: {check.blocker}.")
     hardware.set_deterministic(config.train.deterministic)
-    if hardware.compiled or hardware.cuda or model.variants.code:
-        _try_gradients(trainer)
+    _try_gradients(trainer)
     trainer.wrapped = trainer.processes.wrap(model, hardware.device, may_leave_unused=bool(model.variants.code))
     if graph and (reason := why_no_graph(trainer, check)):
         say(f"Running without a CUDA graph: {reason}.")
@@ -78,6 +80,8 @@ def replay_steps(trainer: Trainer, capture: Capture) -> None:
     before, scale = {name: tensor.clone() for name, tensor in trainer.tensors().items()}, trainer.scaler.state_dict()
     with trainer.ffn_state_restored():
         replay = capture(lambda: trainer.update(fixed_batch, fixed_lr))
+        # The graph points at any table that a variant built on its first pass, so that must outlive the restoring.
+        trainer.held_by_graph = [tree_leaves(vars(part)) for ffn in trainer.model.ffns for part in ffn.module.modules()]
     for name, tensor in trainer.tensors().items():
         tensor.copy_(before[name])
     trainer.scaler.load_state_dict(scale)

@@ -51,3 +51,10 @@ def test_the_regret_of_a_tie_between_two_options():
 
 def test_lr_sensitivity_caps_a_loss_at_the_untrained_models():
     assert lr_sensitivity([3.0, 4.0, 9.0, None], 6.0) == (0 + 1 + 3 + 3) / 4
+
+
+def test_a_search_that_no_curve_explains_is_not_taken_to_be_precise():
+    """A real one, whose run at 0.03 was unlucky. Fresh seeds put the cost of the LR that it chose at about 0.01."""
+    curve = {0.0075: 3.4485, 0.015: 3.3701, 0.03: 3.3836, 0.06: 3.3777}
+    regret = lr_regret(curve, fitted_lr(curve), noise=0.003)
+    assert regret.mean + 2 * regret.variance**0.5 > 0.01

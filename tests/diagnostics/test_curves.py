@@ -1,10 +1,13 @@
 import json
 import re
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
 from helpers import run, shared
+from mini_transformer import InputError
+from mini_transformer.diagnostics.curves import Asked, read_curve
 
 LOSSES = {
     step: round(2 + 20 / step**0.5 + 0.01 * (step * 7 % 5) + 3 * (600 <= step < 660), 4) for step in range(3, 1200, 3)
@@ -142,3 +145,80 @@ def test_a_run_and_its_losses_as_csv_agree(make, cli):
     Path("a.csv").write_text("step,loss,lr\n" + "".join("{step},{loss},{lr}\n".format(**row) for row in folder.metrics))
     assert json.loads(cli("diagnose", folder.path, "--json")[1]) == json.loads(cli("diagnose", "a.csv", "--json")[1])
     assert [(event["kind"], event["cause"]) for event in folder.events] == [("plateau", "stall")]
+
+
+def read(text, name="a.log", **asked):
+    Path(name).write_text(text)
+    return read_curve(Path(name), Asked(**asked))
+
+
+def test_a_later_stage_is_another_run_and_either_can_be_chosen(cli):
+    first = table("", "step {} | loss: {}") + "step 1197 | val loss: 2.5\n"
+    second = "step 0 | val loss: 1.7\n" + "".join(f"Step {step}/60 | loss: {1.6 - step / 300}\n" for step in range(60))
+    one, two = (read(first + second, run=number) for number in (1, 2))
+    assert (list(one.steps), list(one.val_loss)) == (list(LOSSES), [2.5])
+    assert (list(two.steps), list(two.val_loss)) == (list(range(60)), [1.7])
+    status, _, error = cli("diagnose", "a.log")
+    assert status == 2 and "--run" in error and "steps 3 to 1,197" in error and "steps 0 to 59" in error
+    assert "no run 3" in cli("diagnose", "a.log", "--run=3")[2]
+
+
+def test_two_runs_from_scratch_differ_from_a_restart_by_their_losses():
+    again = CLEAN.partition("\n")[2]
+    assert list(read(CLEAN[: CLEAN.index("\n900,") + 1] + again, "a.csv").steps) == list(LOSSES)
+    with pytest.raises(InputError, match="several runs"):
+        read(CLEAN + "".join(f"{step},{loss + min(step / 200, 1)}\n" for step, loss in LOSSES.items()), "a.csv")
+
+
+@pytest.mark.parametrize(
+    "banner", ["total optimization steps = 2,000", "save steps: 50\nlr = 0.1", "resume step 0, lr 0.1"]
+)
+def test_a_setting_is_not_a_series(banner):
+    losses = "".join(f"{{'loss': {loss}}}\n" for loss in LOSSES.values())
+    curve = read(f"{banner}\n{banner}\n{losses}")
+    assert list(curve.steps) == list(range(1, len(LOSSES) + 1)) and curve.lr is None
+    curve = read(table(banner, "iteration {0} | loss {1} | learning rate: {0}e-6"))
+    assert list(curve.steps) == list(LOSSES) and curve.lr == pytest.approx(curve.steps * 1e-6)
+
+
+@pytest.mark.parametrize("nest", [lambda step, loss: loss, lambda step, loss: {"loss": loss}])
+def test_a_key_for_each_step_is_refused_however_many_there_are(nest):
+    with pytest.raises(InputError, match="a key for each step"):
+        read(json.dumps({"lm loss": {step: nest(step, 3.0) for step in range(20_000)}}), "a.json")
+
+
+def test_a_pattern_reads_any_console_format_and_refusals_point_to_it(cli):
+    Path("a.log").write_text(table("", "<{0}> {1} T\n<{0}> 9.5 V"))
+    assert "--pattern" in cli("diagnose", "a.log")[2]
+    status, out, said = cli(
+        "diagnose", "a.log", "--json", r"--pattern=<(?P<step>\d+)> ((?P<loss>\S+) T|(?P<val_loss>\S+) V)"
+    )
+    assert status == 0 and [(e["kind"], e["step"]) for e in json.loads(out)] == [("spike", 600)]
+    assert "validation loss from val_loss" in said
+    for pattern, reason in ("(", "not a regular"), ("(?P<los>.)", "needs a group"), ("x(?P<loss>.)", "No line"):
+        assert reason in cli("diagnose", "a.log", "--pattern", pattern)[2]
+
+
+def test_named_columns_find_their_header_and_their_validation_loss():
+    curve = read(table("trial\tbits\tremark", "{}\t{}\twider, lower loss"), "a.tsv", step="trial", loss="bits")
+    assert list(curve.steps) == list(LOSSES)
+    curve = read(table("", "{0} train {1}\n{0} val 9"), loss="train")
+    assert list(curve.steps) == list(curve.val_steps) == list(LOSSES)
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "expected"),
+    [
+        ("two_stages.log", {"run": 1}, [("spike", 200, None)]),
+        ("banner_steps.log", {}, [("spike", 120, None)]),
+        ("lr_in_banner.log", {}, [("plateau", ANY, None)]),
+        ("lr_twice.log", {}, [("plateau", ANY, "schedule")]),
+        ("bare_step.txt", {"loss": "train"}, [("spike", 2400, None)]),
+        ("sparse_overfit.csv", {}, [("overfit", 1500, None)]),
+        ("notes_column.tsv", {"loss": "bits", "step": "trial"}, []),
+        ("spike_on_a_shelf.csv", {}, [("spike", 309, None), ("spike", 650, None)]),
+    ],
+)
+def test_the_shared_logs(name, asked, expected):
+    events = read_curve(shared(f"cases/logs/{name}"), Asked(**asked)).events
+    assert [(e["kind"], e["step"], e.get("cause")) for e in events if e["kind"] != "outlier"] == expected

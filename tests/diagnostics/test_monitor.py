@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from helpers import shared
-from mini_transformer.diagnostics.curves import read_curve
+from mini_transformer.diagnostics.curves import Asked, read_curve
 from mini_transformer.diagnostics.monitor import Monitor, replay, spike_score
 from synthetic_curves import ALARMS, FAULTS, NOISES, curve, events_of, ours, reduce_on_plateau_step
 
@@ -21,11 +21,11 @@ def kinds(events):
 
 @pytest.mark.parametrize("name", ["llmc_gpt2_124m", "modded_adamw_124m", "modded_opt_adam", "modded_1p5b_noisy"])
 def test_no_alarm_on_healthy_public_curves(name):
-    assert not set(kinds(read_curve(shared(f"curves/{name}.csv"), None, None, None).events)) & set(ALARMS)
+    assert not set(kinds(read_curve(shared(f"curves/{name}.csv"), Asked()).events)) & set(ALARMS)
 
 
 def test_k2s_spikes():
-    events = read_curve(shared("curves/k2_65b_sampled.csv"), None, None, None).events
+    events = read_curve(shared("curves/k2_65b_sampled.csv"), Asked()).events
 
     def near(step):
         return kinds(event for event in events if event["step"] - 100 <= step <= event["end_step"] + 100)
@@ -136,3 +136,27 @@ def test_noisy_validation_loss_is_not_overfitting():
     for row, value in zip(rows[49::50], (healthy(sd=0) + noise)[49::50]):
         row["val_loss"] = value
     assert "overfit" not in kinds(replay(rows))
+
+
+def test_overfitting_is_found_in_ten_evaluations():
+    validation = [4.0, 2.6, 2.2, 2.05, 2.0, 2.01, 2.04, 2.09, 2.13, 2.18]
+    rows = [{"step": 500 * i, "loss": 0.5 + 3.5 / (1 + i), "val_loss": loss} for i, loss in enumerate(validation)]
+    assert [(event["kind"], event["step"]) for event in replay(rows)] == [("overfit", 2000)]
+
+
+def test_a_spike_on_the_raised_level_that_another_left():
+    loss = healthy(sd=0.02)
+    loss[999:] += 0.3 + np.exp(-np.arange(2001) / 15)
+    loss[1199:] += 0.5 * np.exp(-np.arange(1801) / 20)
+    first, second = events_of(loss)
+    assert [(event["kind"], event["step"]) for event in (first, second)] == [("spike", 1000), ("spike", 1200)]
+    assert second["height"] == pytest.approx(0.5, abs=0.08)
+
+
+@pytest.mark.parametrize("every", [200, 1000, 5000])
+def test_a_power_law_of_two_million_steps_has_no_plateau_until_it_stops(every):
+    steps = np.arange(every, 2_000_001, every)
+    noise = 0.03 * np.random.default_rng(1000).normal(size=len(steps))
+    for last, expected in (math.inf, []), (30_000, ["plateau"]):
+        loss = 2 + 5 * np.minimum(steps, last) ** -0.3 + noise
+        assert kinds(replay({"step": int(step), "loss": value} for step, value in zip(steps, loss))) == expected

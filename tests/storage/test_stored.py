@@ -79,6 +79,20 @@ def test_format_2_opens_resumes_and_is_not_trained_again(cli):
     assert status == 0 and "validation loss" not in out and rows(folder / "runs.csv") == before
 
 
+def test_format_3_opens_resumes_and_is_not_trained_again(cli):
+    shutil.copytree(STORED / "format-3", ".", dirs_exist_ok=True)
+    assert load_run("finished", trust_code=True).model.blocks[0].ffn.scale == 2
+    status, out, _ = cli("train", "experiment=stopped/config.yaml", "run_dir=stopped", "--trust-code")
+    assert status == 0 and "Resuming from step 6" in out
+    assert RunFolder("stopped").result.test_loss == pytest.approx(RunFolder("finished").result.test_loss, abs=1e-4)
+    for folder, more in ("study", ["data.path=text.txt"]), ("command_study", []):
+        before = rows(f"{folder}/runs.csv")
+        repeat = f"study={folder}/study.yaml", f"study.dir={folder}", "study.report=false", "--trust-code"
+        status, out, _ = cli("study", *repeat, *more)
+        assert status == 0 and "No run needs training" in out and rows(f"{folder}/runs.csv") == before
+    assert [row["score"] for row in load_study("study").scores] == ["int8"] * 2
+
+
 @pytest.fixture
 def notebook():
     """What 3ba4fa0 stored of a class typed in a notebook: two runs, and a study that tuned its LRs on a grid."""

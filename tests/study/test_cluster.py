@@ -42,3 +42,23 @@ def test_a_suspended_job_is_awaited_a_preempted_one_is_not_and_arrays_fit(plan):
     ]
     assert ended[:5] == [[], [2], [], [], [1]] and sorted(sum(ended, [])) == [1, 2, 3, 4]
     assert Path("arrays").read_text().count("--array=0-1") == 2
+
+
+def test_a_plan_says_when_slurm_is_asked_for_no_gpu(tiny, cli):
+    command = "study", *tiny, "study.variants=[relu]", "study.launcher=slurm", "--dry-run"
+    assert "ask for no GPU" in cli(*command, "device=auto")[1]
+    for meant in (
+        ["device=cpu"],
+        ["device=auto", "study.slurm.gpus_per_node=1"],
+        ["device=auto", "study.slurm.gres=gpu"],
+    ):
+        assert "no GPU" not in cli(*command, *meant)[1]
+    assert load_spec({"study": "ladder_gpu"}).config.slurm == {"gpus_per_node": 1}
+
+
+def test_submitits_local_executor_leaves_the_gpus_visible(cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    command = "sh -c 'printenv CUDA_VISIBLE_DEVICES' {seed}"
+    Path("s.yaml").write_text(f"variants: [a]\nseeds: 1\npattern: '[0-9]'\ncommand: {command}")
+    assert cli("study", "study=s.yaml", "study.launcher=submitit_local", "study.dir=s", "study.report=false")[0] == 0
+    assert next(Path("s").glob("runs/*/output.log")).read_text().strip() == "3"

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -126,3 +127,26 @@ def test_slurm_with_a_job_requeued(tiny, cli):
     assert "Resuming from step" in log.read_text()
     assert cli("study", *overrides, "study.dir=local", "study.workers=2")[0] == 0
     assert outcomes("slurm/runs.csv") == outcomes("local/runs.csv")
+
+
+def test_a_hung_variant_is_named_and_a_second_signal_ends_the_study_at_once(tiny):
+    Path("own.py").write_text(
+        "import time, pathlib\nfrom mini_transformer import PlainFFN, register_ffn\n"
+        "@register_ffn('hangs')\nclass Hangs(PlainFFN):\n    def activation(self, x):\n"
+        "        while len(x) == 4 and any(pathlib.Path().glob('s/runs/*/checkpoint-*')): time.sleep(1)\n"
+        "        return x\n"
+    )
+    patient = "import sys, mini_transformer.study.workers as w, mini_transformer.study.conduct as c; "
+    patient += "c.SILENT_SECONDS, w.SECONDS_TO_SAVE = 2, 1e4; from mini_transformer.cli import main; sys.exit(main())"
+    settings = *tiny, "study.variants=[hangs]", "ffn.module=own.py", "study.lrs=0.01", "study.seeds=1", "study.dir=s"
+    command = [sys.executable, "-u", "-c", patient, "study", *settings, "train.checkpoint_every=1"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert any(line.startswith("hangs (confirm") and "written nothing" in line for line in process.stdout)
+    wait_for(lambda: any(Path().glob("s/runs/*/checkpoint-*")), process)
+    children = family(process)
+    process.send_signal(signal.SIGINT)
+    assert any("second Ctrl-C" in line for line in process.stdout)
+    time.sleep(0.5)
+    process.send_signal(signal.SIGINT)
+    finish(process, 130)
+    assert_all_end(children)

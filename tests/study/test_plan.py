@@ -16,15 +16,24 @@ def spec(*overrides):
     return load_spec(parse(overrides))
 
 
-@pytest.mark.parametrize("name", ["quick", "optimisers", "recipe", "shazeer2020", "stability", "width"])
+@pytest.mark.parametrize("name", ["quick", "optimisers", "recipe", "shazeer2020", "stability", "plain_blocks"])
 @pytest.mark.parametrize("model", ["micro", "gpt2"])
 def test_shipped_studies_hold_at_every_size(name, model):
     study = spec(f"study={name}", f"model={model}")
     target = measure(study.baseline.config, 1).params["non_embedding"]
     for arm in study.arms:
-        config = resized(arm.config, find_variants(arm.config), target) if arm.resize else arm.config
-        if arm.resize or (name != "width" and arm.label != "none"):
-            assert measure(config, 1).params["non_embedding"] == pytest.approx(target, rel=0.01)
+        if arm.label != "none":
+            assert measure(arm.config, 1).params["non_embedding"] == pytest.approx(target, rel=0.01)
+
+
+@pytest.mark.parametrize("model", ["micro", "gpt2"])
+@pytest.mark.parametrize("ratio", [0.5, 8])
+def test_a_resized_arm_has_the_baselines_parameters(model, ratio):
+    target = measure(load_config([f"model={model}"]), 1).params["non_embedding"]
+    config = load_config([f"model={model}", f"ffn.ratio={ratio}"])
+    assert measure(resized(config, find_variants(config), target), 1).params["non_embedding"] == pytest.approx(
+        target, rel=0.01
+    )
 
 
 def test_arms_from_names_overrides_and_a_grid(tiny):
@@ -60,6 +69,7 @@ def test_the_shipped_ladders():
 
 
 def test_released_spellings_of_the_shipped_studies():
+    assert spec("study=width", "study.baseline=ratio 2").baseline.label == "ratio 2"
     assert spec("study=quick", "study.seeds=8").config.max_seeds is None
     assert spec("study=recipe", "study.baseline=relu optim=muon").baseline.label == "relu"
     assert spec("study=recipe", "study.grid.optim=[muon]").arms[0].name == "relu optim=muon"

@@ -16,6 +16,7 @@ from mini_transformer.config.formats import FORMAT
 from mini_transformer.errors import Interrupted
 from mini_transformer.storage.files import locked
 from mini_transformer.storage.folder import RunFolder
+from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
 
 AWKWARD = "train.steps=40", "model.dropout=0.1", "train.eval_every=7", "train.checkpoint_every=5"
@@ -52,6 +53,24 @@ def test_resume_is_bit_exact_after_each_signal(make, more):
         assert (RunFolder("stopped").result.status, RunFolder("stopped").result.steps) == ("interrupted", step)
     alone = run(make(*AWKWARD, *more.split(), "run_dir=alone"))
     assert record(run(config).path) == record(alone.path)
+
+
+def test_a_signal_does_not_wait_for_the_next_reading_of_a_gpus_metrics(make, monkeypatch):
+    build = Hardware.__init__
+    monkeypatch.setattr(
+        Hardware, "__init__", lambda self, config: build(self, config) or setattr(self, "read_every", 10)
+    )
+    stop_at(make("run_dir=run"), 3)
+    assert RunFolder("run").result.steps == 3
+
+
+def test_a_stopped_overwrite_says_how_to_go_on_and_never_costs_the_original(make, capsys):
+    original = record(run(make("run_dir=run")).path)
+    for _ in range(2):
+        stop_at(make("run_dir=run", "ffn=relu", "overwrite=true"), 5)
+    assert "Repeat the command without overwrite=true" in capsys.readouterr().out
+    assert record("run/.replaced") == original
+    assert run(make("run_dir=run", "ffn=relu")).result.steps == 20 and "from step 5" in capsys.readouterr().out
 
 
 def test_a_stopped_process_exits_with_the_signal_and_a_second_is_refused(tiny, cli):

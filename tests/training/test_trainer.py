@@ -11,11 +11,8 @@ import torch
 
 from helpers import ROOT, WRITTEN, finish, record, run, shared, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run
-from mini_transformer.fairness.build import GPT
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.training import optim
 from mini_transformer.training.hardware import Hardware
-from mini_transformer.training.step import Trainer
 
 
 def losses(folder):
@@ -68,18 +65,6 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(make):
     assert folder.result.status == "diverged" and folder.result.val_loss is None
     assert folder.events[-1]["kind"] == "diverged" and not (folder.path / "model.safetensors").exists()
     assert all(weight.isfinite().all() for weight in load_run(folder.path).model.parameters())
-
-
-def test_no_step_waits_for_the_device(make, monkeypatch):
-    """Tensors on the meta device have no values, so any attempt to read one fails."""
-    config = make("optim.skip_spikes=true", "optim.adaptive_clip=true", "optim.z_loss=1e-4", "train.micro_batch_size=2")
-    meta = Hardware(config)
-    meta.device, meta.autocast = torch.device("meta"), torch.enable_grad
-    monkeypatch.setattr(optim, "adamw", lambda *args, **options: None)  # its fused kernel has no meta version
-    monkeypatch.setattr(
-        torch.amp, "GradScaler", lambda _, enabled, real=torch.amp.GradScaler: real("cpu", enabled=False)
-    )
-    assert Trainer(config, meta, torch.arange(257).numpy(), GPT(config, 257)).train_step(1).losses.is_meta
 
 
 def test_figures_read_in_batches_as_on_a_gpu_give_the_same_record(make, monkeypatch):

@@ -1,5 +1,7 @@
 """Compiling, repeatability and replayed steps, as far as a CPU can show them. test_gpu.py has the rest."""
 
+import gc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -72,13 +74,42 @@ class Own(PlainFFN):
             (line, "state in Python")
             for line in ("self.calls += 1", "CALLS[0] += 1", "random.random()", "self.last = x")
         ),
-        ("x = x[..., torch.arange(x.shape[-1])] * torch.rand(())", None),
+        *((f"x = x * {draw}", "on the CPU") for draw in ("torch.rand(())", "torch.randn(x.shape[-1]).to(x)")),
+        ("x = x[..., torch.arange(x.shape[-1], device=x.device)] * torch.rand((), device=x.device)", None),
     ],
 )
 def test_which_variants_can_be_captured(make, line, said):
     Path("own.py").write_text(OWN.format(line))
     check = check_capture(GPT(make("ffn=own", "ffn.module=own.py"), 257))
     assert said in check.blocker if said else check == CaptureCheck(None, random=True)
+
+
+def test_a_table_built_on_the_first_pass_lives_as_long_as_the_graph(make):
+    Path("own.py").write_text(OWN.format("x = x * vars(self).setdefault('tables', {}).setdefault(0, torch.ones(1))"))
+    replayed, tables = trainer(make("ffn=own", "ffn.module=own.py")), []
+
+    def capture(step):
+        step()
+        tables.extend(weakref.ref(ffn.module.tables[0]) for ffn in replayed.model.ffns)
+        return step
+
+    replay_steps(replayed, capture)
+    gc.collect()
+    assert len(tables) == 2 and all(table() is not None for table in tables)
+
+
+def test_more_than_eight_layers_that_differ_are_all_compiled(make, monkeypatch):
+    widths, real = set(), torch.compile
+
+    def note_widths(graph, inputs):
+        widths.update(tensor.shape[0] for tensor in inputs if tensor.shape[1:] == (4,))
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda part, **options: real(part, backend=note_widths, **options))
+    monkeypatch.setattr(hardware.Hardware, "_should_compile", lambda self: True)
+    shape = "model.d_model=4", "model.n_heads=1", "model.n_layers=10", f"ffn.ratio={list(range(4, 14))}"
+    assert run(make(*shape, "train.steps=1", "train.diagnostics=false")).result.compiled
+    assert widths >= set(range(16, 56, 4))
 
 
 def test_a_run_says_why_it_has_no_graph(make, capsys):

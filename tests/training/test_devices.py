@@ -1,0 +1,112 @@
+"""What other devices need, shown on a CPU: with the meta device, or with torch's own errors injected."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from helpers import record, run
+from mini_transformer import GPT
+from mini_transformer.training import optim
+from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.step import Trainer
+from mini_transformer.variants.registry import VARIANTS
+
+OWN = """import random, numpy, torch
+from mini_transformer import PlainFFN, register_ffn
+@register_ffn("own")
+class Own(PlainFFN):
+    def activation(self, x):
+        return x * ({}) if self.training else x
+"""
+
+
+class NoCPU(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        output = func(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, output)) if isinstance(leaf, torch.Tensor)]
+        assert all(tensor.is_meta for tensor in tensors), f"{func} has a CPU tensor"
+        return output
+
+
+@pytest.fixture
+def step_on_meta(monkeypatch):
+    """Tensors there have no values, so reading one fails."""
+    monkeypatch.setattr(optim, "adamw", lambda *args, **options: None)  # its fused kernel has no meta version
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda _, enabled: scaler("cpu", enabled=False))
+
+    def step(config):
+        meta = Hardware(config)
+        meta.device, meta.autocast = torch.device("meta"), torch.enable_grad
+        trainer = Trainer(config, meta, np.arange(257), GPT(config, 257))
+        inputs = trainer.inputs(1)
+        with NoCPU():
+            return trainer.update(*inputs)
+
+    return step
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        f"ffn.layers=[{','.join(name for name in VARIANTS if name != 'moe')}] model.n_layers={len(VARIANTS) - 1}",
+        "optim.skip_spikes=true optim.adaptive_clip=true optim.z_loss=1e-4 train.micro_batch_size=2",
+        "arch=gpt2 arch.local_mixing=true arch.macaron=true model.dropout=0.1 optim.weight_decay=0.1",
+    ],
+)
+def test_the_step_has_no_cpu_tensor_and_reads_no_value(make, step_on_meta, settings):
+    assert step_on_meta(make(*settings.split())).losses.is_meta
+
+
+def test_that_check_notices_a_cpu_tensor(make, step_on_meta):
+    Path("own.py").write_text(OWN.format("torch.ones(())"))
+    with pytest.raises(AssertionError, match="has a CPU tensor"):
+        step_on_meta(make("ffn=own", "ffn.module=own.py"))
+
+
+def test_a_built_in_model_falls_back_when_a_kernel_has_no_deterministic_form(make, monkeypatch, capsys):
+    def embedding(*args, real=F.embedding):
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))  # it raises the error that MPS's backward pass does
+        return real(*args)
+
+    monkeypatch.setattr(F, "embedding", embedding)
+    result = run(make("train.steps=2")).result
+    assert (result.status, result.deterministic) == ("finished", False)
+    assert "cannot be repeated exactly" in capsys.readouterr().out
+
+
+def test_mps_is_never_recorded_as_deterministic(make):
+    hardware = Hardware(make())
+    hardware.device = torch.device("mps")
+    hardware.set_deterministic(True)
+    assert not hardware.deterministic and not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_gpu_run_seeds_the_cpus_generator_too(make):
+    hardware = Hardware(make())
+    hardware.cuda = True
+    draws = [hardware.seed(7) or torch.rand(()).item() for _ in range(2)]
+    assert draws[0] == draws[1]
+
+
+def test_draws_from_python_and_numpy_repeat_and_leave_the_callers_generators_alone(make):
+    Path("own.py").write_text(OWN.format("1 + 1e-5 * (random.random() + numpy.random.rand())"))
+    for name in "ab":
+        random.seed(name)
+        state = random.getstate()
+        run(make("ffn=own", "ffn.module=own.py", "train.steps=3", f"run_dir={name}"))
+        assert random.getstate() == state
+    assert record("a") == record("b")
+
+
+def test_tf32_chosen_through_the_new_interface_changes_nothing_and_comes_back(make, monkeypatch):
+    run(make("run_dir=plain", "train.steps=2"))
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    run(make("run_dir=tf32", "train.steps=2"))
+    assert record("plain") == record("tf32") and torch.backends.cuda.matmul.fp32_precision == "tf32"
