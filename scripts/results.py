@@ -13,33 +13,40 @@ import tempfile
 from pathlib import Path
 
 import matplotlib
+import yaml
+from result_figures import beside_the_paper, figure_of
+from result_tables import TABLES, Studies
 
 from mini_transformer.analysis.comparison import Comparison, load_study
-from mini_transformer.report import cell_figures, figures, prose, tables
+from mini_transformer.analysis.outcomes import Trial
+from mini_transformer.report import prose, tables
 from mini_transformer.report.canvas import STYLE
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-FIGURES = {
-    "headline": cell_figures.ladder_multiplier,
-    "shazeer2020": figures.forest,
-    "ratios": cell_figures.ladder_multiplier,
-    "optimisers": cell_figures.gap_by_cell,
-}
-LEFT_OUT = ("Parameters", "FLOPs/token", "p", "In time")
 
 
 def store(folder: Path, docs: Path) -> None:
-    """Keeps what a verdict is made from: no weights, and of each log only the first row, for LR sensitivity."""
     study = load_study(folder)
-    if study.name not in FIGURES:
-        sys.exit(f"The results page has no study named {study.name}. It has {', '.join(FIGURES)}.")
+    if study.name not in TABLES:
+        sys.exit(f"The results page has no study named {study.name}. It has {', '.join(TABLES)}.")
     files = {"study.json": (folder / "study.json").read_text()}
     for trial in study.trials:
-        for name in "run.json", "config.yaml", "result.json":
-            files[f"{trial.run_dir}/{name}"] = (trial.folder.path / name).read_text()
-        files[f"{trial.run_dir}/metrics.jsonl"] = json.dumps(trial.metrics[0]) + "\n"
+        files |= {f"{trial.run_dir}/{name}": text for name, text in _files_to_keep(trial).items()}
     (docs / "results" / study.name).mkdir(parents=True, exist_ok=True)
     (docs / "results" / study.name / "runs.json.gz").write_bytes(gzip.compress(json.dumps(files).encode(), mtime=0))
+
+
+def _files_to_keep(trial: Trial) -> dict[str, str]:
+    """What a verdict is made from. There are no weights or paths, and of the log only the first row."""
+    paths = [trial.folder.path / name for name in ("run.json", "config.yaml", "result.json", "scores.json")]
+    files = {path.name: path.read_text() for path in paths if path.exists()}
+    config = yaml.safe_load(files["config.yaml"]) | {"run_dir": None}
+    config["data"] |= {"cache_dir": None, "path": config["data"]["path"] and Path(config["data"]["path"]).name}
+    return files | {
+        "config.yaml": yaml.safe_dump(config),
+        "result.json": json.dumps(json.loads(files["result.json"]) | {"run_dir": trial.run_dir}),
+        "metrics.jsonl": json.dumps(trial.metrics[0]) + "\n",
+    }
 
 
 def unpack(archive: Path, folder: Path) -> Comparison:
@@ -52,30 +59,27 @@ def unpack(archive: Path, folder: Path) -> Comparison:
     return study
 
 
-def table(study: Comparison) -> str:
-    header, rows = tables.ladder_table(study.ladder) if study.ladder else tables.main_table(study)
-    kept = [i for i, name in enumerate(header) if name not in LEFT_OUT]
-    return tables.to_markdown(([header[i] for i in kept], [[row[i] for i in kept] for row in rows]), [])
-
-
-def remake(study: Comparison, docs: Path) -> None:
-    folder, page = docs / "results" / study.name, docs / "results.md"
+def remake(name: str, studies: Studies, docs: Path) -> None:
+    study, folder, page = studies[name], docs / "results" / name, docs / "results.md"
     (folder / "runs.csv").write_text(tables.to_csv(study.runs))
-    with matplotlib.rc_context(STYLE):
-        if figure := FIGURES[study.name](study):
-            figure.savefig(folder / "figure.png", dpi=130)
-    place = re.compile(rf"(<!-- {study.name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(place.sub(lambda found: f"{found[1]}\n{table(study)}\n", page.read_text("utf-8")), "utf-8")
+    if figure := figure_of(study):
+        figure.savefig(folder / "figure.png", dpi=130)
+    table = TABLES[name](study, studies)
+    place = re.compile(rf"(<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    page.write_text(place.sub(lambda found: f"{found[1]}\n{table}\n", page.read_text("utf-8")), "utf-8")
     findings = prose.ladder_findings(study.ladder) if study.ladder else prose.findings(study)
-    print(f"{study.name}: {prose.headline(study)}", *findings, *study.cautions, sep="\n  ")
+    print(f"{name}: {prose.headline(study)}", *prose.over_all_cells(study), *findings, *study.cautions, sep="\n  ")
 
 
 def main(folders: list[str], docs: Path = DOCS) -> None:
     for folder in folders:
         store(Path(folder), docs)
-    for archive in sorted(docs.glob("results/*/runs.json.gz")):
-        with tempfile.TemporaryDirectory() as scratch:
-            remake(unpack(archive, Path(scratch)), docs)
+    with tempfile.TemporaryDirectory() as scratch, matplotlib.rc_context(STYLE):
+        archives = {path.parent.name: path for path in sorted(docs.glob("results/*/runs.json.gz"))}
+        studies = {name: unpack(archive, Path(scratch, name)) for name, archive in archives.items()}
+        for name in studies:
+            remake(name, studies, docs)
+        beside_the_paper(studies).savefig(docs / "results" / "shazeer2020" / "figure.png", dpi=130)
 
 
 if __name__ == "__main__":

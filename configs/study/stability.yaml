@@ -1,13 +1,12 @@
-# Which FFN spikes or diverges first as the LR rises? The sweep is the result, so one seed confirms, with no verdict.
-variants: [relu, gelu, relu2, swiglu]
-grid:
-  arch.qk_norm: [true, false]
-lrs: [0.003, 0.01, 0.03, 0.1, 0.3, 1.0]
-extend: 0
-seeds: 1
+# Which FFN spikes or diverges first as the LR rises? Each LR is a cell, and all are far above the best one.
+variants: [gelu, relu, relu2, swiglu]
+across:
+  optim.lr: [0.25, 0.5, 1.0, 2.0]
+seeds: 4
 overrides:
-  model: micro
+  model: {d_model: 64, n_layers: 2, n_heads: 4, context: 32}
+  arch.local_mixing: true
   optim: adamw
   optim.clip: 0  # clipping would hide what is being looked for
-  tokenizer.vocab_size: 1024
-  train: {steps: 400, batch_size: 16, eval_every: 0, eval_tokens: 65536}
+  tokenizer.vocab_size: 512
+  train: {steps: 300, batch_size: 32, eval_every: 0}

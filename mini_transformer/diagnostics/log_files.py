@@ -40,7 +40,7 @@ def records_by_pattern(path: Path, pattern: re.Pattern[str]) -> Iterator[tuple[i
     """A record for each line, from the named groups that match in it."""
     has_matched = False
     for number, line in enumerate(decode(path, UTF8, by_line=True), 1):
-        record = {}
+        record: Record = {}
         for match in pattern.finditer(COLOUR.sub("", line[:10_000]).rstrip("\n")):
             record |= {name: text for name, text in match.groupdict().items() if text is not None}
         has_matched |= "loss" in record
@@ -123,6 +123,8 @@ def _lines(path: Path) -> Iterator[tuple[int, Record]]:
 def _pairs(line: str) -> Record:
     record: Record = {}
     for before, name, value in PAIR.findall(line):
+        if step_rank(name):
+            name = name.lower()  # one stage of a script may print `step`, and the next `Step`
         qualified = before and before.lower() not in LOG_LEVELS and not step_rank(name)
         record.setdefault(f"{before} {name}" if qualified else name, value.replace(",", ""))
     if leading := re.match(r"\s*(\d+)\s+[A-Za-z]", line):

@@ -98,8 +98,9 @@ class PlateauDetector:
         half = np.where(np.isnan(earlier), RATE, earlier / 2)
         limit = np.clip(half * POWER_LAW_SLOWING ** np.maximum(span - 1, 0), SLOWEST_RATE, RATE)
         # Many stretches are tried, and one of them may look slow by chance.
-        bin_variance = _row_variance(rows, y) / rows[self.since :]
-        wary_error = _fits(rows, x, y, least_variance=_row_variance(rows, y))[1][self.since :]
+        row_variance = _variance_about_trend(rows, y)
+        bin_variance = row_variance / rows[self.since :]
+        wary_error = _fits(rows, x, y, least_variance=row_variance)[1][self.since :]
         slowing_error = np.sqrt(wary_error**2 + 2 * bin_variance / SMOOTHED_BINS)
         if_healthy = earlier * POWER_LAW_SLOWING ** ((1 + span) / 2)
         slower = np.isnan(earlier) | (if_healthy - rate > SLOWING_Z * slowing_error)
@@ -137,6 +138,12 @@ def _row_variance(rows: np.ndarray, y: np.ndarray) -> float:
     """From the jumps between many bins, since a dozen can lie on a line by chance."""
     jumps = np.diff(y) / np.sqrt(1 / rows[1:] + 1 / rows[:-1])
     return float(np.mean(jumps[-48:] ** 2))
+
+
+def _variance_about_trend(rows: np.ndarray, y: np.ndarray) -> float:
+    """The same from second differences in the later half, so that the fall of a short run does not count as noise."""
+    bends = np.diff(y, 2) / np.sqrt(1 / rows[2:] + 4 / rows[1:-1] + 1 / rows[:-2])
+    return float(np.mean(bends[len(bends) // 2 :][-64:] ** 2))
 
 
 def _rate_before(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ STYLE: Any = {
     "font.size": 10,
 }
 WIDTH, POINTS = 5.6, 60
-LABEL_WIDTH = 20  # characters
+LABEL_WIDTH, LONGEST_WORD = 20, 30  # characters
 
 
 def arm_style(arm: Outcome, **changes: Any) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def draw_intervals(axes: Axes, bars: list[IntervalBar], upright: bool) -> None:
 def wrap(name: str, width: int) -> list[str]:
     """A line ends between words, or after the = of a long setting. Only a very long word is cut."""
     parts = [part for word in name.split() for part in (re.split("(?<==)", word) if len(word) > width else [word])]
-    pieces = [piece for part in parts for piece in textwrap.wrap(part, max(2 * width, 30), break_on_hyphens=False)]
+    pieces = [piece for part in parts for piece in textwrap.wrap(part, LONGEST_WORD, break_on_hyphens=False)]
     lines = textwrap.wrap(" ".join(pieces), width, break_long_words=False, break_on_hyphens=False)
     return [line.replace("= ", "=") for line in lines]
 
@@ -91,6 +91,8 @@ def by_arm(arms: list[Outcome], xlabel: str) -> tuple[Figure, Axes]:
     names, lines = _labels(arms)
     row = max(0.32, 0.1 * sum(sorted(lines)[-2:]))  # inches: the two tallest names may be neighbours
     figure, axes = canvas(1.0 + row * len(names), xlabel=xlabel, ylim=(len(names) - 0.4, -0.6))
+    longest = max(len(line) for name in names for line in name.split("\n"))
+    figure.set_figwidth(WIDTH + 0.1 * max(longest - LABEL_WIDTH, 0))
     axes.set_yticks(range(len(names)), names)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     return figure, axes

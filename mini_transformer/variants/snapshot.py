@@ -29,6 +29,8 @@ from mini_transformer.variants.scores import SCORERS, Scorer, split_source
 from mini_transformer.variants.seeding import seeded
 
 PICKLE = f"classes.{sys.implementation.cache_tag}.pickle"  # bytecode runs only on the Python that made it
+# The snapshots that classes were registered from. Pickling such a class again would give it another digest.
+RESTORED: dict[frozenset, Code] = {}
 
 
 class Loaded(NamedTuple):
@@ -96,6 +98,7 @@ def register_again(code: Code) -> None:
     loaded = load_code(code)
     VARIANTS.update(loaded.classes)
     SCORERS.update(loaded.scorers)
+    RESTORED[frozenset(loaded.classes.items())] = code
 
 
 def _import_module(code: Code) -> Loaded:
@@ -148,6 +151,8 @@ class _Fingerprinter(_Pickler):
 
 def snapshot_classes(classes: Classes) -> Code:
     """Classes that the running program registered, as they are in memory, with all of the user's that they refer to."""
+    if restored := RESTORED.get(frozenset(classes.items())):
+        return restored
     try:
         return _pickled(classes, {cls.__module__ for cls in classes.values()})
     except pickle.PicklingError as error:

@@ -90,7 +90,9 @@ def test_each_variant_is_tuned_on_one_seed_and_confirmed_at_its_vertex_on_others
     tuning = [(name, lr, 0) for name in "ab" for lr in (0.01, 0.02, 0.04)] + [("b", 0.08, 0)]
     assert train.calls == tuning + [(name, lr, seed) for seed in (1, 2, 3) for name, lr in (("a", 0.024), ("b", 0.05))]
     assert list(found) == ["b"] and (found["b"].verdict, found["b"].lr) == ("better", 0.05)
-    assert found["b"].low < found["b"].ci_low < found["b"].ci_high < found["b"].high
+    gaps = [bowl("b", 0.05, seed) - bowl("a", 0.024, seed) for seed in (1, 2, 3)]
+    assert found["b"].tuning_error > 0
+    assert found["b"].error == pytest.approx(math.hypot(stats.sem(gaps), found["b"].tuning_error))
 
 
 def test_with_one_lr_it_is_scipys_paired_test_in_either_direction():

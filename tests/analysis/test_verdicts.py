@@ -23,8 +23,10 @@ def test_two_arms_get_scipys_paired_test():
 
 @pytest.mark.parametrize(("arms", "seeds", "borrowed"), [(3, 5, 2), (4, 5, 4), (6, 5, 8), (10, 8, 8)])
 def test_many_arms_follow_the_documented_formula(arms, seeds, borrowed):
-    table = np.random.default_rng(3).normal(4, 0.01, (arms, seeds)) + 0.01 * np.arange(arms)[:, None]
+    table = np.random.default_rng(0).normal(4, 0.01, (arms, seeds)) + 0.01 * np.arange(arms)[:, None]
     variances = (table[1:] - table[0]).var(1, ddof=1)
+    between = (table[:, None] - table).var(2, ddof=1)[np.triu_indices(arms, 1)]
+    assert between.min() > 0.1 * variances.max()  # so that no two arms count as one
     for arm, found in compare(dict(enumerate(table)), 0).items():
         own, others, df = variances[arm - 1], np.delete(variances, arm - 1).mean(), seeds - 1 + borrowed
         variance = max(own, ((seeds - 1) * own + borrowed * others) / df)

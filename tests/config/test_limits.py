@@ -42,6 +42,7 @@ def test_a_yaml_that_would_not_end_wherever_it_is_read(cli, text, said):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     Path("run/run.json").write_text(json.dumps({"format": FORMAT}))
+    Path("run/model.safetensors").touch()
     commands = (
         "train experiment=own.yaml",
         "study study=own.yaml",

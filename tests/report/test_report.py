@@ -43,7 +43,8 @@ def test_the_page_stands_alone_and_opens_with_the_answer(study):
     assert re.search(r"<h1>No verdict: =1\+1 is the same run as", page)
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "2 layers, width 32" in page and "20 steps of 64 tokens" in page
-    pdfs = list((study / "figures").iterdir())
+    pdfs = list((study / "figures").glob("*.pdf"))
+    assert all(path.with_suffix(".png").read_bytes().startswith(b"\x89PNG") for path in pdfs)
     assert len(pdfs) == page.count("<img") == 8 and all(path.read_bytes().startswith(b"%PDF") for path in pdfs)
 
 

@@ -54,6 +54,7 @@ def test_each_cell_has_its_own_baseline_even_on_other_text(study, text_file):
         arm.difference.verdict = verdict
     assert prose.headline(found).startswith("Too short to tell: gelu path=other.txt does not beat none path=other.txt,")
     assert load_study("s", "relu path=other.txt").baseline.name == "relu path=sentences.txt"
+    found.by_label["none"][1].difference.verdict = "worse"
     for verdicts, said in (("better", "better"), "holds in all 2 cells"), (("better", "worse"), "changes sign"):
         for arm, verdict in zip(found.by_label["relu"], verdicts):
             arm.difference.verdict = verdict
@@ -89,7 +90,8 @@ def test_a_ladder_and_a_further_rung(study, capsys):
     figure = figures.draw_all(found)["ladder_loss"]
     assert not any("$" in label.get_text() for label in figure.axes[0].get_xticklabels(which="both"))
     page = (found.folder / "report.html").read_text()
-    assert "<h1>linear is worth" in page and "the lower rungs predict a loss" in page
+    assert "<h1>Too short to tell" in page  # `linear` is a control
+    assert "the lower rungs predict a loss" in page
     assert all((found.folder / name).exists() for name in ("ladder.tex", "figures/ladder_multiplier.pdf"))
 
 

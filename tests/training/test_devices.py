@@ -1,6 +1,7 @@
 """What other devices need, shown on a CPU: with the meta device, or with torch's own errors injected."""
 
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -105,8 +106,10 @@ def test_draws_from_python_and_numpy_repeat_and_leave_the_callers_generators_alo
     assert record("a") == record("b")
 
 
-def test_tf32_chosen_through_the_new_interface_changes_nothing_and_comes_back(make, monkeypatch):
+def test_tf32_chosen_through_the_new_interface_changes_nothing_and_comes_back(make, request):
     run(make("run_dir=plain", "train.steps=2"))
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     run(make("run_dir=tf32", "train.steps=2"))
     assert record("plain") == record("tf32") and torch.backends.cuda.matmul.fp32_precision == "tf32"

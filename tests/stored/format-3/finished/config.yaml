@@ -36,7 +36,7 @@ arch:
   norm_position: pre
   base_width: null
 data:
-  path: /home/user/project/text.txt
+  path: text.txt
   val_path: null
   test_path: null
   hub: null

@@ -19,7 +19,7 @@ overrides:
   model.n_heads: 2
   model.context: 8
   tokenizer: char
-  data.path: /home/user/project/text.txt
+  data.path: text.txt
   train.batch_size: 4
   device: cpu
   precision: fp32
