@@ -13,8 +13,8 @@ from mini_transformer.study.spec import StudyConfig
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 HEAD = """# All keys
 
-`python scripts/key_table.py` writes this page from the schema. A default of `null` means that the key is unset. The last
-column names the pages that explain the key.
+`python scripts/key_table.py` writes this page from the schema. A default of `null` means that the key is unset.
+The last column names the pages that explain the key.
 
 | Key | Type | Default | Explained in |
 |---|---|---|---|
