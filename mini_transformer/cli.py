@@ -89,7 +89,8 @@ def study(args: Args) -> int:
         conducted = conduct_study([*args.overrides, *filter(flags.get, flags)], args.config_dir)
     if args.json:
         found = conducted.study
-        print(to_json({"results": found.results if found else [], "cautions": found.cautions if found else []}, 2))
+        results, cautions = (found.results, found.cautions) if found else ([], [])
+        print(to_json({"results": results, "cautions": cautions}, 2))
     conducted.require_no_failures()
     return 0
 

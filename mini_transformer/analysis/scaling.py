@@ -45,7 +45,8 @@ class PowerLaw:
 def fit_curve(compute: Sequence[float], losses: Sequence[float] | np.ndarray) -> PowerLaw:
     """Least squares, for each row of `losses`. Two points cannot tell the exponent, and get a usual one."""
     unit, y = float(np.exp(np.log(compute).mean())), np.atleast_2d(losses)[:, None]
-    exponent, reach = np.full((len(y), 1), 0.25 if len(compute) > 2 else 0.1), 0.75 if len(compute) > 2 else 0.0
+    start, reach = (0.25, 0.75) if len(compute) > 2 else (0.1, 0.0)
+    exponent = np.full((len(y), 1), start)
     for _ in range(6):  # the best of 9 exponents, then of 9 round that one
         tried = exponent + np.linspace(-reach, reach, 9)
         x = special.boxcox(np.divide(compute, unit), -tried[..., None])  # (fits, exponents, points)

@@ -78,4 +78,6 @@ def summarise(name: str, losses: Losses, values: Losses, found: Difference, **mo
 
 def mean_and_sd(values: Losses) -> tuple[float | None, float | None]:
     finite = [value for value in values.values() if value is not None]
-    return fmean(finite) if finite else None, stdev(finite) if len(finite) > 1 else None
+    if not finite:
+        return None, None
+    return fmean(finite), stdev(finite) if len(finite) > 1 else None

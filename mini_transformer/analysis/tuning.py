@@ -3,6 +3,7 @@
 LRs are measured in doublings. An arm's *regret* is its loss at the chosen LR minus its loss at the best one.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,8 +17,9 @@ MISFIT = 0.1  # a real curve may miss a candidate by this share of a run's heigh
 # The candidate curves are two half-parabolas, of which the one above the best LR is so many times as steep.
 # Each steepness has a weight before any run is seen: most curves are symmetric, or flatter above.
 STEEPNESSES = {1 / 16: 1, 1 / 4: 2, 1 / 2: 2, 1: 5, 2: 1, 4: 0.5, 16: 0.5}
-# A sharper curve is given more weight too, since that errs towards a wider interval.
-SCALES = np.geomspace(0.01, 16, 40)  # as multiples of the rise that was seen beside the best run
+# A few candidates have straight sides instead, since three runs cannot tell a sharp minimum from a round one.
+POWERS = {2: 1, 1: 0.05}
+SCALES = np.geomspace(0.01, 16, 24)  # as multiples of the rise that was seen beside the best run
 
 
 class Regret(NamedTuple):
@@ -102,22 +104,25 @@ def lr_regret(curve: Curve, chosen: float, noise: float) -> Regret:
     scales = SCALES * (rise[:3].max() + noise or rise.max())
     precision = 1 / (noise**2 + (MISFIT * rise) ** 2 + scales[0] ** 2)
 
-    places = np.linspace(-1, 1, 41) * max(2, *abs(x[:2]))
-    candidates = [(place, *steepness) for place in places for steepness in STEEPNESSES.items()]
-    place, steepness, prior = np.array(candidates).T[..., None]
+    places = np.linspace(-1, 1, 31) * max(2, *abs(x[:2]))
+    candidates = [
+        (place, steepness, power, STEEPNESSES[steepness] * POWERS[power])
+        for place, steepness, power in itertools.product(places, STEEPNESSES, POWERS)
+    ]
+    place, steepness, power, prior = np.array(candidates).T[..., None]
 
     def height(at: np.ndarray | float) -> np.ndarray:
         """Of each candidate at scale 1, as (candidates, LRs)."""
-        return (at - place) ** 2 * np.where(at > place, steepness, 1)
+        return abs(at - place) ** power * np.where(at > place, steepness, 1)
 
     # Weighted squares of the misses, (candidates, scales), once each candidate has been moved up or down to fit.
     shape = height(x)
     shape, seen = shape - np.average(shape, 1, precision)[:, None], rise - np.average(rise, None, precision)
     misses = np.outer(shape**2 @ precision, scales**2) - 2 * np.outer(shape @ (precision * seen), scales)
     misses += seen**2 @ precision
-    # If even the best candidate misses by more than the noise, the runs are noisier than was thought.
-    excess = max(misses.min(), 1)
-    weight = prior * np.sqrt(scales) * np.exp((misses.min() - misses) / 2 / excess)
+    # If even the best parabola misses by more than the noise, the runs are noisier than was thought.
+    excess = max(misses[power[:, 0] == 2].min(), 1)
+    weight = prior * np.exp((misses.min() - misses) / 2 / excess)
 
     highest_usable = math.inf
     if cliff is not None:  # training is taken to be safe for a third of the way to it

@@ -151,8 +151,8 @@ def _estimate(known: dict[str, np.ndarray], arm: str, baseline: str, share: floa
     tuning_variance = ours.variance + theirs.variance + (ours.mean - theirs.mean) ** 2
     error = math.sqrt(variance / pairs + tuning_variance)
     if tuning_variance:
-        # Satterthwaite's formula. It may add only one, since both parts rest on the same estimate of the noise.
-        df = min(round(error**4 / ((variance / pairs) ** 2 / df + tuning_variance**2 / TUNING_DF)), df + 1)
+        # Satterthwaite's formula. It may add only half, since both parts rest on the same estimate of the noise.
+        df = min(round(error**4 / ((variance / pairs) ** 2 / df + tuning_variance**2 / TUNING_DF)), df + df // 2)
     found = simultaneous(mean, error, df, share, family=len(known) - 1)
     found.pairs, found.tuning_error = pairs, math.sqrt(tuning_variance)
     reach, found.p_plain = t_test(mean, math.sqrt(own_variance / pairs), pairs - 1, ALPHA)

@@ -97,11 +97,9 @@ def _flat(record: Record) -> Record:
 def _json(path: Path) -> Iterator[tuple[int, Record]]:
     """Rows in a list, bare or wrapped as in trainer_state.json; or a list of values for each name."""
     for line, value in json_values(path, UTF8, json.JSONDecoder()):
-        lists = (
-            {key: inner for key, inner in value.items() if inner and isinstance(inner, list)}
-            if isinstance(value, dict)
-            else {}
-        )
+        lists = {}
+        if isinstance(value, dict):
+            lists = {key: inner for key, inner in value.items() if inner and isinstance(inner, list)}
         rows = max((inner for inner in lists.values() if isinstance(inner[0], dict)), key=len, default=None)
         if rows is None and any(map(is_loss, lists)):
             length = max(map(len, lists.values()))

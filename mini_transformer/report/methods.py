@@ -49,8 +49,9 @@ def _baseline(base: Outcome) -> Iterator[str]:
     optional = {"QK-norm": arch.qk_norm, "parallel blocks": arch.parallel, "Macaron blocks": arch.macaron}
     features += [name for name, present in optional.items() if present]
     features += [f"{'tied' if arch.tie_embeddings else 'untied'} embeddings", "biases" if arch.bias else "no biases"]
+    layers = "1 layer" if model.n_layers == 1 else f"{model.n_layers} layers"
     yield (
-        f"The baseline, {base.name}, is a decoder-only transformer with {model.n_layers} layers, "
+        f"The baseline, {base.name}, is a decoder-only transformer with {layers}, "
         f"width {model.d_model}, {model.n_heads} heads and context {model.context} ({', '.join(features)}), and "
         f"{result.params['non_embedding']:,} non-embedding parameters."
     )

@@ -85,8 +85,8 @@ class Run(RunFolder):
 
     def evaluate(self, model: nn.Module | None = None, split: str = "test") -> float:
         """The loss on those tokens, in the run's precision. `model` may be any module from tokens to logits."""
-        rows, result = self._rows_of(split), self.result
-        return mean_loss(self.model if model is None else model, rows, result.precision if result else "fp32")
+        rows, precision = self._rows_of(split), self.result.precision if self.result else "fp32"
+        return mean_loss(self.model if model is None else model, rows, precision)
 
     def _rows_of(self, split: str) -> Rows:
         if split not in self.rows:

@@ -32,7 +32,7 @@ def test_that_check_fails_the_best_point_of_a_grid_with_no_allowance_for_tuning(
 
 @slow
 @pytest.mark.parametrize("seeds", [5, 12, 30])
-@pytest.mark.parametrize("curve", ["parabola", "lopsided", "cliff"])
+@pytest.mark.parametrize("curve", ["parabola", "lopsided", "cliff", "steep, then level"])
 def test_false_verdicts(curve, seeds):
     assert simulated.false_verdicts(1000, 3, curve=curve, seeds=seeds) <= 0.06
 
@@ -44,7 +44,7 @@ def test_false_verdicts_with_sweeps_and_unequal_noise(world, lrs):
     assert simulated.false_verdicts(1000, lrs=lrs, **simulated.UNEQUAL[world]) <= 0.07
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=slow)])
+@pytest.mark.parametrize("count", [200, pytest.param(1000, marks=slow)])
 def test_power(count):
     found, runs = simulated.power(count, 3)
     assert found >= 0.75 and runs <= 30
