@@ -102,9 +102,28 @@ def test_stored_runs_are_read_and_judged_without_torch_or_hydra(part):
 def test_the_docs_name_every_key_and_link_to_real_files():
     pages = {path: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
     keys = [*schema_defaults(Config), *(f"study.{key}" for key in schema_defaults(StudyConfig))]
+    assert pages.pop(ROOT / "docs" / "keys.md") == runpy.run_path(str(ROOT / "scripts" / "key_table.py"))["page"]()
     assert [key for key in keys if not any(f"`{key}`" in text for text in pages.values())] == []
     for path, text in pages.items():
-        assert [link for link in re.findall(r"]\(([^):#]+)[)#]", text) if not (path.parent / link).exists()] == []
+        for file, anchor in re.findall(r"]\(([^):#]*)#?([^):]*)\)", text):
+            target = path.parent / file if file else path
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{path.name}: {file}#{anchor}"
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_code_that_a_page_quotes_is_in_its_example_file():
+    quoted = [
+        found
+        for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+        for found in re.findall(r"(?s)examples/(\w+\.py)\)[^`]*?\n\n```python\n(.*?)```", page.read_text())
+    ]
+    assert len(quoted) > 4
+    for name, code in quoted:
+        assert set(code.splitlines()) <= set((ROOT / "docs" / "examples" / name).read_text().splitlines()), name
 
 
 def test_the_wheel_holds_the_configs_and_the_page():

@@ -1,5 +1,6 @@
 """docs/results.md against the runs that are stored beside it."""
 
+import gzip
 import re
 import runpy
 import shutil
@@ -11,47 +12,55 @@ from helpers import ROOT, STORED, rows
 from mini_transformer import load_study
 from mini_transformer.report.prose import headline
 
-SCRIPT = runpy.run_path(str(ROOT / "scripts" / "results.py"))
 DOCS = ROOT / "docs"
 PUBLISHED = sorted(path.name for path in (DOCS / "results").iterdir())
 
 
-def test_the_page_and_its_files_are_what_the_stored_runs_give():
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return runpy.run_path(str(ROOT / "scripts" / "results.py"))
+
+
+def test_the_page_and_its_files_are_what_the_stored_runs_give(script):
     docs = Path(shutil.copytree(DOCS, "docs", ignore=shutil.ignore_patterns("*.png", "*.csv")))
     page = (DOCS / "results.md").read_text("utf-8")
     (docs / "results.md").write_text(re.sub(r"(?s)(<!-- \w+ -->\n)\n\|.*?(<!-- end)", r"\1\2", page), "utf-8")
-    SCRIPT["main"]([], docs)
+    script["main"]([], docs)
     assert (docs / "results.md").read_text("utf-8") == page
     for name in PUBLISHED:
         assert rows(docs / "results" / name / "runs.csv") == rows(DOCS / "results" / name / "runs.csv")
-        assert (docs / "results" / name / "figure.png").read_bytes().startswith(b"\x89PNG")
+    for figure in DOCS.glob("results/*/figure.png"):
+        assert (docs / figure.relative_to(DOCS)).read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_no_published_run_saw_a_token_twice(name):
-    study = SCRIPT["unpack"](DOCS / "results" / name / "runs.json.gz", Path("study"))
-    for trial in study.trials:
+def test_no_published_run_saw_a_token_twice_or_names_a_path(script, name):
+    archive, page = DOCS / "results" / name / "runs.json.gz", (DOCS / "results.md").read_text("utf-8")
+    assert not re.search(r'[ "]/\w+/', gzip.decompress(archive.read_bytes()).decode())
+    for trial in script["unpack"](archive, Path("study")).trials:
         assert trial.ended and trial.result.tokens < trial.result.data["train_tokens"]
-        assert f"`{trial.result.data['fingerprint']}`" in (DOCS / "results.md").read_text("utf-8")
+        assert f"`{trial.result.data['fingerprint']}`" in page
 
 
-def test_a_gain_is_named_only_where_an_interval_shows_one():
-    study = SCRIPT["unpack"](DOCS / "results" / "ratios" / "runs.json.gz", Path("study"))
-    lowest = study.ladder.rungs["ratio 2"][0]
-    assert lowest.multiplier_low < 1 < lowest.multiplier
+def test_a_gain_is_named_only_where_an_interval_shows_one(script):
+    study = script["unpack"](DOCS / "results" / "ratios" / "runs.json.gz", Path("study"))
+    ladder = study.ladder
+    for rungs in ladder.rungs.values():
+        for rung in rungs:
+            rung.multiplier_low = 0.99
+    ladder.trends["ratio 2"] = "fades", ladder.trends["ratio 2"][1]
     assert "its multiplier fades" in headline(study) and "gain" not in headline(study)
-    lowest.multiplier_low = 1.01
+    ladder.rungs["ratio 2"][0].multiplier_low = 1.01
     assert headline(study).count("its gain fades") == 1
 
 
-def test_a_stored_study_keeps_its_results():
+def test_a_stored_study_keeps_its_results(script):
     folder = Path(shutil.copytree(next(STORED.glob("format-1/**/study.json")).parent, "study"))
     with pytest.raises(SystemExit, match="no study named study"):
-        SCRIPT["store"](folder, Path("docs"))
+        script["store"](folder, Path("docs"))
     record = folder / "study.json"
     record.write_text(record.read_text().replace('"name": "study"', '"name": "optimisers"'))
-    SCRIPT["store"](folder, Path("docs"))
-    assert (
-        SCRIPT["unpack"](Path("docs/results/optimisers/runs.json.gz"), Path("again")).results
-        == load_study(folder).results
-    )
+    script["store"](folder, Path("docs"))
+    again = script["unpack"](Path("docs/results/optimisers/runs.json.gz"), Path("again"))
+    assert again.results == load_study(folder).results

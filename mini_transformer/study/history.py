@@ -94,9 +94,11 @@ def _changed_late(plan: BasePlan, new: StudyRecord) -> list[str]:
 
 
 def _shares_results(seen: StudyRecord, folder: Path, plan: BasePlan) -> bool:
+    """It takes two arms to have seen a gap, so a baseline that meets a new challenger does not count."""
     confirming = [run for run in seen.runs if run.stage == "confirm" and run.seed in plan.design.confirming_seeds]
     one_of_each_arm = {run.variant: run for run in confirming if has_ended(run, folder)}
-    return any(plan.arm_that_makes(run, folder, under_any_name=True) for run in one_of_each_arm.values())
+    shared = [run for run in one_of_each_arm.values() if plan.arm_that_makes(run, folder, under_any_name=True)]
+    return len(shared) > 1
 
 
 def _move_aside(folder: Path, earlier: StudyRecord) -> None:

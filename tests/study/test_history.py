@@ -61,6 +61,7 @@ def test_what_was_seen_is_inherited_when_an_arm_is_dropped_or_renamed(study):
         assert later.folder != first.folder
         assert later.record.changed_late == ["the number of seeds was raised from 2 to 3", "the margin was set to 0.5"]
     assert not study("study.variants=[relu,gelu,silu]").record.changed_late
+    assert not study("study.variants=[relu,glu]", "study.margin=0.9").record.changed_late  # no gap had been seen
 
 
 def test_adding_an_arm_keeps_the_report_and_never_shortens_the_index(study, monkeypatch):
