@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that a typo is reported before torch has loaded."""
 
 import argparse
+import io
 import os
 import re
 import signal
@@ -264,6 +265,8 @@ def _run(argv: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal's encoding lacks
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except InputError as error:

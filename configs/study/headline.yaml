@@ -1,5 +1,5 @@
-# What are ReLU, squared ReLU and SwiGLU worth against GELU, and does that last as the model grows?
-variants: [gelu, relu, relu2, swiglu, none]
+# What are ReLU and SwiGLU worth against GELU, and does that last as the model grows?
+variants: [gelu, relu, swiglu, none]
 ladder: [32, 48, 64, 80]
 tokens_per_param: 12
 lrs: [0.015, 0.03, 0.06]

@@ -1,7 +1,7 @@
 # Which FFN spikes or diverges first as the LR rises? Each LR is a cell, and all are far above the best one.
 variants: [gelu, relu, relu2, swiglu]
 across:
-  optim.lr: [0.25, 0.5, 1.0, 2.0]
+  optim.lr: [0.3, 0.6, 1.2]
 seeds: 4
 overrides:
   model: {d_model: 64, n_layers: 2, n_heads: 4, context: 32}

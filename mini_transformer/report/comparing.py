@@ -41,6 +41,8 @@ def _cautions(results: Results, rows: list[Summary], baseline: str, question: Qu
     for row in rows:
         if row.diverged:
             yield f"{row.variant}: {row.diverged} of {row.n + row.diverged} runs have no result, and count against it."
+        if row.n + row.diverged == 1:
+            yield f"{row.variant} has only one run, so it gets no verdict. If that row is a total, remove it."
         if row.loss_sd == 0:
             yield f"Every run gives {row.variant} the same number, so the interval leaves out its noise."
         if question.paired and (alone := results.by_arm[row.variant].keys() ^ results.by_arm[baseline].keys()):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from helpers import rows, shared
+from helpers import finish, rows, shared, start
 from mini_transformer import compare
 from mini_transformer.reading.pattern import compile_pattern, last_number
 
@@ -103,3 +103,9 @@ def test_log_files(cli):
 )
 def test_the_last_match_is_read_whole(pattern, output, value):
     assert last_number(compile_pattern(pattern, ""), output).value == pytest.approx(value, nan_ok=True)
+
+
+def test_a_total_row_is_named_even_on_an_ascii_terminal():
+    Path("r.csv").write_text("arm,loss\na,1\na,2\nb,3\nb,5\nΣ,11\n", "utf-8")
+    out = finish(start("compare", "r.csv", "--by=arm", "--value=loss", PYTHONIOENCODING="ascii"))
+    assert r"\u03a3 has only one run" in out and "+2.5000" in out
