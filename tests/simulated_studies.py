@@ -107,6 +107,6 @@ if __name__ == "__main__":
     print(f"3 seeds, 4 that share the baseline's luck and 3 apart: false {false_verdicts(count, **WEAK_SPOT):.1%}")
     early = {"seeds": 3, "max_seeds": 12}
     false, equivalent = false_verdicts(count, 4, **early), false_equivalents(count, 4, **early)
-    print(f"4 arms, 3 to 12 seeds: false {false:.1%}; falsely equivalent {equivalent:.1%}")
+    print(f"4 arms, 3 to 12 seeds: false {false:.1%}; falsely equivalent {equivalent:.1%}", flush=True)
     print(f"Loops with replication: of 20 placebos one is kept in {kept_in_a_loop(count, 20):.1%}", flush=True)
     print(f"A gain of 4 sd is kept in {kept_in_a_loop(count, 1, gap=4):.1%}")

@@ -1,7 +1,7 @@
 # What are ReLU and SwiGLU worth against GELU, and does that last as the model grows?
 variants: [gelu, relu, swiglu, none]
 ladder: [32, 48, 64, 80]
-tokens_per_param: 12
+tokens_per_param: 8
 lrs: [0.015, 0.03, 0.06]
 extend: 3
 seeds: 4
