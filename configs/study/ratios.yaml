@@ -7,7 +7,7 @@ variants:
   none: {ffn: none}
 equal_flops: true
 ladder: [32, 48]  # the second rung gives the slope that turns a gap into a multiplier
-tokens_per_param: 12
+tokens_per_param: 8
 lrs: [0.015, 0.03, 0.06]
 extend: 3
 seeds: 4
