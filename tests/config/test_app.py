@@ -86,6 +86,7 @@ def test_help_info_and_completion(cli, monkeypatch):
         assert cli("-sc", "query=bash")[1].strip() == offered
 
 
+@pytest.mark.slow
 def test_joblibs_launcher_with_a_users_variant_and_a_divergence(tiny):
     sweep = "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "optim.lr=1e30,0.01", "run_dir=out/${optim.lr}"
     out = finish(start("train", *tiny, WRITTEN, "ffn=right", "train.steps=2", "train.diagnostics=false", *sweep), 3)

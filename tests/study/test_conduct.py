@@ -103,6 +103,7 @@ def test_one_failure_does_not_stop_the_rest(tiny, cli):
 PAIR = "study.variants=[relu,swiglu]", "study.lrs=0.01", "study.seeds=1"
 
 
+@pytest.mark.slow
 def test_submitits_local_executor(tiny, cli):
     assert cli("study", *PAIR, *tiny, "study.variants=[relu]", "study.launcher=submitit_local", "study.dir=s")[0] == 0
     assert [(t.status, t.folder.config.wandb.group) for t in load_study("s").trials] == [("finished", "s")]
@@ -129,6 +130,7 @@ def test_slurm_with_a_job_requeued(tiny, cli):
     assert outcomes("slurm/runs.csv") == outcomes("local/runs.csv")
 
 
+@pytest.mark.slow
 def test_a_hung_variant_is_named_and_a_second_signal_ends_the_study_at_once(tiny):
     Path("own.py").write_text(
         "import time, pathlib\nfrom mini_transformer import PlainFFN, register_ffn\n"

@@ -1,7 +1,9 @@
+import shlex
 from pathlib import Path
 
 import pytest
 
+from helpers import ROOT
 from mini_transformer import load_config
 from mini_transformer.config.compose import parse
 from mini_transformer.fairness.accounting import measure
@@ -64,7 +66,7 @@ def test_the_plan_warns_if_any_arm_of_a_cell_would_repeat_its_text(tiny, capsys)
 
 
 def test_the_shipped_ladders():
-    assert len(spec("study=ladder").arms) == 6 and len(spec("study=headline").arms) == 20
+    assert len(spec("study=ladder").arms) == 6 and len(spec("study=headline").arms) == 16
     assert spec("study=ladder_gpu").arms[-1].config.model == load_config(["model=gpt2"]).model
 
 
@@ -115,3 +117,17 @@ def test_a_study_keeps_to_omp_num_threads(tiny, monkeypatch):
     for threads in 1, 3:
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
         assert Plan(spec("study.variants=[relu]", "study.workers=1", *tiny)).share.threads == threads
+
+
+def test_the_documented_overrides_give_the_quick_study_of_format_2():
+    Path("quick.yaml").write_text(
+        "variants: [relu, gelu, swiglu]\nbaseline: gelu\nlrs: [0.01, 0.02, 0.04]\n"
+        "seeds: 3\nmax_seeds: 5\nmargin: 0.02\n"
+        "overrides:\n  model: micro\n  tokenizer.vocab_size: 1024\n"
+        "  train: {steps: 400, batch_size: 16, eval_every: 0, eval_tokens: 65536}"
+    )
+    section = (ROOT / "docs" / "studies.md").read_text("utf-8").rpartition("mini-transformer study ")[2]
+    typed = shlex.split(section.partition("```")[0].replace("\\\n", ""))
+    documented, released = load_spec(parse(typed)), load_spec(parse(["study=quick.yaml"]))
+    assert documented.config == released.config
+    assert [arm.config for arm in documented.arms] == [arm.config for arm in released.arms]

@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
 from helpers import finish, run, start
@@ -30,6 +31,7 @@ def values(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+@pytest.mark.slow
 def test_each_job_of_a_multirun_is_mirrored_with_its_true_exit_code(tiny):
     finish(start("train", "-m", *tiny, "optim.lr=0.01,1e30", "wandb.mode=offline", "wandb.group=pair"), 3)
     good, bad = sorted(map(RunFolder, Path("runs").iterdir()), key=lambda folder: folder.config.optim.lr)
