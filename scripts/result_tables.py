@@ -12,7 +12,7 @@ from mini_transformer.report.tables import interval, number, to_markdown
 
 Studies = dict[str, Comparison]
 LEFT_OUT = ("Parameters", "FLOPs/token", "p", "In time")
-# Each FFN's log-perplexity minus ReLU's after 65,536 steps, from table 1 of Shazeer (2020), arXiv 2002.05202.
+# Each FFN's log-perplexity minus ReLU's after 65,536 steps, as published by Shazeer (2020), arXiv 2002.05202.
 PAPER = {
     "relu": 0.0,
     "silu": -0.003,

@@ -14,10 +14,9 @@ from mini_transformer.errors import InputError
 from mini_transformer.reading.json_stream import json_values
 from mini_transformer.reading.pattern import COLOUR, compile_regex
 from mini_transformer.reading.table import Table
-from mini_transformer.reading.text import Encoding, decode, suffix
+from mini_transformer.reading.text import UTF8, decode, suffix
 
 Record = dict[str, Any]
-UTF8 = Encoding("utf-8", "Save it as UTF-8.")
 NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d.])|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b)"
 # A name of one or two words, then `name value`, `name=value` or `name: value`, with or without quotes.
 PAIR = re.compile(

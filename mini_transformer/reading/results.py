@@ -11,9 +11,8 @@ from pathlib import Path
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.reading.pattern import NUMBER, compile_pattern, last_number
 from mini_transformer.reading.table import Table
-from mini_transformer.reading.text import Encoding, decode
+from mini_transformer.reading.text import UTF8, decode
 
-UTF8 = Encoding("utf-8", "Save it as UTF-8.")
 BLANK = ("", "na", "n/a", "#n/a", "null", "none", "-")
 
 

@@ -29,6 +29,9 @@ class Encoding(NamedTuple):
     remedy: str  # for a file that is not in it
 
 
+UTF8 = Encoding("utf-8", "Save it as UTF-8.")
+
+
 def plain_name(path: Path) -> str:
     return re.sub(r"\.(gz|zst|zstd)$", "", path.name.lower())
 

@@ -76,10 +76,13 @@ def _labels(arms: list[Outcome]) -> tuple[list[str], list[int]]:
     return ["\n".join(lines) for lines in wrapped], [len(lines) for lines in wrapped]
 
 
+def _longest_line(names: list[str]) -> int:
+    return max(len(line) for name in names for line in name.split("\n"))
+
+
 def with_legend(figure: Figure, arms: list[Outcome]) -> Figure:
     names, lines = _labels(arms)
-    longest = max(len(line) for name in names for line in name.split("\n"))
-    columns = min(max(52 // (6 + longest), 1), 4)
+    columns = min(max(52 // (6 + _longest_line(names)), 1), 4)
     tallest = max(part.sum() for part in np.array_split(lines, columns))
     figure.set_figheight(figure.get_figheight() + 0.22 * tallest)
     handles = [Line2D([], [], **arm_style(arm)) for arm in arms]
@@ -91,8 +94,7 @@ def by_arm(arms: list[Outcome], xlabel: str) -> tuple[Figure, Axes]:
     names, lines = _labels(arms)
     row = max(0.32, 0.1 * sum(sorted(lines)[-2:]))  # inches: the two tallest names may be neighbours
     figure, axes = canvas(1.0 + row * len(names), xlabel=xlabel, ylim=(len(names) - 0.4, -0.6))
-    longest = max(len(line) for name in names for line in name.split("\n"))
-    figure.set_figwidth(WIDTH + 0.1 * max(longest - LABEL_WIDTH, 0))
+    figure.set_figwidth(WIDTH + 0.1 * max(_longest_line(names) - LABEL_WIDTH, 0))
     axes.set_yticks(range(len(names)), names)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     return figure, axes

@@ -88,11 +88,12 @@ class Plan(BasePlan):
 
         others = [arm for arm in self.arms if arm.sizes and arm is not self.baseline_of(arm)]
         for arm in others:
-            if key(arm) not in stored and self.study.launcher == "slurm":
+            timed = key(arm)
+            if timed not in stored and self.study.launcher == "slurm":
                 raise InputError("study.equal_time cannot time arms on a login node. Run the study on a compute node.")
-            if key(arm) not in stored:
-                stored[key(arm)] = equal_time_steps(arm, self.baseline_of(arm), self.share.threads)
-            self.timed_steps[key(arm)] = stored[key(arm)]
+            if timed not in stored:
+                stored[timed] = equal_time_steps(arm, self.baseline_of(arm), self.share.threads)
+            self.timed_steps[timed] = stored[timed]
         self._set_steps(lambda arm, base: stored.get(key(arm), arm.config.train.steps), "study.equal_time")
 
     def baseline_of(self, arm: Arm) -> SizedArm:

@@ -14,7 +14,7 @@ from mini_transformer.config.typed import GROUPS
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import to_json, write_atomic, writing
 from mini_transformer.study.base import BasePlan
-from mini_transformer.study.spec import StudyConfig
+from mini_transformer.study.spec import Spec, StudyConfig
 from mini_transformer.study.stored import COPIES, HEADER, STUDY_FILE, Stored, has_study_file, sealed
 
 OF_THIS_MACHINE = ("dir", "workers", "launcher", "slurm", "dry_run", "report")
@@ -38,7 +38,7 @@ def write_study_file(plan: BasePlan, codes: list[Code]) -> None:
     defaults = asdict(StudyConfig())
     tree = {key: value for key, value in asdict(plan.study).items() if value not in (defaults[key], [])}
     tree = {key: value for key, value in tree.items() if key not in OF_THIS_MACHINE}
-    tree |= {"name": plan.study.name, "tuning": record.tuning, "overrides": _overrides(plan)}
+    tree |= {"name": plan.study.name, "tuning": record.tuning, "overrides": _overrides(spec, record.eval_by_context)}
     if not record.commands:
         tree = _with_absolute_paths(tree)
     tree["stored"] = {key: value for key, value in asdict(stored).items() if value}
@@ -46,12 +46,12 @@ def write_study_file(plan: BasePlan, codes: list[Code]) -> None:
     sealed(path, stored).mark_as_own()
 
 
-def _overrides(plan: BasePlan) -> Settings:
-    settings = {key: value for key, value in plan.spec.settings.items() if key != "trust_code"}
+def _overrides(spec: Spec, eval_by_context: bool) -> Settings:
+    settings = {key: value for key, value in spec.settings.items() if key != "trust_code"}
     if is_file(settings.get("experiment")):
         file = read_experiment(settings.pop("experiment"))
-        settings = kept_from_file(file, settings, plan.spec.config_dir) | settings
-    if plan.record().eval_by_context:
+        settings = kept_from_file(file, settings, spec.config_dir) | settings
+    if eval_by_context:
         settings["train.eval_by_context"] = True
     return settings
 

@@ -66,12 +66,16 @@ def test_a_run_on_text_that_is_now_read_differently_resumes_on_its_tokens(projec
     assert run(load_config(settings)).identity.data != folder.identity.data  # once it has ended, the new reading
 
 
-def test_format_2_opens_resumes_and_is_not_trained_again(cli):
-    shutil.copytree(STORED / "format-2", ".", dirs_exist_ok=True)
+def assert_finished_opens_and_stopped_resumes(cli):
     assert load_run("finished", trust_code=True).model.blocks[0].ffn.scale == 2
     status, out, _ = cli("train", "experiment=stopped/config.yaml", "run_dir=stopped", "--trust-code")
     assert status == 0 and "Resuming from step 6" in out
     assert RunFolder("stopped").result.test_loss == pytest.approx(RunFolder("finished").result.test_loss, abs=1e-4)
+
+
+def test_format_2_opens_resumes_and_is_not_trained_again(cli):
+    shutil.copytree(STORED / "format-2", ".", dirs_exist_ok=True)
+    assert_finished_opens_and_stopped_resumes(cli)
     (folder,) = Path("studies").iterdir()
     before = rows(folder / "runs.csv")
     ladder = "study.ladder=[4,8]", "study.tokens_per_param=0.2", "study.margin=0.5"
@@ -81,10 +85,7 @@ def test_format_2_opens_resumes_and_is_not_trained_again(cli):
 
 def test_format_3_opens_resumes_and_is_not_trained_again(cli):
     shutil.copytree(STORED / "format-3", ".", dirs_exist_ok=True)
-    assert load_run("finished", trust_code=True).model.blocks[0].ffn.scale == 2
-    status, out, _ = cli("train", "experiment=stopped/config.yaml", "run_dir=stopped", "--trust-code")
-    assert status == 0 and "Resuming from step 6" in out
-    assert RunFolder("stopped").result.test_loss == pytest.approx(RunFolder("finished").result.test_loss, abs=1e-4)
+    assert_finished_opens_and_stopped_resumes(cli)
     for folder, more in ("study", ["data.path=text.txt"]), ("command_study", []):
         before = rows(f"{folder}/runs.csv")
         repeat = f"study={folder}/study.yaml", f"study.dir={folder}", "study.report=false", "--trust-code"
