@@ -19,7 +19,6 @@ from mini_transformer.training.hardware import Hardware
 
 ROOT = Path(__file__).parents[1]
 Line = tuple[str, str, str, bool]  # what, its figure, its target, and whether that is met
-GRAPHED = "ffn=swiglu", "train.cuda_graph=true"
 STEP_TARGETS = {  # in ms
     "model=micro train.batch_size=16 tokenizer.vocab_size=1024 compile=false": 1.5,
     "model=tiny train.batch_size=32 tokenizer.vocab_size=2048 compile=false": 2.5,
@@ -32,7 +31,18 @@ class Checks:
         self.text, self.overrides, self.folder = text, overrides, folder
 
     def tests(self) -> Iterator[Line]:
-        command = [sys.executable, "-m", "pytest", "-q", "-n", "4", "-m", "gpu", "tests/training/test_gpu.py"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-n",
+            "auto",
+            "--maxprocesses=12",
+            "-m",
+            "gpu",
+            "tests/training/test_gpu.py",
+        ]
         done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
         print(done.stdout)
         yield "GPU tests", done.stdout.splitlines()[-1], "all pass", done.returncode == 0 and "passed" in done.stdout
@@ -79,7 +89,7 @@ class Checks:
 
     def _step(self, settings: str) -> tuple[float, float | None]:
         """Seconds, and MFU."""
-        config = load_config([*GRAPHED, *settings.split(), *self.overrides])
+        config = load_config(["ffn=swiglu", *settings.split(), *self.overrides])
         with Hardware(config).activate():
             trainer = our_trainer(config)
             seconds = statistics.median(race({"": our_step(trainer)}, trainer.hardware.device, 5)[""])

@@ -26,6 +26,7 @@ def _about_our_runs(study: JudgedStudy) -> Iterator[str]:
     for arm in study.arms:
         yield from _about_size(arm.summary, study.baselines[arm.cell].summary)
         yield from _about_local_mixing(arm, study.baselines[arm.cell])
+        yield from _about_speed(arm, study.baselines[arm.cell])
         yield from (f"{arm.label}: {note}" for note in arm.treatment.notes)
         if any(trial.result.get("mixes_positions") for trial in arm.trials):
             yield (
@@ -114,6 +115,16 @@ def _about_local_mixing(arm: Outcome, base: Outcome) -> Iterator[str]:
             f"Of {base.label} and {arm.label}, {lacking.label} gets no local mixing, which reaches a model only "
             "through an FFN. Their gap is then not the FFN's doing alone."
         )
+
+
+def _about_speed(arm: Outcome, base: Outcome) -> Iterator[str]:
+    for key, how in ("cuda_graph", "as a CUDA graph"), ("compiled", "compiled"):
+        ours, theirs = (bool(one.example.result.get(key)) for one in (arm, base))
+        if ours != theirs:
+            yield (
+                f"Of {base.label} and {arm.label}, only {(arm if ours else base).label} ran {how}, "
+                "so their speeds cannot be compared."
+            )
 
 
 def _about_size(row: Summary, base: Summary) -> Iterator[str]:

@@ -20,6 +20,7 @@ from mini_transformer.study.sizing import SizedArm
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.unused import unused_settings
+from mini_transformer.training.warm_up import warm_up
 
 ONLY_SET_THE_WIDTH = ("ffn.ratio", "ffn.match", "ffn.hidden", "ffn.multiple_of")
 
@@ -153,6 +154,7 @@ def _run_seconds(arm: SizedArm) -> float:
     with hardware.activate(), arm.variants.report_user_errors():
         model = GPT(config, corpus.meta["vocab_size"], arm.variants)
         trainer = Trainer(config, hardware, corpus.tokens("train"), model)
+        warm_up(trainer)
         for step in range(1, 6):
             began = time.perf_counter()
             trainer.train_step(min(step, train.steps)).grad_norm.cpu()

@@ -5,6 +5,8 @@ import time
 
 import torch
 
+from mini_transformer.config.checks import changed
+from mini_transformer.config.schema import Settings
 from mini_transformer.console import say
 from mini_transformer.fairness.build import GPT
 from mini_transformer.study.sizing import SizedArm
@@ -21,7 +23,7 @@ def equal_time_steps(arm: SizedArm, baseline: SizedArm, threads: int) -> int:
     torch.set_num_threads(threads)
     try:
         with Hardware(baseline.config).activate():
-            ours, theirs = _trainer(arm), _trainer(baseline)
+            ours, theirs = _trainers_alike(arm, baseline)
             ratios = [_seconds(ours) / _seconds(theirs) for _ in range(ROUNDS + 1)][1:]
     finally:
         torch.set_num_threads(threads_before)
@@ -31,10 +33,26 @@ def equal_time_steps(arm: SizedArm, baseline: SizedArm, threads: int) -> int:
     return steps
 
 
-def _trainer(arm: SizedArm) -> Trainer:
+def _trainers_alike(arm: SizedArm, baseline: SizedArm) -> tuple[Trainer, Trainer]:
+    """If only one can be compiled or captured, neither is. That would outweigh any difference between their FFNs."""
+    ours, theirs = _trainer(arm, {}), _trainer(baseline, {})
+    off: Settings = {}
+    if ours.hardware.compiled != theirs.hardware.compiled:
+        off["compile"] = "false"
+    if bool(ours.replay) != bool(theirs.replay):
+        off["train.cuda_graph"] = "false"
+    if not off:
+        return ours, theirs
+    del ours, theirs
+    say(f"Timing both {arm.name} and {baseline.name} with {' '.join(f'{key}=false' for key in off)}.")
+    return _trainer(arm, off), _trainer(baseline, off)
+
+
+def _trainer(arm: SizedArm, changes: Settings) -> Trainer:
+    config = changed(arm.config, changes)
     with arm.variants.report_user_errors():
-        model = GPT(arm.config, arm.corpus.meta["vocab_size"], arm.variants)
-        trainer = Trainer(arm.config, Hardware(arm.config), arm.corpus.tokens("train"), model)
+        model = GPT(config, arm.corpus.meta["vocab_size"], arm.variants)
+        trainer = Trainer(config, Hardware(config), arm.corpus.tokens("train"), model)
         warm_up(trainer)
     return trainer
 

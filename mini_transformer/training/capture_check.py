@@ -1,10 +1,12 @@
 """Whether a model's FFNs do the same work in every step, as a captured graph and a compiler assume."""
 
-import pickle
+import io
 import random
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,10 +16,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mini_transformer.fairness.build import GPT
 from mini_transformer.model.caller import FFNCaller, after_step_methods
-from mini_transformer.state import state_restored
+from mini_transformer.state import TORCHS_OWN, state_restored
 from mini_transformer.variants.imports import IMPORTER
 
 READS_VALUES = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+NOT_STATE = TORCHS_OWN | {"_abc_impl"}
 DRAWS = torch.rand, torch.randn, torch.randint, torch.randperm  # on the CPU, unless they are given a device
 
 
@@ -59,33 +62,55 @@ class _Host(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _StatePickler(cloudpickle.Pickler):
+    """Takes Python's objects by value, however deep they lie, and tensors and modules by identity."""
+
+    def __init__(self, file: io.BytesIO, ffn: nn.Module) -> None:
+        super().__init__(file)
+        self.on_device = {id(tensor) for tensor in (*ffn.parameters(), *ffn.buffers())}  # a graph updates these too
+
+    def persistent_id(self, value: Any) -> object:
+        if isinstance(value, Tensor):
+            return id(value), id(value) in self.on_device or value._version
+        if isinstance(value, nn.Module | ModuleType | type):
+            return id(value)
+        return None
+
+
 def _python_state(ffn: nn.Module) -> object:
-    def mark(value: object) -> object:
-        if isinstance(value, dict):
-            return [(key, mark(inner)) for key, inner in value.items()]
-        if isinstance(value, list | tuple):
-            return [mark(inner) for inner in value]
-        return repr(value) if isinstance(value, int | float | str) else id(value)
+    """All that the FFN's code can remember from one step to the next, apart from its parameters and buffers."""
+    files = list(IMPORTER.served.values())
+    classes = [value for file in files for value in vars(file).values() if isinstance(value, type)]
+    owners = [*ffn.modules(), type(ffn), *files, *(cls for cls in classes if cls.__module__ in IMPORTER.served)]
+    held = [value for owner in owners for key, value in vars(owner).items() if key[:2] != "__" and key not in NOT_STATE]
+    state = io.BytesIO()
+    try:
+        _StatePickler(state, ffn).dump([held, random.getstate(), np.random.get_state()])
+    except Exception:  # such as a generator, which may well be a schedule
+        return object()
+    return state.getvalue()
 
-    scopes = [*map(vars, ffn.modules()), *map(vars, IMPORTER.served.values()), vars(type(ffn))]
-    own = [{key: value for key, value in scope.items() if not key.startswith("__")} for scope in scopes]
-    return mark(own), random.getstate(), pickle.dumps(np.random.get_state())
+
+def _one_pass(ffn: nn.Module, x: Tensor, tokens: Tensor) -> None:
+    output, _ = FFNCaller(ffn)(ffn, x.clone(), tokens)
+    if output.requires_grad:
+        torch.autograd.grad(output.sum(), x, allow_unused=True)
+    with torch.no_grad():
+        for after_step in after_step_methods(ffn):
+            after_step()
 
 
-@torch.no_grad()
 def check_capture(model: GPT) -> CaptureCheck:
     """Watches each FFN for two passes, after one in which it may fill a cache."""
     shape, device, check = model.config.model, model.tokens.weight.device, CaptureCheck()
-    x = torch.ones(2, shape.context, shape.d_model, device=device)
+    x = torch.ones(2, shape.context, shape.d_model, device=device, requires_grad=True)
     tokens = torch.zeros(x.shape[:2], dtype=torch.long, device=device)
     for _, ffn, spec in model.ffns:
-        passes, call = [], FFNCaller(ffn)
+        passes = []
         with state_restored(ffn):
             for _ in range(3):
                 with _Recorder() as seen, _Host() as host:
-                    call(ffn, x.clone(), tokens)
-                    for after_step in after_step_methods(ffn):
-                        after_step()
+                    _one_pass(ffn, x, tokens)
                 passes.append((seen.calls, _python_state(ffn)))
         check.random |= bool(seen.draws_on)
         if seen.reads_values or host.reads:

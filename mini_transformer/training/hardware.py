@@ -190,7 +190,7 @@ class Hardware:
         torch.use_deterministic_algorithms(on)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        mixed, cache = self.precision != "fp32", self.config.train.cuda_graph != "true"  # a graph must cast anew
+        mixed, cache = self.precision != "fp32", not self.cuda  # a CUDA graph must cast the weights anew
         return torch.autocast(
             self.device.type, DTYPES[self.precision] if mixed else None, enabled=mixed, cache_enabled=cache
         )

@@ -1,24 +1,18 @@
 """Before the first step: compiling, capturing, and finding what cannot be done here. None of it trains."""
 
-from collections.abc import Callable
-
-import torch
-from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
-from torch.utils._pytree import tree_leaves
 
 from mini_transformer.console import say, warn
 from mini_transformer.errors import InputError, first_line, out_of_memory
 from mini_transformer.training.capture_check import CaptureCheck, check_capture
-from mini_transformer.training.step import StepMetrics, Trainer
+from mini_transformer.training.graph import WaitsForDevice, cuda_graph, replay_steps
+from mini_transformer.training.step import Trainer
 from mini_transformer.wrapping import wrap_for_training
-
-Capture = Callable[[Callable[[], StepMetrics]], Callable[[], StepMetrics]]
 
 
 def warm_up(trainer: Trainer) -> None:
     hardware, config, model = trainer.hardware, trainer.config, trainer.model
-    graph = config.train.cuda_graph == "true"
+    graph = config.train.cuda_graph == "true" or (config.train.cuda_graph == "auto" and hardware.cuda)
     check = check_capture(model) if graph or hardware.compiled else CaptureCheck()
     if hardware.compiled and check.blocker and config.compile == "auto":
         say(f"Running eagerly: {check.blocker}.")
@@ -28,10 +22,8 @@ def warm_up(trainer: Trainer) -> None:
     hardware.set_deterministic(config.train.deterministic)
     _try_gradients(trainer)
     trainer.wrapped = trainer.processes.wrap(model, hardware.device, may_leave_unused=bool(model.variants.code))
-    if graph and (reason := why_no_graph(trainer, check)):
+    if graph and (reason := why_no_graph(trainer, check) or _try_capture(trainer)):
         say(f"Running without a CUDA graph: {reason}.")
-    elif graph:
-        replay_steps(trainer, _cuda_graph)
 
 
 def _try_gradients(trainer: Trainer) -> None:
@@ -74,41 +66,10 @@ def why_no_graph(trainer: Trainer, check: CaptureCheck) -> str | None:
     return None
 
 
-def replay_steps(trainer: Trainer, capture: Capture) -> None:
-    """From now on each step replays a capture of `update`. What capturing it trains is undone."""
-    fixed_batch, fixed_lr = trainer.inputs(1)
-    before, scale = {name: tensor.clone() for name, tensor in trainer.tensors().items()}, trainer.scaler.state_dict()
-    with trainer.ffn_state_restored():
-        replay = capture(lambda: trainer.update(fixed_batch, fixed_lr))
-        # The graph points at any table that a variant built on its first pass, so that must outlive the restoring.
-        trainer.held_by_graph = [tree_leaves(vars(part)) for ffn in trainer.model.ffns for part in ffn.module.modules()]
-    for name, tensor in trainer.tensors().items():
-        tensor.copy_(before[name])
-    trainer.scaler.load_state_dict(scale)
-
-    def step(batch: Tensor, lr: Tensor) -> StepMetrics:
-        fixed_batch.copy_(batch)
-        fixed_lr.copy_(lr)
-        return StepMetrics(*(metric.clone() for metric in replay()))  # the next replay overwrites its own
-
-    trainer.replay = step
-
-
-def _cuda_graph(step: Callable[[], StepMetrics]) -> Callable[[], StepMetrics]:
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-        step()
-    torch.cuda.synchronize()
+def _try_capture(trainer: Trainer) -> str | None:
+    """Returns the reason if there is no graph after all."""
     try:
-        with torch.cuda.graph(graph, stream=side):
-            metrics = step()
-    except RuntimeError as error:  # CUDA may be unusable after this, so the run does not go on
-        raise InputError(f"The step cannot be captured: {first_line(error)}. Set train.cuda_graph=false.") from None
-
-    def replay() -> StepMetrics:
-        graph.replay()
-        return metrics
-
-    return replay
+        replay_steps(trainer, cuda_graph)
+    except WaitsForDevice:
+        return f"ffn={trainer.config.ffn.label} waits for the GPU, as a copy from the CPU does"
+    return None

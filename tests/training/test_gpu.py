@@ -1,10 +1,12 @@
 """`pytest -m gpu`"""
 
+from pathlib import Path
+
 import pytest
 import torch
 
-from helpers import record, run, shared
-from mini_transformer import InputError, load_config, load_run
+from helpers import WRITTEN, record, run, shared
+from mini_transformer import InputError, load_config, load_run, run_study
 from mini_transformer.fairness.build import GPT
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
@@ -51,12 +53,62 @@ def test_a_step_does_not_synchronise(make, precision):
         *(f"ffn={name}" for name in VARIANTS if name != "moe"),
         *("optim=adamw arch=gpt2", "precision=fp16", "model.dropout=0.1", "train.micro_batch_size=3", "compile=true"),
         "optim.skip_spikes=true optim.adaptive_clip=true train.steps=60",
+        *("arch.local_mixing=true", "train.activation_checkpointing=true", "precision=fp32"),
+        *(f"ffn={name} {WRITTEN}" for name in ("conv", "hf_llama", "twice", "memory", "factored", "by_token", "idle")),
     ],
 )
 def test_replayed_runs_equal_eager_ones(make, settings):
     common = "device=cuda", "precision=auto", *settings.split()
-    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
+    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("auto", "false"))
     assert graph.result.cuda_graph and record(graph.path) == record(eager.path)
+
+
+OWN = """import types, torch
+from mini_transformer import PlainFFN, register_ffn
+@register_ffn("own")
+class Own(PlainFFN):
+    def __init__(self, d_model, hidden, bias):
+        super().__init__(d_model, hidden, bias)
+        self.schedule, self.tables = types.SimpleNamespace(step=0), dict()
+        self.register_buffer("mean", torch.zeros(()))
+    def activation(self, x):
+        {}
+        return x.relu()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("x = x * torch.tensor([1.5], device=x.device)", "waits for the GPU"),
+        ("x = x * torch.linspace(1, 2, x.shape[-1]).to(x)", "waits for the GPU"),
+        ("x = x * (1 + self.training * torch.rand(()))", "random numbers on the CPU"),
+        ("vars(self.schedule)['step'] += self.training; x = x * (1 + (self.schedule.step > 15))", "state in Python"),
+        ("x = x + self.training * torch.randn_like(x)", None),
+        ("x = x * self.tables.setdefault(x.device, torch.full_like(self.mean, 2))", None),
+        ("x = x - self.mean; self.mean.lerp_(x.detach().float().mean(), 0.1 * self.training)", None),
+    ],
+)
+def test_a_graph_never_changes_what_a_variant_computes(make, capsys, line, said):
+    Path("own.py").write_text(OWN.format(line))
+    common = "device=cuda", "precision=auto", "ffn=own", "ffn.module=own.py"
+    auto, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("auto", "false"))
+    assert said in capsys.readouterr().out if said else auto.result.cuda_graph
+    assert record(auto.path) == record(eager.path)
+
+
+def test_workers_that_share_a_gpu_give_the_study_of_one(tiny):
+    settings = *tiny, "device=cuda", "precision=auto", "study.variants=[gelu,moe]", "study.lrs=0.01", "study.seeds=2"
+    for workers in 1, 2:
+        run_study([*settings, f"study.workers={workers}", f"study.dir=by{workers}/study"])
+    weights = [sorted(map(Path.read_bytes, Path(name).rglob("model.safetensors"))) for name in ("by1", "by2")]
+    assert len(weights[0]) == 4 and weights[0] == weights[1]
+
+
+def test_an_arm_is_not_held_to_the_speed_of_a_graph_that_it_cannot_have(study, capsys):
+    study("device=cuda", "study.variants=[gelu,moe]", "study.equal_time=true", "study.dir=study")
+    assert "Timing both moe and gelu with train.cuda_graph=false." in capsys.readouterr().out
+    assert "only gelu ran as a CUDA graph" in Path("study/table.md").read_text()
 
 
 @pytest.mark.parametrize("ffn", ["swiglu", "moe"])

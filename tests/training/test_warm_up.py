@@ -13,8 +13,9 @@ from helpers import run
 from mini_transformer import GPT, InputError
 from mini_transformer.training import hardware
 from mini_transformer.training.capture_check import CaptureCheck, check_capture
+from mini_transformer.training.graph import replay_steps
 from mini_transformer.training.step import StepMetrics, Trainer
-from mini_transformer.training.warm_up import replay_steps, why_no_graph
+from mini_transformer.training.warm_up import why_no_graph
 from mini_transformer.variants.registry import VARIANTS
 
 DENSE = [name for name in VARIANTS if name != "moe"]
@@ -54,9 +55,15 @@ def test_a_traced_step_replays_to_the_eager_weights(make, settings):
     torch.testing.assert_close(replayed.tensors(), eager.tensors(), rtol=0, atol=0)
 
 
-OWN = """import random, torch
+OWN = """import collections, random, types, torch
 from mini_transformer import PlainFFN, register_ffn
-CALLS = [0]
+CALLS, SCHEDULE, RECENT, COUNT = [0], types.SimpleNamespace(step=0), collections.deque(), torch.zeros(())
+def counter(step=0):
+    def count(*_):
+        nonlocal step
+        step += 1
+    return count
+tick = counter()
 @register_ffn("own")
 class Own(PlainFFN):
     calls = 0
@@ -74,6 +81,9 @@ class Own(PlainFFN):
             (line, "state in Python")
             for line in ("self.calls += 1", "CALLS[0] += 1", "random.random()", "self.last = x")
         ),
+        *((line, "state in Python") for line in ("SCHEDULE.step += 1", "RECENT.append(1)", "COUNT.add_(1)", "tick()")),
+        ("x.requires_grad and x.register_hook(tick)", "state in Python"),
+        ("next(vars(self).setdefault('schedule', (step for step in range(999))))", "state in Python"),
         *((f"x = x * {draw}", "on the CPU") for draw in ("torch.rand(())", "torch.randn(x.shape[-1]).to(x)")),
         ("x = x[..., torch.arange(x.shape[-1], device=x.device)] * torch.rand((), device=x.device)", None),
     ],
