@@ -1,5 +1,6 @@
 """The `evaluate` command: a run's scores, on its own text or on another."""
 
+from functools import cache
 from pathlib import Path
 
 from mini_transformer.config.compose import build, parse
@@ -23,9 +24,11 @@ def evaluate_run(
         modules.append(stored)
     scores = [find_score(name, modules) for name in dict.fromkeys(names or DEFAULT)]
     text = rows_of_text(run, changes) if changes else None
+    read_once = cache(run.read_rows)
 
     def load() -> Run:
         fresh = load_run(path, trust_code)
+        fresh.read_rows = read_once
         if text:
             fresh.rows, fresh.on_other_text = text[0], not text[1]
         return fresh

@@ -86,6 +86,24 @@ class BasePlan(ABC):
     def record(self) -> StudyRecord:
         """Without its runs."""
 
+    def _record_of_design(self) -> StudyRecord:
+        """The part that does not depend on the trainer."""
+        design = self.design
+        return StudyRecord(
+            name=self.study.name,
+            baseline=str(self.study.baseline),
+            seeds=self.study.seeds,
+            arms=[arm.name for arm in design.arms],
+            runs=[],
+            looks=design.looks,
+            margin=design.margin,
+            carried_lr=[arm.name for arm in design.arms if arm.carries_lr],
+            tuning="fit" if design.fit else "grid",
+            replicate_from=design.replicate_from,
+            notes=list(dict.fromkeys(self.notes)),
+            metric=self.metric,
+        )
+
     def cost(self, arm: str) -> int:
         """Of one run, in any unit."""
         return 1

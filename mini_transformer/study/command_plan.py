@@ -4,7 +4,7 @@ import glob
 import os
 import shlex
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -119,20 +119,10 @@ class CommandPlan(BasePlan):
 
     def record(self) -> StudyRecord:
         design = self.design
-        return StudyRecord(
-            name=self.study.name,
-            baseline=str(self.study.baseline),
-            seeds=self.study.seeds,
-            arms=list(self.arms),
-            runs=[],
-            looks=design.looks,
-            margin=design.margin,
+        return replace(
+            self._record_of_design(),
             lr_search={name: digest(arm.lrs, design.extend, design.tuning_seed) for name, arm in self.arms.items()},
             eval_by_context=False,
-            tuning="fit" if design.fit else "grid",
-            replicate_from=design.replicate_from,
-            notes=list(dict.fromkeys(self.notes)),
-            metric=self.metric,
             commands={name: arm.words for name, arm in self.arms.items()},
         )
 

@@ -269,24 +269,13 @@ class Plan(BasePlan):
         return [code for code in used if code]
 
     def record(self) -> StudyRecord:
-        design, sized = self.design, {arm.name: arm for arm in self.arms}
-        return StudyRecord(
-            name=self.study.name,
-            baseline=self.baseline.label,
-            seeds=self.study.seeds,
-            arms=list(sized),
-            runs=[],
+        sized = {arm.name: arm for arm in self.arms}
+        return replace(
+            self._record_of_design(),
             places={name: Place(arm.label, arm.cell) for name, arm in sized.items() if arm.cell},
-            looks=design.looks,
-            margin=design.margin,
             ladder=bool(self.study.ladder),
-            lr_search={arm.name: self._search_digest(arm, sized[arm.name]) for arm in design.arms},
-            carried_lr=[arm.name for arm in design.arms if arm.carries_lr],
+            lr_search={arm.name: self._search_digest(arm, sized[arm.name]) for arm in self.design.arms},
             eval_by_context=bool(self.baseline.config.train.eval_by_context),
-            tuning="fit" if design.fit else "grid",
-            notes=list(dict.fromkeys(self.notes)),
-            replicate_from=design.replicate_from,
-            metric=self.metric,
             scores=[found.score for found in self.scores],
             timed_steps=self.timed_steps,
         )

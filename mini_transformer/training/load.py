@@ -1,6 +1,7 @@
 """A stored run, with its model and tokenizer."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -38,6 +39,7 @@ class Run(RunFolder):
         """`variants` stand in for the run's copy of its code."""
         super().__init__(path)
         self.trust_code, self.variants = trust_code, variants
+        self.read_rows: Callable[[], dict[str, Rows]] = partial(own_rows, RunFolder(path))
         self.on_other_text = False  # whether `rows` has been replaced by tokens that are not the run's own
 
     @cached_property
@@ -71,7 +73,7 @@ class Run(RunFolder):
     @cached_property
     def rows(self) -> dict[str, Rows]:
         """The evaluation tokens by split, read again from the run's text."""
-        return own_rows(self)
+        return self.read_rows()
 
     @property
     def held_out(self) -> str:

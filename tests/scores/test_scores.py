@@ -59,6 +59,14 @@ def test_evaluate_gives_the_stored_losses(make, precision):
     assert loaded.evaluate(loaded.model) == pytest.approx(math.log(257))
 
 
+def test_the_text_is_read_once_for_all_scores_and_not_for_a_stored_loss(make, cli):
+    path = run(make("train.steps=1")).path
+    assert [cli("evaluate", path, *names)[1].count("Data:") for names in (["--score=int8", "--score=int4"], [])] == [
+        1,
+        0,
+    ]
+
+
 @pytest.mark.parametrize("format", ["format-1", "format-2", "format-3"])
 def test_evaluate_gives_the_stored_loss_of_every_format(format):
     shutil.copytree(STORED / format, ".", dirs_exist_ok=True)
