@@ -12,7 +12,7 @@ from mini_transformer.wrapping import wrap_for_training
 
 def warm_up(trainer: Trainer) -> None:
     hardware, config, model = trainer.hardware, trainer.config, trainer.model
-    graph = config.train.cuda_graph == "true" or (config.train.cuda_graph == "auto" and hardware.cuda)
+    graph = config.train.cuda_graph == "true"
     check = check_capture(model) if graph or hardware.compiled else CaptureCheck()
     if hardware.compiled and check.blocker and config.compile == "auto":
         say(f"Running eagerly: {check.blocker}.")

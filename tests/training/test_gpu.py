@@ -59,7 +59,7 @@ def test_a_step_does_not_synchronise(make, precision):
 )
 def test_replayed_runs_equal_eager_ones(make, settings):
     common = "device=cuda", "precision=auto", *settings.split()
-    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("auto", "false"))
+    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
     assert graph.result.cuda_graph and record(graph.path) == record(eager.path)
 
 
@@ -92,9 +92,9 @@ class Own(PlainFFN):
 def test_a_graph_never_changes_what_a_variant_computes(make, capsys, line, said):
     Path("own.py").write_text(OWN.format(line))
     common = "device=cuda", "precision=auto", "ffn=own", "ffn.module=own.py"
-    auto, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("auto", "false"))
-    assert said in capsys.readouterr().out if said else auto.result.cuda_graph
-    assert record(auto.path) == record(eager.path)
+    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
+    assert said in capsys.readouterr().out if said else graph.result.cuda_graph
+    assert record(graph.path) == record(eager.path)
 
 
 def test_workers_that_share_a_gpu_give_the_study_of_one(tiny):
@@ -103,12 +103,6 @@ def test_workers_that_share_a_gpu_give_the_study_of_one(tiny):
         run_study([*settings, f"study.workers={workers}", f"study.dir=by{workers}/study"])
     weights = [sorted(map(Path.read_bytes, Path(name).rglob("model.safetensors"))) for name in ("by1", "by2")]
     assert len(weights[0]) == 4 and weights[0] == weights[1]
-
-
-def test_an_arm_is_not_held_to_the_speed_of_a_graph_that_it_cannot_have(study, capsys):
-    study("device=cuda", "study.variants=[gelu,moe]", "study.equal_time=true", "study.dir=study")
-    assert "Timing both moe and gelu with train.cuda_graph=false." in capsys.readouterr().out
-    assert "only gelu ran as a CUDA graph" in Path("study/table.md").read_text()
 
 
 @pytest.mark.parametrize("ffn", ["swiglu", "moe"])

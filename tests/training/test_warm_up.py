@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from helpers import run
-from mini_transformer import GPT, InputError
-from mini_transformer.training import hardware
+from helpers import record, run
+from mini_transformer import GPT, InputError, load_study
+from mini_transformer.training import graph, hardware, warm_up
 from mini_transformer.training.capture_check import CaptureCheck, check_capture
 from mini_transformer.training.graph import replay_steps
 from mini_transformer.training.step import StepMetrics, Trainer
@@ -30,8 +30,8 @@ def trainer(config):
 def traced(step):
     """As a CUDA graph does, this runs the recorded operations on the same tensors, and none of the Python."""
     step()
-    graph = make_fx(lambda: tuple(step()))()
-    return torch.no_grad()(lambda: StepMetrics(*graph()))
+    operations = make_fx(lambda: tuple(step()))()
+    return torch.no_grad()(lambda: StepMetrics(*operations()))
 
 
 CASES = [f"ffn={name} optim={optim}" for name in DENSE for optim in ("muon", "adamw")]
@@ -127,6 +127,34 @@ def test_a_run_says_why_it_has_no_graph(make, capsys):
     assert not run(make("ffn=moe", "train.cuda_graph=true", "train.steps=1")).result.cuda_graph
     assert "without a CUDA graph: ffn=moe branches" in capsys.readouterr().out
     assert "micro-batch" in why_no_graph(trainer(make("model.dropout=0.1", "train.micro_batch_size=1")), CaptureCheck())
+
+
+def test_a_step_that_waits_for_the_gpu_trains_without_a_graph_as_if_none_had_been_tried(make, monkeypatch, capsys):
+    def cuda_graph(step):
+        step()
+        with graph._waiting_forbidden():
+            raise RuntimeError("called a synchronizing CUDA operation")  # torch's own error
+
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+    monkeypatch.setattr(warm_up, "why_no_graph", lambda *_: None)
+    monkeypatch.setattr(warm_up, "cuda_graph", cuda_graph)
+    tried, plain = (run(make(f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
+    assert "waits for the GPU" in capsys.readouterr().out and not tried.result.cuda_graph
+    assert record(tried.path) == record(plain.path)
+
+
+def test_arms_are_timed_alike_if_only_one_can_have_a_graph(study, monkeypatch, capsys):
+    monkeypatch.setattr(warm_up, "why_no_graph", lambda _, check: check.blocker)
+    monkeypatch.setattr(warm_up, "cuda_graph", lambda step: step)
+    monkeypatch.setattr("mini_transformer.study.timing.ROUNDS", 1)
+    settings = "study.variants=[gelu,moe]", "train.cuda_graph=true", "study.equal_time=true", "study.seeds=1"
+    found = study(*settings)
+    assert "Timing both moe and gelu with train.cuda_graph=false." in capsys.readouterr().out
+    assert not any("speeds" in caution for caution in found.cautions)
+    result = next(found.folder.glob("runs/gelu*/result.json"))  # as a worker on a GPU would have written it
+    result.write_text(result.read_text().replace('"cuda_graph": false', '"cuda_graph": true'))
+    assert any("only gelu ran as a CUDA graph" in caution for caution in load_study(found.folder).cautions)
 
 
 def test_a_variant_without_a_deterministic_kernel_trains_and_says_so(make, capsys):
