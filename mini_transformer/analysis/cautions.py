@@ -44,6 +44,8 @@ def _about_our_runs(study: JudgedStudy) -> Iterator[str]:
     compares_ffns = any(arm.config.ffn != study.baselines[arm.cell].config.ffn for arm in study.arms)
     if compares_ffns and not study.record.metric.digest and not any(arm.lacks for arm in study.arms):
         yield "There is no control, so the runs may be too short for any FFN to matter. Add the arm linear to find out."
+    if compares_ffns and all(arm.config.arch.local_mixing for arm in study.arms):
+        yield "Local mixing can favour gated FFNs. Before you claim a gain for a plain GPT, confirm it without mixing."
 
 
 def _about_commands(study: JudgedStudy) -> Iterator[str]:

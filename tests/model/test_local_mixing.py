@@ -50,3 +50,5 @@ def test_the_report_says_that_it_is_another_model_and_which_arms_lack_it(study):
     assert [arm.lacks for arm in found.arms] == [None, "nonlinearity", "FFN", None]
     lacking = [caution.split()[4] for caution in found.cautions if "no local mixing" in caution]
     assert lacking == ["none", "plain"]
+    assert not any("favour" in caution for caution in found.cautions)
+    assert any("favour" in caution for caution in study("study.variants=[gelu,linear]", MIXING).cautions)

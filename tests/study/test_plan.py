@@ -119,14 +119,24 @@ def test_a_study_keeps_to_omp_num_threads(tiny, monkeypatch):
         assert Plan(spec("study.variants=[relu]", "study.workers=1", *tiny)).share.threads == threads
 
 
-def test_the_documented_overrides_give_the_quick_study_of_format_2():
-    Path("quick.yaml").write_text(
-        "variants: [relu, gelu, swiglu]\nbaseline: gelu\nlrs: [0.01, 0.02, 0.04]\n"
-        "seeds: 3\nmax_seeds: 5\nmargin: 0.02\n"
-        "overrides:\n  model: micro\n  tokenizer.vocab_size: 1024\n"
-        "  train: {steps: 400, batch_size: 16, eval_every: 0, eval_tokens: 65536}"
+EARLIER_QUICK = {
+    "3ba4fa0": "variants: [relu, gelu, swiglu]\nbaseline: gelu\nlrs: [0.01, 0.02, 0.04]\n"
+    "seeds: 3\nmax_seeds: 5\nmargin: 0.02\n"
+    "overrides:\n  model: micro\n  tokenizer.vocab_size: 1024\n"
+    "  train: {steps: 400, batch_size: 16, eval_every: 0, eval_tokens: 65536}",
+    "c1a2bfb": "variants: [relu, gelu, swiglu, linear]\nbaseline: gelu\nlrs: [0.015, 0.03, 0.06]\n"
+    "seeds: 3\nmax_seeds: 16\nmargin: 0.02\n"
+    "overrides:\n  model: {d_model: 64, n_layers: 1, n_heads: 4, context: 32}\n  arch.local_mixing: true\n"
+    "  tokenizer.vocab_size: 512\n  train: {steps: 250, batch_size: 32, eval_every: 0}",
+}
+
+
+@pytest.mark.parametrize("commit", EARLIER_QUICK)
+def test_the_documented_overrides_give_an_earlier_quick_study(commit):
+    Path("quick.yaml").write_text(EARLIER_QUICK[commit])
+    section = (
+        (ROOT / "docs" / "studies.md").read_text("utf-8").partition(f"{commit}:\n\n```sh\nmini-transformer study ")[2]
     )
-    section = (ROOT / "docs" / "studies.md").read_text("utf-8").rpartition("mini-transformer study ")[2]
     typed = shlex.split(section.partition("```")[0].replace("\\\n", ""))
     documented, released = load_spec(parse(typed)), load_spec(parse(["study=quick.yaml"]))
     assert documented.config == released.config
