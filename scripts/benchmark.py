@@ -167,7 +167,8 @@ def against_transformers(config: Config, hardware: Hardware, rounds: int, compil
     for name, times in seconds.items():
         achieved, gains = work / statistics.median(times), np.divide(next(iter(seconds.values())), times).tolist()
         mfu = None if "fp32" in name else hardware.mfu(achieved)
-        memory = f"{peak_bytes(steps[name], hardware) / 1e6:,.0f}"
+        has_graph = hardware.cuda and config.train.cuda_graph != "false" and "transformers" not in name
+        memory = "" if has_graph else f"{peak_bytes(steps[name], hardware) / 1e6:,.0f}"  # a graph holds its own
         ours = seconds[f"ours, {name.partition(', ')[2]}"]
         rows.append(
             (

@@ -89,7 +89,7 @@ class Checks:
 
     def _step(self, settings: str) -> tuple[float, float | None]:
         """Seconds, and MFU."""
-        config = load_config(["ffn=swiglu", "train.cuda_graph=true", *settings.split(), *self.overrides])
+        config = load_config(["ffn=swiglu", *settings.split(), *self.overrides])
         with Hardware(config).activate():
             trainer = our_trainer(config)
             seconds = statistics.median(race({"": our_step(trainer)}, trainer.hardware.device, 5)[""])

@@ -9,6 +9,7 @@ from mini_transformer.study.base import Share
 from mini_transformer.training.hardware import SMALL_MODEL, pick_device
 
 RUNS_PER_GPU = 4  # for small models
+PRELOAD = ("torch", "torch._dynamo", "scipy.special", "hydra", "rich.progress", "tokenizers")
 
 
 def share_machine(device_name: str, largest_model: int, workers: int | None) -> Share:
@@ -26,4 +27,4 @@ def share_machine(device_name: str, largest_model: int, workers: int | None) -> 
     else:
         room = max(gpus, 1)
     workers = workers or max(room, 1)
-    return Share(workers, threads or max(cores // workers, 1), gpus, preload=("torch", "torch._dynamo"))
+    return Share(workers, threads or max(cores // workers, 1), gpus, preload=PRELOAD)

@@ -1,5 +1,6 @@
 """Runs side by side on this machine. A worker process takes one run after another."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -48,6 +49,7 @@ def _serve(pipe: Connection, threads: int, gpu: int | None, environment: dict[st
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
+    gc.freeze()  # or each full collection would walk all of torch
     os.environ.update(environment)
     os.dup2(2, 1)  # what a variant prints must not enter the output of --json
     console.quiet = True

@@ -2,6 +2,7 @@
 
 import io
 import random
+from copy import deepcopy
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -106,12 +107,16 @@ def check_capture(model: GPT) -> CaptureCheck:
     x = torch.ones(2, shape.context, shape.d_model, device=device, requires_grad=True)
     tokens = torch.zeros(x.shape[:2], dtype=torch.long, device=device)
     for _, ffn, spec in model.ffns:
+        try:
+            copy = deepcopy(ffn)  # so that the passes do not advance a schedule, wherever the FFN keeps it
+        except Exception:
+            return CaptureCheck(f"ffn={spec.ffn} cannot be copied, so it may keep state in Python")
         passes = []
-        with state_restored(ffn):
+        with state_restored(ffn):  # a closure in the copy still refers to it
             for _ in range(3):
                 with _Recorder() as seen, _Host() as host:
-                    _one_pass(ffn, x, tokens)
-                passes.append((seen.calls, _python_state(ffn)))
+                    _one_pass(copy, x, tokens)
+                passes.append((seen.calls, _python_state(copy), _python_state(ffn)))
         check.random |= bool(seen.draws_on)
         if seen.reads_values or host.reads:
             check.blocker = f"ffn={spec.ffn} branches on its tensors' values"

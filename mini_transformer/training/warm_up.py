@@ -1,5 +1,7 @@
 """Before the first step: compiling, capturing, and finding what cannot be done here. None of it trains."""
 
+import gc
+
 from torch._dynamo.exc import TorchDynamoException
 
 from mini_transformer.console import say, warn
@@ -12,7 +14,7 @@ from mini_transformer.wrapping import wrap_for_training
 
 def warm_up(trainer: Trainer) -> None:
     hardware, config, model = trainer.hardware, trainer.config, trainer.model
-    graph = config.train.cuda_graph == "true"
+    graph = config.train.cuda_graph == "true" or (config.train.cuda_graph == "auto" and hardware.cuda)
     check = check_capture(model) if graph or hardware.compiled else CaptureCheck()
     if hardware.compiled and check.blocker and config.compile == "auto":
         say(f"Running eagerly: {check.blocker}.")
@@ -70,6 +72,8 @@ def _try_capture(trainer: Trainer) -> str | None:
     """Returns the reason if there is no graph after all."""
     try:
         replay_steps(trainer, cuda_graph)
+        return None
     except WaitsForDevice:
-        return f"ffn={trainer.config.ffn.label} waits for the GPU, as a copy from the CPU does"
-    return None
+        pass
+    gc.collect()  # the abandoned pass would tie later gradients to the capture's stream
+    return f"ffn={trainer.config.ffn.label} waits for the GPU, as a copy from the CPU does"

@@ -59,7 +59,7 @@ def test_a_step_does_not_synchronise(make, precision):
 )
 def test_replayed_runs_equal_eager_ones(make, settings):
     common = "device=cuda", "precision=auto", *settings.split()
-    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
+    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("auto", "false"))
     assert graph.result.cuda_graph and record(graph.path) == record(eager.path)
 
 
@@ -92,7 +92,7 @@ class Own(PlainFFN):
 def test_a_graph_never_changes_what_a_variant_computes(make, capsys, line, said):
     Path("own.py").write_text(OWN.format(line))
     common = "device=cuda", "precision=auto", "ffn=own", "ffn.module=own.py"
-    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
+    graph, eager = (run(make(*common, f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("auto", "false"))
     assert said in capsys.readouterr().out if said else graph.result.cuda_graph
     assert record(graph.path) == record(eager.path)
 

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,19 @@ def test_which_variants_can_be_captured(make, line, said):
     Path("own.py").write_text(OWN.format(line))
     check = check_capture(GPT(make("ffn=own", "ffn.module=own.py"), 257))
     assert said in check.blocker if said else check == CaptureCheck(None, random=True)
+
+
+def test_the_check_advances_no_schedule_and_follows_closures(make):
+    Path("own.py").write_text(OWN.format("getattr(self, 'advance', int)()"))
+    model = GPT(make("ffn=own", "ffn.module=own.py", "model.n_layers=1"), 257)
+    ffn = model.blocks[0].ffn
+    ffn.recent = deque()
+    type(ffn).advance = lambda self: self.recent.append(1)
+    assert "state in Python" in check_capture(model).blocker and not ffn.recent
+    ffn.advance = lambda: setattr(ffn, "calls", ffn.calls + 1)
+    assert "state in Python" in check_capture(model).blocker and ffn.calls == 0
+    ffn.schedule = (step for step in range(9))
+    assert "cannot be copied" in check_capture(model).blocker
 
 
 def test_a_table_built_on_the_first_pass_lives_as_long_as_the_graph(make):
