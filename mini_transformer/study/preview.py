@@ -13,14 +13,12 @@ from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Settings
 from mini_transformer.console import duration, say, show_table, warn
 from mini_transformer.data.batches import evaluation_rows
-from mini_transformer.fairness.build import GPT
 from mini_transformer.storage.identity import decisive
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.sizing import SizedArm
+from mini_transformer.study.timing import warmed_up_trainer
 from mini_transformer.training.hardware import Hardware
-from mini_transformer.training.step import Trainer
 from mini_transformer.training.unused import unused_settings
-from mini_transformer.training.warm_up import warm_up
 
 ONLY_SET_THE_WIDTH = ("ffn.ratio", "ffn.match", "ffn.hidden", "ffn.multiple_of")
 
@@ -149,16 +147,15 @@ def show_estimate(plan: Plan) -> None:
 
 
 def _run_seconds(arm: SizedArm) -> float:
-    config, corpus = changed(arm.config, {"compile": "false"}), arm.corpus
-    hardware, train, times = Hardware(config), config.train, []
-    with hardware.activate(), arm.variants.report_user_errors():
-        model = GPT(config, corpus.meta["vocab_size"], arm.variants)
-        trainer = Trainer(config, hardware, corpus.tokens("train"), model)
-        warm_up(trainer)
-        for step in range(1, 6):
-            began = time.perf_counter()
-            trainer.train_step(min(step, train.steps)).grad_norm.cpu()
-            times.append(time.perf_counter() - began)
+    config, corpus, eager = arm.config, arm.corpus, {"compile": "false"}
+    train, times = config.train, []
+    with Hardware(changed(config, eager)).activate():
+        trainer = warmed_up_trainer(arm, eager)
+        with arm.variants.report_user_errors():
+            for step in range(1, 6):
+                began = time.perf_counter()
+                trainer.train_step(min(step, train.steps)).grad_norm.cpu()
+                times.append(time.perf_counter() - began)
     evaluations = 2 + ((train.steps - 1) // train.eval_every if train.eval_every else 0)
     evaluated = evaluations * len(evaluation_rows(corpus.tokens("val"), config)[0]) / train.batch_size
     return min(times) * (train.steps + evaluated / 3)  # a forward pass is a third of a step

@@ -35,7 +35,7 @@ def equal_time_steps(arm: SizedArm, baseline: SizedArm, threads: int) -> int:
 
 def _trainers_alike(arm: SizedArm, baseline: SizedArm) -> tuple[Trainer, Trainer]:
     """If only one can be compiled or captured, neither is. That would outweigh any difference between their FFNs."""
-    ours, theirs = _trainer(arm, {}), _trainer(baseline, {})
+    ours, theirs = warmed_up_trainer(arm, {}), warmed_up_trainer(baseline, {})
     off: Settings = {}
     if ours.hardware.compiled != theirs.hardware.compiled:
         off["compile"] = "false"
@@ -45,10 +45,10 @@ def _trainers_alike(arm: SizedArm, baseline: SizedArm) -> tuple[Trainer, Trainer
         return ours, theirs
     del ours, theirs
     say(f"Timing both {arm.name} and {baseline.name} with {' '.join(f'{key}=false' for key in off)}.")
-    return _trainer(arm, off), _trainer(baseline, off)
+    return warmed_up_trainer(arm, off), warmed_up_trainer(baseline, off)
 
 
-def _trainer(arm: SizedArm, changes: Settings) -> Trainer:
+def warmed_up_trainer(arm: SizedArm, changes: Settings) -> Trainer:
     config = changed(arm.config, changes)
     with arm.variants.report_user_errors():
         model = GPT(config, arm.corpus.meta["vocab_size"], arm.variants)
