@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mini_transformer.analysis.comparison import Comparison
+from mini_transformer.compat.earlier_search import keep_stored_lrs
 from mini_transformer.config.compose import parse
 from mini_transformer.errors import InputError
 from mini_transformer.report.write import write_report
@@ -45,6 +46,7 @@ def conduct_study(overrides: Sequence[str], config_dir: str | None) -> Conducted
 
 def _plan_commands(spec: Spec) -> tuple[BasePlan, list[Code]]:
     plan = CommandPlan(spec)
+    keep_stored_lrs(plan)
     account_for_neighbours(plan)
     plan.show()
     return plan, []
@@ -55,6 +57,7 @@ def _plan_training(spec: Spec) -> tuple[BasePlan, list[Code]]:
     from mini_transformer.study.preview import show_estimate, show_plan
 
     plan = Plan(spec)
+    keep_stored_lrs(plan)
     account_for_neighbours(plan)
     show_plan(plan)
     if spec.config.dry_run:

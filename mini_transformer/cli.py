@@ -103,6 +103,7 @@ def _only_json(args: Args) -> AbstractContextManager[object]:
 
 def compare(args: Args) -> int:
     """Judge results that exist: a CSV with a row for each run, or log files."""
+    from mini_transformer.reading.direction import is_maximised
     from mini_transformer.reading.results import read_logs, read_table
     from mini_transformer.report.comparing import Question, judge_results, show_comparison
 
@@ -112,8 +113,8 @@ def compare(args: Args) -> int:
         results = read_table(_path(args.sources[0]), args.by, args.value, args.seed_column)
     else:
         raise InputError("Give either FILE --by COLUMN --value COLUMN, or NAME='GLOB' ... --pattern REGEX.")
-    what, paired = args.value or args.pattern, args.seed_column is not None
-    question = Question(what, args.baseline, args.margin, paired, args.higher_is_better)
+    higher = is_maximised(args.value or args.pattern, args.higher_is_better, "--higher-is-better or --lower-is-better")
+    question = Question(args.baseline, args.margin, args.seed_column is not None, higher)
     rows, cautions = judge_results(results, question)
     if args.json:
         print(to_json({"results": [row.row for row in rows], "cautions": cautions}, 2))
@@ -219,7 +220,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("--pattern", metavar="REGEX", help="its last match in a log file is the result")
     parser.add_argument("--baseline", help="default: the first arm")
     parser.add_argument("--margin", type=float, help="the gap within which two arms are equivalent")
-    parser.add_argument("--higher-is-better", action="store_true")
+    direction = parser.add_mutually_exclusive_group()
+    direction.add_argument("--higher-is-better", action="store_true", default=None)
+    direction.add_argument("--lower-is-better", action="store_false", default=None, dest="higher_is_better")
     parser.add_argument("--json", action="store_true", help="print one object, with results and cautions")
     parser = add(evaluate)
     parser.add_argument("run_dir", type=_path)

@@ -14,6 +14,10 @@ class VariantError(InputError):
     """The fault is in a variant's own code."""
 
 
+class InitNotChosen(VariantError):
+    """The variant's initial values are part of its design, and ffn.init does not say what to do with them."""
+
+
 class VariantCrashed(VariantError):
     """The variant was built, and raised an error as it ran."""
 

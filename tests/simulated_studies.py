@@ -17,11 +17,13 @@ CURVES = {
     "cliff": lambda d: CURVATURE * d**2 if d < 0.75 else None,
     "steep, then level": lambda d: 0.05 * (1 - math.exp(-d)) ** 2,
     "V": lambda d: 0.025 * abs(d),
-    # These took no part in setting the method.
+    # These took no part in setting the method, and nor do the draws.
     "quartic": lambda d: 0.02 * d**4,
     "hyperbola": lambda d: 0.05 * (math.hypot(d, 1) - 1),
     "gentle, then steep": lambda d: 0.04 * (math.exp(d) - d - 1),
     "a step up": lambda d: CURVATURE * d**2 + 0.3 * (d > 0.6),
+    "V, then steep": lambda d: 0.025 * abs(d) + 0.05 * max(abs(d) - 1.5, 0) ** 2,
+    "a false dip": lambda d: min(CURVATURE * (d + 3.6) ** 2, 0.3 + CURVATURE * d**2),
 }
 
 
@@ -47,7 +49,7 @@ class World:
 
 def studies(count, means, lrs=LRS, curve="parabola", sds=None, draws=None, **options):
     """The verdicts of each study, and the runs that it took. `means` are in sds of a run."""
-    random = np.random.default_rng([1, count, zlib.crc32(repr((means, lrs, curve, sds, draws, options)).encode())])
+    random = np.random.default_rng([2, count, zlib.crc32(repr((means, lrs, curve, sds, draws, options)).encode())])
     for _ in range(count):
         world = World(random, means, curve, sds, draws)
         if np.isscalar(lrs):  # the verdict is then about that LR, so the arms are made equal there
@@ -76,7 +78,7 @@ def power(count, arms, gap=3, **world):
 
 def kept_in_a_loop(count, ideas, gap=0):
     """The share of loops that keep any of their ideas, each tried against one stored baseline and then replicated."""
-    random, kept = np.random.default_rng([1, count, ideas, gap]), 0
+    random, kept = np.random.default_rng([2, count, ideas, gap]), 0
     for _ in range(count):
         world = World(random, [0, *[-gap] * ideas])
         attempts = (run_custom_study(world, [0, idea], LRS, replicate=True)[idea] for idea in range(1, ideas + 1))
@@ -92,7 +94,7 @@ UNEQUAL = {  # with five seeds
     "4 that share the baseline's luck, and 1 apart": {"arms": 6, "draws": [*[0] * 5, 1]},
     "10 arms": {"arms": 10},
 }
-WEAK_SPOT = {"arms": 8, "draws": [*[0] * 5, 1, 2, 3], "seeds": 3, "lrs": 0.02}
+SHARED_LUCK = {"arms": 8, "draws": [*[0] * 5, 1, 2, 3], "seeds": 3, "lrs": 0.02}
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 1000
@@ -104,7 +106,7 @@ if __name__ == "__main__":
         tuned, fixed = (false_verdicts(count, lrs=lrs, **world) for lrs in (LRS, 0.02))
         print(f"{name}: false {tuned:.1%}; with the LR given {fixed:.1%}", flush=True)
     print(f"10 arms: power {power(count, 10)[0]:.0%}; with the LR given {power(count, 10, lrs=0.02)[0]:.0%}")
-    print(f"3 seeds, 4 that share the baseline's luck and 3 apart: false {false_verdicts(count, **WEAK_SPOT):.1%}")
+    print(f"3 seeds, 4 that share the baseline's luck and 3 apart: false {false_verdicts(count, **SHARED_LUCK):.1%}")
     early = {"seeds": 3, "max_seeds": 12}
     false, equivalent = false_verdicts(count, 4, **early), false_equivalents(count, 4, **early)
     print(f"4 arms, 3 to 12 seeds: false {false:.1%}; falsely equivalent {equivalent:.1%}", flush=True)

@@ -24,6 +24,7 @@ NO_NORM = "arch.qk_norm=false"
         *((f"ffn={name} {NO_NORM}", "Llama") for name in ("swiglu", "geglu", "reglu", "glu", "bilinear")),
         (f"ffn=swiglu {NO_NORM} arch.bias=true arch.tie_embeddings=true", "Llama"),
         ("ffn=swiglu", "Qwen3"),
+        ("ffn=swiglu arch.init=local", "Qwen3"),
         ("ffn=swiglu ffn.shared=true", "Qwen3"),
         *((f"ffn={name} {NO_NORM}", "Arcee") for name in ("relu2", "silu", "linear")),
         (f"ffn=relu {NO_NORM} arch.bias=true", "Arcee"),

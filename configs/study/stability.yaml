@@ -5,7 +5,6 @@ across:
 seeds: 4
 overrides:
   model: {d_model: 64, n_layers: 2, n_heads: 4, context: 32}
-  arch.local_mixing: true
   optim: adamw
   optim.clip: 0  # clipping would hide what is being looked for
   tokenizer.vocab_size: 512

@@ -1,13 +1,16 @@
 """All that a reader should know before trusting a comparison."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 
 from mini_transformer.analysis.judged import JudgedStudy
-from mini_transformer.analysis.outcomes import Outcome, Trial
+from mini_transformer.analysis.outcomes import JUDGED, Outcome, Trial
 from mini_transformer.analysis.summary import Summary
-from mini_transformer.storage.records import Result
+from mini_transformer.config.schema import flatten
+from mini_transformer.storage.records import IGNORES_WIDTH, NOT_MATCHED, Result
 
 SIZE_TOLERANCE = 0.01
+NOT_OUR_RUNS = "Another trainer made these runs, so the arms' sizes were not matched or checked here."
 
 
 def cautions(study: JudgedStudy) -> list[str]:
@@ -17,7 +20,7 @@ def cautions(study: JudgedStudy) -> list[str]:
     found += study.record.notes
     for arm in study.arms:
         found += _about_runs(study, arm)
-    found += _about_our_runs(study) if study.is_ours else _about_commands(study)
+    found += _about_our_runs(study) if study.is_ours else [NOT_OUR_RUNS]
     found += _about_tuning(study)
     return list(dict.fromkeys(found))
 
@@ -26,8 +29,9 @@ def _about_our_runs(study: JudgedStudy) -> Iterator[str]:
     for arm in study.arms:
         yield from _about_size(arm.summary, study.baselines[arm.cell].summary)
         yield from _about_local_mixing(arm, study.baselines[arm.cell])
+        yield from _about_options(arm)
         yield from _about_speed(arm, study.baselines[arm.cell])
-        yield from (f"{arm.label}: {note}" for note in arm.treatment.notes)
+        yield from (f"{arm.label}: {note}" for note in arm.treatment.notes if not _is_about_width(note))
         if any(trial.result.get("mixes_positions") for trial in arm.trials):
             yield (
                 f"{arm.label} reads other positions, so it is not position-wise. "
@@ -39,6 +43,8 @@ def _about_our_runs(study: JudgedStudy) -> Iterator[str]:
     for cell in study.baselines:
         trials = [trial for arm in study.in_cell(cell) for trial in arm.trials if trial.ended]
         yield from _about_conditions([trial.result for trial in trials])
+    if leaked := max(trial.result.data.get("leaked_documents", 0) for trial in study.ended):
+        yield f"Held-out documents that also occur in the training split: {leaked:,}."
     if study.split == "val":
         yield "There is no test split, so the table gives validation loss."
     compares_ffns = any(arm.config.ffn != study.baselines[arm.cell].config.ffn for arm in study.arms)
@@ -48,14 +54,9 @@ def _about_our_runs(study: JudgedStudy) -> Iterator[str]:
         yield "Local mixing can favour gated FFNs. Before you claim a gain for a plain GPT, confirm it without mixing."
 
 
-def _about_commands(study: JudgedStudy) -> Iterator[str]:
-    yield "Another trainer made these runs, so the arms' sizes were not matched or checked here."
-    for arm in study.arms:
-        if arm.summary.loss_sd == 0:
-            yield (
-                f"Every seed gives {arm.name} the same number, so the interval leaves out its noise. "
-                "Check that the command uses {seed}."
-            )
+def _is_about_width(note: str) -> bool:
+    """A width that could not be matched is a reason for no verdict."""
+    return IGNORES_WIDTH in note or NOT_MATCHED in note
 
 
 def _why_absent(arm: Outcome) -> str:
@@ -89,22 +90,28 @@ def _about_tuning(study: JudgedStudy) -> Iterator[str]:
 
 def _about_runs(study: JudgedStudy, arm: Outcome) -> Iterator[str]:
     row, seeds = arm.summary, {trial.seed for trial in arm.trials if trial.stage == "confirm"}
-    if twin := arm.difference.same_as:
-        yield f"{arm.name} and {twin} are the same run: their losses agree to the last bit, so there is no verdict."
     if row.diverged:
         yield f"{arm.name}: {row.diverged} of {len(seeds)} diverged. Its figures cover the rest only."
     if arm.failed:
-        planned = sum(trial.stage != "tune" for trial in arm.trials)
+        planned = sum(trial.stage in JUDGED for trial in arm.trials)
         yield (
             f"{arm.name}: {len(arm.failed)} of {planned} runs failed or have not ended, and they count against it."
             + _first_failure(arm.failed)
         )
     if len(seeds) < study.record.seeds:
         yield f"{arm.name} has runs for only {len(seeds)} of {study.record.seeds} seeds.{_first_failure(arm.trials)}"
-    if row.lr_at_edge:
-        yield f"{arm.name}: its best LR, {row.lr:g}, is at the edge of those tried."
     if study.record.ladder and (passes := row.tokens / arm.example.result.data["train_tokens"]) > 1:
         yield f"{arm.cell} made {passes:.2f} passes over its text, which flattens the ladder."
+
+
+def _about_options(arm: Outcome) -> Iterator[str]:
+    """A number from study.tune that ended at an edge, beyond which the search could not go."""
+    tried = {trial.tuned: flatten(asdict(trial.folder.config)) for trial in arm.stage("tune") if trial.tuned}
+    for key, chosen in tried.get(arm.example.tuned, {}).items():
+        values = sorted({one[key] for one in tried.values() if type(one.get(key)) in (int, float)})
+        if len(values) > 1 and chosen in (values[0], values[-1]) and f"{key.split('.')[-1]}=" in arm.example.tuned:
+            listed = ", ".join(f"{value:g}" for value in values)
+            yield f"The verdict on {arm.name} is about the values tried, {key}={listed}. The best was {chosen:g}."
 
 
 def _about_local_mixing(arm: Outcome, base: Outcome) -> Iterator[str]:

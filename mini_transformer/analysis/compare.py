@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from statistics import fmean, variance
 
+from mini_transformer.analysis.reasons import Evidence, withhold
 from mini_transformer.analysis.verdicts import (
     ALPHA,
     Difference,
@@ -38,7 +39,8 @@ def compare(
         except (TypeError, ValueError):
             raise InputError(f"The losses of '{name}' must be a list of numbers, one for each seed.") from None
         table[name] = {seed: loss if math.isfinite(loss) else None for seed, loss in enumerate(numbers)}
-    return compare_by_seed(table, baseline, margin, paired, higher_is_better)
+    found = compare_by_seed(table, baseline, margin, paired, higher_is_better)
+    return withhold(found, {name: Evidence(name, losses) for name, losses in table.items()}, baseline)
 
 
 def compare_by_seed(
@@ -62,6 +64,7 @@ def _judge_unpaired(table: dict[str, Losses], baseline: str, margin: float | Non
     family = sum(len(finished[name]) > 1 for name in table if name != baseline)
     found = {name: _welch(finished[name], finished[baseline], family) for name in table if name != baseline}
     for name, difference in found.items():
+        difference.describe(finished[name], finished[baseline])
         decide(difference, margin, arm_lost=lost[name], baseline_lost=lost[baseline])
     add_holm(list(found.values()))
     return found

@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Iterable
 from numbers import Integral
 
-from mini_transformer.analysis.design import DIVERGED, Design, DesignArm, Run
+from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.search import DIVERGED, FAILED, Run, Search, cliffs
 from mini_transformer.analysis.verdicts import MOST_SEEDS, Difference, look_counts, require_margin
 from mini_transformer.errors import InputError, unknown
 
+Train = Callable[[str, float, int], float | None]
+
 
 def run_custom_study(
-    train: Callable[[str, float, int], float | None],
+    train: Train,
     variants: Iterable[str],
     lrs: Iterable[float] | float,
     *,
@@ -23,7 +26,8 @@ def run_custom_study(
 ) -> dict[str, Difference]:
     """Tunes each variant's LR on seed 0, confirms it on the seeds from 1, and returns what `compare` does.
 
-    `train(variant, lr, seed)` returns a number, or None if the run diverged. An exception in it is not caught.
+    `train(variant, lr, seed)` returns a number, or None if the run diverged. An exception in it is passed on,
+    unless it comes only at the highest LRs of a search, where it counts as a divergence.
     The baseline is the first variant unless one is named. With one LR nothing is tuned, and the verdict is at that LR.
     """
     names = _names(variants)
@@ -32,18 +36,30 @@ def run_custom_study(
         raise unknown("baseline", baseline, map(str, names))
     require_margin(margin)
     grid, looks = _grid(lrs), _looks(seeds, max_seeds)
-    arms = [DesignArm(name, baseline, {"": grid}) for name in names]
+    arms = [DesignArm(name, baseline, Search({"": grid})) for name in names]
     design = Design(arms, looks, margin, replicate_from=looks[-1] + 1 if replicate else None)
 
-    results: dict[Run, float] = {}
-    while runs := design.next_runs(results):
-        for run in runs:
-            results[run] = _as_loss(train(run.arm, run.lr, run.seed), run, higher_is_better)
-    found = design.verdicts(results)
+    found = design.verdicts(_carry_out(design, train, higher_is_better))
     if higher_is_better:
         for difference in found.values():
             difference.negate()
     return found
+
+
+def _carry_out(design: Design, train: Train, higher_is_better: bool) -> dict[Run, float]:
+    results: dict[Run, float] = {}
+    errors: dict[Run, Exception] = {}
+    while runs := design.next_runs(results):
+        for run in runs:
+            try:
+                result = train(run.arm, run.lr, run.seed)
+            except Exception as error:
+                results[run], errors[run] = FAILED, error
+            else:
+                results[run] = _as_loss(result, run, higher_is_better)
+            if errors and (faults := [run for run in errors if run not in cliffs(results)]):
+                raise errors[faults[0]]
+    return results
 
 
 def _names(variants: Iterable[str]) -> list[str]:

@@ -5,42 +5,32 @@ It knows no folders, processes or torch. Built-in training, a user's function an
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from mini_transformer.analysis import tuning
-from mini_transformer.analysis.tuning import Curve, Regret
-from mini_transformer.analysis.verdicts import ALPHA, DECIDED, Difference, Losses, holds_over, judge, look_shares, sidak
+from mini_transformer.analysis.reasons import Evidence, withhold
+from mini_transformer.analysis.search import Choice, Results, Run, Search, regret, tuning_curves
+from mini_transformer.analysis.tuning import Regret
+from mini_transformer.analysis.verdicts import ALPHA, Difference, Losses, holds_over, judge, look_shares, sidak
 
-DIVERGED, FAILED = math.inf, math.nan  # as a run's result
 FIRST_SEEDS = 3  # after which the design says how small a gap it will find
-
-
-class Run(NamedTuple):
-    arm: str
-    stage: str  # tune, confirm or replicate
-    lr: float
-    seed: int
-    tuned: str = ""  # the combination of the arm's options, if it has several
-
-
-Results = Mapping[Run, float]  # validation loss for tuning, and the loss that is judged for the rest
-
-
-class Choice(NamedTuple):
-    lr: float
-    tuned: str
 
 
 @dataclass(frozen=True)
 class DesignArm:
     name: str
     baseline: str  # the arm that it is compared with; a baseline names itself
-    grids: dict[str, list[float]] = field(default_factory=dict)  # the first LRs to try, for each combination of options
+    search: Search = Search()
     below: str | None = None  # on a ladder, the same arm one rung down
     carries_lr: bool = False  # it takes that arm's LR without a search
+    timing_error: float = 0.0  # the standard error of the log of its steps, if those were timed
+    further_looks: int = 0  # how many earlier studies showed its gap on these seeds, under other looks
+    replicated_on: Sequence[int] = ()  # the seeds on which an earlier study repeated its win
+
+    @property
+    def is_searched(self) -> bool:
+        return not (self.carries_lr or self.search.only_choice)
 
 
 @dataclass(frozen=True)
@@ -48,8 +38,6 @@ class Design:
     arms: list[DesignArm]
     looks: list[int]  # the seed counts at which verdicts are drawn
     margin: float | None = None
-    extend: int = 2  # how many LRs a search may add to its grid
-    fit: bool = True  # False: take the best LR of those tried
     tuning_seed: int = 0  # the seeds after it confirm
     replicate_from: int | None = None  # the first seed on which winners are repeated; None: they are not
 
@@ -58,54 +46,44 @@ class Design:
         return range(self.tuning_seed + 1, self.tuning_seed + self.looks[-1] + 1)
 
     def least_runs(self, arm: DesignArm) -> int:
-        """If no search is extended, and the first look decides."""
-        sizes = [3 if arm.below and len(grid) > 1 else len(grid) for grid in arm.grids.values()]
-        is_searched = sum(sizes) > 1 and not arm.carries_lr
-        return self.looks[0] + sum(sizes) * is_searched
+        """If its search is as short as can be, and the first look decides."""
+        return arm.is_searched * arm.search.runs_at_least() + bool(arm.timing_error) + self.looks[0]
 
     def most_runs(self, arm: DesignArm) -> int:
         """Before any replication."""
-        searches = sum(len(grid) > 1 and not arm.carries_lr for grid in arm.grids.values())
-        return self.least_runs(arm) + searches * self.extend + self.looks[-1] - self.looks[0]
+        return arm.is_searched * arm.search.runs_at_most() + bool(arm.timing_error) + self.looks[-1]
 
     def next_runs(self, results: Results) -> list[Run]:
-        """Those that can be made now, in any order. It is empty when the study is over."""
-        return [run for run in self.runs(results) if run not in results]
+        """Those that can be made now, in any order. They follow from the results alone, so a stopped study ends the
+        same. There are none when the study is over.
+        """
+        seen: dict[Run, float] = {}
+        for wave in self._waves(seen):
+            if missing := [run for run in wave if run not in results]:
+                return missing
+            seen |= {run: results[run] for run in wave}
+        return []
 
-    def runs(self, results: Results) -> list[Run]:
-        """All that these results call for. They follow from the results alone, so a stopped study ends the same."""
-        runs: list[Run] = []
-        for wave in self._waves(results):
-            runs += wave
-            if any(run not in results for run in wave):
-                break
-        return runs
-
-    def _waves(self, results: Results) -> Iterator[list[Run]]:
-        """Each wave is asked for only once all the runs of the one before have results."""
+    def _waves(self, seen: Results) -> Iterator[list[Run]]:
+        """The caller adds each wave's results to `seen`, before it asks for the next."""
         choices: dict[str, Choice] = {}
         for rung in self._rungs():
-            yield from self._tune(rung, results, choices)
+            yield from self._tune(rung, seen, choices)
 
-        seen: dict[Run, float] = {run: loss for run, loss in results.items() if run.stage == "tune"}
-        going = list(choices)
-        for done, count in zip([0, *self.looks], self.looks):
-            seeds = self.confirming_seeds[done:count]
-            wave = [Run(arm, "confirm", choices[arm].lr, seed, choices[arm].tuned) for seed in seeds for arm in going]
-            yield wave
-            seen |= {run: results[run] for run in wave}
-            if count < self.looks[-1]:
-                undecided = self._undecided(seen)
-                going = [arm for arm in going if arm in undecided]
+        def run(arm: str, stage: str, seed: int) -> Run:
+            return Run(arm, stage, choices[arm].lr, seed, choices[arm].tuned)
+
+        going, seeds = list(choices), self.confirming_seeds
+        halved = [run(arm.name, "halve", seeds[0]) for arm in self.arms if arm.timing_error and arm.name in choices]
+        for count in self.looks:
+            yield [run(arm, "confirm", seed) for seed in seeds[:count] for arm in going] + halved
+            if len(self.looks) > 1:
+                while further := self._further_tuning(seen, choices):
+                    yield further
+                going = self._with_baselines(self._undecided(seen))
 
         if self.replicate_from is not None:
-            counts = self._seeds_to_replicate(seen)
-            yield [
-                Run(arm, "replicate", choices[arm].lr, self.replicate_from + number, choices[arm].tuned)
-                for number in range(max(counts.values(), default=0))
-                for arm in counts
-                if number < counts[arm]
-            ]
+            yield [run(arm, "replicate", seed) for seed, arm in self._replications(seen, self.replicate_from)]
 
     def _rungs(self) -> list[list[DesignArm]]:
         """The arms in the order in which they can be tuned. Without a ladder, all can be tuned at once."""
@@ -116,71 +94,73 @@ class Design:
             rungs[heights[arm.name]].append(arm)
         return list(rungs.values())
 
-    def _tune(self, arms: list[DesignArm], results: Results, choices: dict[str, Choice]) -> Iterator[list[Run]]:
-        """Adds each arm's choice to `choices`. An arm with a failed run gets none, rather than a lesser search."""
-        wave = []
+    def _tune(self, arms: list[DesignArm], seen: Results, choices: dict[str, Choice]) -> Iterator[list[Run]]:
+        """Adds each arm's choice to `choices`. An arm whose search failed gets none."""
+        searches: dict[str, Search] = {}
         for arm in arms:
             if arm.below is not None and arm.below not in choices:
                 continue
             if arm.below is not None and arm.carries_lr:
                 choices[arm.name] = choices[arm.below]
-                continue
-            grids = arm.grids
-            if arm.below is not None:
-                grids = {tuned: _centred(grid, choices[arm.below].lr) for tuned, grid in grids.items()}
-            runs = [Run(arm.name, "tune", lr, self.tuning_seed, tuned) for tuned, grid in grids.items() for lr in grid]
-            if len(runs) == 1:
-                choices[arm.name] = Choice(runs[0].lr, runs[0].tuned)
+            elif only := arm.search.only_choice:
+                choices[arm.name] = only
+            elif arm.below is not None and not arm.search.settled:
+                grids = {tuned: _centred(grid, choices[arm.below].lr) for tuned, grid in arm.search.grids.items()}
+                searches[arm.name] = replace(arm.search, grids=grids)
             else:
-                wave += runs
+                searches[arm.name] = arm.search
 
-        seen: dict[Run, float] = {}
-        for _ in range(self.extend + 1):
+        curves = tuning_curves(seen)
+        while wave := [
+            Run(name, "tune", lr, self.tuning_seed, tuned)
+            for name, search in searches.items()
+            for lr, tuned in search.next_trials(curves[name])
+        ]:
             yield wave
-            seen |= {run: results[run] for run in wave}
-            wave = [
-                Run(name, "tune", lr, self.tuning_seed, tuned)
-                for name, curves in _curves(seen).items()
-                for tuned, curve in curves.items()
-                if (lr := self._next_lr(curve))
-            ]
-            if not wave:
-                break
-        for name, curves in _curves(seen).items():
-            tuned = min(curves, key=lambda tuned: min(curves[tuned].values()))
-            choose = tuning.fitted_lr if self.fit else tuning.best_lr
-            choices[name] = Choice(choose(curves[tuned]), tuned)
+            curves = tuning_curves(seen)
+            searches = {name: search for name, search in searches.items() if name in curves}
+        choices |= {name: search.choice(curves[name]) for name, search in searches.items()}
 
-    def _next_lr(self, curve: Curve) -> float | None:
-        if len(curve) < 2:
-            return None
-        lr = tuning.next_lr(curve) if self.fit else tuning.beyond_edge(curve)
-        return None if lr in curve else lr
+    def _further_tuning(self, results: Results, choices: dict[str, Choice]) -> list[Run]:
+        """Where tuning holds an interval open more than the seeds do, one more run on each curve narrows it most.
 
-    def _undecided(self, results: Results) -> set[str]:
-        """With their baselines. More seeds would not help an arm that has failed, or that always diverges."""
-        failed = {run.arm for run, loss in results.items() if math.isnan(loss)}
+        It tells how good the chosen LR is, and does not move it.
+        """
+        held = [name for name, gap in self._undecided(results).items() if gap.tuning_error**2 > gap.error**2 / 2]
+        curves, names = tuning_curves(results), self._with_baselines(held)
+        return [
+            Run(arm.name, "tune", lr, self.tuning_seed, choices[arm.name].tuned)
+            for arm in self.arms
+            if arm.name in names and arm.is_searched
+            if (lr := arm.search.further_lr(curves[arm.name], choices[arm.name]))
+        ]
+
+    def _undecided(self, results: Results) -> dict[str, Difference]:
+        """More seeds would not help an arm that has failed, that always diverges, or whose verdict is withheld."""
+        failed = {run.arm for run, loss in results.items() if run.stage == "confirm" and math.isnan(loss)}
         sound = {run.arm for run, loss in results.items() if run.stage == "confirm" and math.isfinite(loss)} - failed
-        found, undecided = self._first_verdicts(results), set()
-        for arm in self.arms:
-            if arm.name not in found or not {arm.name, arm.baseline} <= sound:
-                continue
-            if found[arm.name].verdict not in DECIDED and not found[arm.name].same_as:
-                undecided |= {arm.name, arm.baseline}
-        return undecided
+        return {
+            name: gap
+            for name, gap in self._first_verdicts(results).items()
+            if (gap.verdict == "inconclusive" or gap.pairs < 2) and sound.issuperset(self._with_baselines([name]))
+        }
 
-    def _seeds_to_replicate(self, results: Results) -> dict[str, int]:
-        """Each winner gets as many seeds as it took to win, and so does its baseline."""
-        found, counts = self._first_verdicts(results), defaultdict[str, int](int)
+    def _with_baselines(self, names: Collection[str]) -> list[str]:
+        baselines = {arm.baseline for arm in self.arms if arm.name in names}
+        return [arm.name for arm in self.arms if arm.name in names or arm.name in baselines]
+
+    def _replications(self, results: Results, first_seed: int) -> list[tuple[int, str]]:
+        """Each winner gets as many seeds as it took to win, and so does its baseline. It gets no second try."""
+        found, runs = self._first_verdicts(results), []
         for arm in self.arms:
             if arm.name in found and found[arm.name].verdict == "better":
-                for name in arm.baseline, arm.name:
-                    counts[name] = max(counts[name], found[arm.name].pairs)
-        return counts
+                seeds = arm.replicated_on or range(first_seed, first_seed + found[arm.name].pairs)
+                runs += [(seed, name) for seed in seeds for name in (arm.baseline, arm.name)]
+        return sorted(dict.fromkeys(runs), key=lambda run: run[0])
 
-    def verdicts(self, results: Results) -> dict[str, Difference]:
-        """For each arm but the baselines."""
-        found = self._first_verdicts(results)
+    def verdicts(self, results: Results, known: Sequence[Evidence] = ()) -> dict[str, Difference]:
+        """For each arm but the baselines. `known` has what the results alone do not tell."""
+        found = self._first_verdicts(results, known)
         if self.replicate_from is not None:
             winners = {name for name, difference in found.items() if difference.verdict == "better"}
             for name, second in self._judge(results, "replicate", winners, looks=[]).items():
@@ -193,20 +173,40 @@ class Design:
                 difference.holds_over_cells = holds_over(cells, difference, self.margin)
         return found
 
-    def _first_verdicts(self, results: Results) -> dict[str, Difference]:
-        found = self._judge(results, "confirm", {arm.name for arm in self.arms}, self.looks)
-        for name, twin in self._twins(_losses(results, "confirm")).items():
-            found[name].verdict, found[name].same_as = "no verdict", twin
-        return found
+    def _first_verdicts(self, results: Results, known: Sequence[Evidence] = ()) -> dict[str, Difference]:
+        return self._judge(results, "confirm", {arm.name for arm in self.arms}, self.looks, known)
 
-    def _judge(self, results: Results, stage: str, names: set[str], looks: list[int]) -> dict[str, Difference]:
-        losses, found = _losses(results, stage), dict[str, Difference]()
+    def _judge(
+        self, results: Results, stage: str, names: set[str], looks: list[int], known: Sequence[Evidence] = ()
+    ) -> dict[str, Difference]:
+        losses, curves = _losses(results, stage), tuning_curves(results)
         choices = {run.arm: Choice(run.lr, run.tuned) for run in results if run.stage == stage}
-        regret_of = partial(_regret, _curves(results), choices)
+        twins, timing_variances = self._twins(losses), self._timing_variances(results)
+        further_looks = {arm.name: arm.further_looks for arm in self.arms if stage == "confirm"}
+        evidence = {arm.name: Evidence(arm.name) for arm in self.arms} | {arm.name: arm for arm in known}
+        for name, choice in choices.items():
+            open_side = tuning.open_side(curves[name].get(choice.tuned, {}))
+            evidence[name] = replace(evidence[name], losses=losses[name], open_side=open_side, same_as=twins.get(name))
+
+        def regret_of(arm: str, noise: float) -> Regret:
+            mean, variance = regret(curves[arm], choices[arm], noise)
+            return Regret(mean, variance + timing_variances.get(arm, 0))
+
+        found: dict[str, Difference] = {}
         for baseline in dict.fromkeys(arm.baseline for arm in self.arms):
             cell = [baseline, *(arm.name for arm in self.arms if arm.baseline == baseline and arm.name in names)]
-            found |= judge({name: losses[name] for name in cell}, baseline, self.margin, looks, regret_of)
+            table = {name: losses[name] for name in cell}
+            found |= withhold(judge(table, baseline, self.margin, looks, regret_of, further_looks), evidence, baseline)
         return found
+
+    def _timing_variances(self, results: Results) -> Mapping[str, float]:
+        """A run of half the steps tells what the error in an arm's steps is worth in loss."""
+        errors, variances = {arm.name: arm.timing_error for arm in self.arms}, {}
+        for run, loss in results.items():
+            if run.stage == "halve":
+                slope = (loss - results[run._replace(stage="confirm")]) / math.log(2)
+                variances[run.arm] = (slope * errors[run.arm]) ** 2 if math.isfinite(slope) else 0.0
+        return variances
 
     def _twins(self, losses: dict[str, Losses]) -> dict[str, str]:
         """Arms whose results are another's to the last bit. One of the two is not what its name says."""
@@ -244,31 +244,12 @@ def _centred(grid: list[float], lr: float) -> list[float]:
     return [tuning.rounded(lr / step), lr, tuning.rounded(lr * step)]
 
 
-def _curves(results: Results) -> dict[str, dict[str, Curve]]:
-    """The tuning runs, by arm and then by combination of options. An arm with a failed one is left out."""
-    curves: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(dict))
-    failed = {run.arm for run, loss in results.items() if run.stage == "tune" and math.isnan(loss)}
-    for run, loss in results.items():
-        if run.stage == "tune" and run.arm not in failed:
-            curves[run.arm][run.tuned][run.lr] = loss
-    return curves
-
-
 def _losses(results: Results, stage: str) -> dict[str, Losses]:
     losses: dict[str, Losses] = defaultdict(dict)
     for run, loss in results.items():
         if run.stage == stage:
             losses[run.arm][run.seed] = loss if math.isfinite(loss) else None
     return losses
-
-
-def _regret(curves: dict[str, dict[str, Curve]], choices: dict[str, Choice], arm: str, noise: float) -> Regret:
-    searched, (lr, tuned) = curves[arm], choices[arm]
-    of_options = tuning.option_regret([min(curve.values()) for curve in searched.values()], noise)
-    if len(searched.get(tuned, {})) < 2:  # the LR was given, and the verdict is about that LR
-        return of_options
-    of_lr = tuning.lr_regret(searched[tuned], lr, noise)
-    return Regret(of_lr.mean + of_options.mean, of_lr.variance + of_options.variance)
 
 
 def _same(first: Losses, second: Losses) -> bool:

@@ -1,14 +1,16 @@
 """The arms of a stored study, each judged against the baseline of its cell."""
 
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
 from mini_transformer.analysis.design import Design, DesignArm
 from mini_transformer.analysis.outcomes import Outcome, Trial
+from mini_transformer.analysis.reasons import Evidence
 from mini_transformer.analysis.verdicts import Difference
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import StudyRecord
+from mini_transformer.storage.records import IGNORES_WIDTH, StudyRecord
 
 
 class JudgedStudy:
@@ -38,15 +40,35 @@ class JudgedStudy:
         self._judge()
 
     def _judge(self) -> None:
-        arms = [DesignArm(arm.name, self.baselines[arm.cell].name) for arm in self.arms]
+        timing_errors, further_looks = self.record.timing_errors, self.record.further_looks
+        arms = [
+            DesignArm(
+                arm.name,
+                self.baselines[arm.cell].name,
+                timing_error=timing_errors.get(arm.name, 0.0),
+                further_looks=further_looks.get(arm.name, 0),
+            )
+            for arm in self.arms
+        ]
         # Winners were repeated only against the study's own baseline.
         replicate_from = self.record.replicate_from if self.baseline.label == self.record.baseline else None
         design = Design(arms, self.record.looks, self.record.margin, replicate_from=replicate_from)
-        found = design.verdicts({trial.run: arm.for_design(trial) for arm in self.arms for trial in arm.trials})
+        results = {trial.run: arm.for_design(trial) for arm in self.arms for trial in arm.trials}
+        found = design.verdicts(results, [self._evidence(arm) for arm in self.arms if self.is_ours])
         for arm in self.arms:
             arm.difference = found.get(arm.name, Difference("baseline"))
             if self.record.metric.higher_is_better:
                 arm.difference.negate()
+
+    def _evidence(self, arm: Outcome) -> Evidence:
+        """What only the built-in trainer knows. A control need not lose on a score."""
+        lacks = None if self.record.metric.digest else arm.lacks
+        ffn, theirs = arm.config.ffn, self.baselines[arm.cell].config.ffn
+        if ffn.match == "none" or ffn.hidden != theirs.hidden or "none" in (ffn.layers or [ffn.name]):
+            return Evidence(arm.name, lacks=lacks)
+        size = None if ffn.hidden else 1 + arm.example.result.ffn_match_error
+        ignores_width = any(IGNORES_WIDTH in note for note in arm.treatment.notes)
+        return Evidence(arm.name, lacks=lacks, size=size, ignores_width=ignores_width)
 
     def _arms(self) -> list[Outcome]:
         places = {name: self.record.place(name) for name in self.record.arms}
@@ -105,17 +127,16 @@ class JudgedStudy:
     @property
     def lrs_tried(self) -> list[float]:
         """In tuning, by any arm, in rising order."""
-        return sorted({trial.lr for arm in self.arms for trial in arm.stage("tune")})
+        return sorted({trial.lr for arm in self.arms for trial in arm.trials if trial.stage == "tune"})
 
     @property
-    def unbeaten_controls(self) -> list[Outcome]:
-        """The controls that their baseline is not shown to beat."""
-        if not self.is_ours or self.record.metric.digest:
-            return []
-        controls = [arm for arm in self.arms if arm.lacks]
-        controls = [arm for arm in controls if arm.difference.verdict not in ("worse", "baseline")]
-        # Two controls that are the same run have no verdict, though their interval may show that they lose.
-        return [arm for arm in controls if not (arm.difference.same_as and (arm.difference.low or 0) > 0)]
+    def reasons(self) -> dict[str, list[str]]:
+        """Each reason for withholding a verdict, with the arms that it applies to."""
+        found = defaultdict(list)
+        for arm in self.arms:
+            if arm.difference.reason:
+                found[arm.difference.reason].append(arm.name)
+        return found
 
     @property
     def results(self) -> list[dict[str, object]]:

@@ -30,6 +30,7 @@ class Rung:
     time_multiplier: float | None
     time_multiplier_low: float | None
     time_multiplier_high: float | None
+    verdict: str
 
 
 class Forecast(NamedTuple):
@@ -68,7 +69,7 @@ class Ladder:
         self.trends = {label: self._trend(arms) for label, arms in study.by_label.items()}
 
     def _trend(self, arms: list[Outcome]) -> tuple[str, Interval] | None:
-        arms = [arm for arm in arms if arm.cell in self.places]
+        arms = [arm for arm in arms if arm.cell in self.places and not arm.difference.reason]
         return self.in_flops.trend({self.places[arm.cell]: (training_flops(arm), arm.difference) for arm in arms})
 
     def _rung(self, arm: Outcome) -> Rung:
@@ -90,6 +91,7 @@ class Ladder:
             diff=row.diff,
             low=row.low,
             high=row.high,
+            verdict=row.verdict,
             **_columns("multiplier", in_flops),
             **_columns("time_multiplier", in_time),
         )

@@ -4,13 +4,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
-from mini_transformer.analysis.design import DIVERGED, FAILED, Run
+from mini_transformer.analysis.search import DIVERGED, FAILED, Run, tuning_curves
 from mini_transformer.analysis.summary import Summary, summarise
-from mini_transformer.analysis.tuning import lr_sensitivity
+from mini_transformer.analysis.tuning import lr_sensitivity, open_side
 from mini_transformer.analysis.verdicts import Difference, Losses
 from mini_transformer.config.schema import Config
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Result, Score, StepRow, StudyRun, Treatment
+
+JUDGED = ("confirm", "replicate")  # the stages whose runs a gap is taken from
 
 
 def measured(folder: RunFolder, score: Score, split: str) -> float | None:
@@ -102,7 +104,7 @@ class Outcome:
     @property
     def failed(self) -> list[Trial]:
         """The runs after tuning that raised an error, were killed, or have not ended yet."""
-        return [trial for trial in self.trials if trial.stage != "tune" and not trial.ended]
+        return [trial for trial in self.trials if trial.stage in JUDGED and not trial.ended]
 
     @property
     def lacks(self) -> str | None:
@@ -115,16 +117,15 @@ class Outcome:
 
     @property
     def lr_search(self) -> list[Trial]:
-        """The tuning runs with the options that were chosen, by rising LR."""
-        trials = [trial for trial in self.stage("tune") if trial.tuned == self.example.tuned]
+        """The tuning runs with the options that were chosen, by rising LR. One may have raised an error at a cliff."""
+        trials = [trial for trial in self.trials if (trial.stage, trial.tuned) == ("tune", self.example.tuned)]
+        trials = [trial for trial in trials if trial.ended or trial.folder.failure]
         return sorted(trials, key=lambda trial: trial.lr)
 
     @property
     def lr_at_edge(self) -> bool:
-        search = self.lr_search
-        if len(search) < 2 or not self.stage("confirm"):
-            return False
-        return min(search, key=self.for_design) in (search[0], search[-1])
+        curves = tuning_curves({trial.run: self.for_design(trial) for trial in self.lr_search})[self.name]
+        return bool(self.stage("confirm") and open_side(curves.get(self.example.tuned, {})))
 
     @property
     def refusal(self) -> str | None:
@@ -164,7 +165,7 @@ class Outcome:
 
     def _from_our_trainer(self) -> dict[str, object]:
         tuning, example = self.lr_search, self.example.result
-        initial = tuning[0].metrics[0]["loss"] if tuning else None
+        initial = next((trial.metrics[0]["loss"] for trial in tuning if trial.ended), None)
         return {
             "lr_sensitivity": lr_sensitivity([trial.result.val_loss for trial in tuning], initial) if initial else None,
             "params": example.params["total"],
@@ -175,5 +176,7 @@ class Outcome:
             "ffn_share_non_embedding": example.ffn_share_non_embedding,
             "flops_per_token": example.flops["total"],
             "tokens": self.config.tokens_per_run,
-            "tokens_per_second": fmean(trial.result.tokens_per_second for trial in self.stage("confirm") or tuning),
+            "tokens_per_second": fmean(
+                trial.result.tokens_per_second for trial in self.stage("confirm") or self.stage("tune")
+            ),
         }

@@ -51,6 +51,11 @@ class Summary:
     metric: str = "loss"
     metric_mean: float | None
     metric_sd: float | None
+    reason: str | None
+    pairs: int  # the seeds that `diff` is over, as are the next three
+    paired_mean: float | None
+    paired_sd: float | None
+    baseline_mean: float | None
 
     @property
     def row(self) -> dict[str, object]:
@@ -70,6 +75,11 @@ def summarise(name: str, losses: Losses, values: Losses, found: Difference, **mo
         loss_sd=loss_sd,
         metric_mean=metric_mean,
         metric_sd=metric_sd,
+        reason=found.reason,
+        pairs=found.pairs,
+        paired_mean=found.mean,
+        paired_sd=found.sd,
+        baseline_mean=found.baseline_mean,
         first_diff=found.first.diff if found.first else None,
         **{key: getattr(found, key) for key in copied.split()},
         **more,

@@ -1,25 +1,38 @@
-"""Choosing a learning rate from a few runs, and what that choice may have cost. docs/statistics.md has the method.
+"""The search for a learning rate, and what its choice may have cost. docs/statistics.md has the method.
 
 LRs are measured in doublings. An arm's *regret* is its loss at the chosen LR minus its loss at the best one.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 Curve = dict[float, float]  # validation loss by LR; inf for a run that diverged
 
-CLIFF = 4  # a loss is over a cliff if it rises this many times as far as any at a lower LR
+BRACKET = 1.7  # a minimum is bracketed once there is a run within so many doublings on each side
+LOOK_BELOW = 4  # doublings under the best LR. Above the real minimum, a curve can have a false one.
+NEAR, NEAR_RUNS = 2.2, 5  # the fit uses the runs within so many doublings of the best, and wants so many
+LEAST_RUNS = NEAR_RUNS + 1  # with the one well below
+REFINE = 0.7  # doublings from the fitted LR, at which the last of those runs are made
+TOO_CLOSE = 0.12  # doublings, within which a run would mostly repeat the luck of another
+CLIFF = 8  # a loss is over a cliff if it rises this many times as steeply as on the other side of the best
+
 MISFIT = 0.1  # a real curve may miss a candidate by this share of a run's height above the best
-# The candidate curves are two half-parabolas, of which the one above the best LR is so many times as steep.
+# A candidate curve has two halves, of which the one above the best LR is so many times as steep.
 # Each steepness has a weight before any run is seen: most curves are symmetric, or flatter above.
 STEEPNESSES = {1 / 16: 1, 1 / 4: 2, 1 / 2: 2, 1: 5, 2: 1, 4: 0.5, 16: 0.5}
-# A few candidates have straight sides instead, since three runs cannot tell a sharp minimum from a round one.
-POWERS = {2: 1, 1: 0.05}
-SCALES = np.geomspace(0.01, 16, 24)  # as multiples of the rise that was seen beside the best run
+POWERS = {2: 1, 1: 0.2}  # the same for halves that are parabolas, and for the straight ones of a V
+CANDIDATES = np.array(
+    [
+        (place, steepness, power, STEEPNESSES[steepness] * POWERS[power])
+        for place, steepness, power in itertools.product(np.linspace(-1, 1, 41), STEEPNESSES, POWERS)
+    ]
+)
+SCALES = np.geomspace(0.03, 8, 16)  # as multiples of the rise that was seen beside the best run
 
 
 class Regret(NamedTuple):
@@ -32,45 +45,62 @@ def best_lr(curve: Curve) -> float:
     return min(curve, key=lambda lr: (curve[lr], lr))
 
 
-def beyond_edge(curve: Curve) -> float | None:
-    """If the best LR is at an edge of those tried, the one a step beyond it."""
+def open_side(curve: Curve) -> str | None:
+    """If the best LR is at an edge of those tried, which one: `lowest` or `highest`."""
+    return {max(curve): "highest", min(curve): "lowest"}.get(best_lr(curve)) if len(curve) > 1 else None
+
+
+def next_lrs(curve: Curve) -> list[float]:
+    """The search brackets each minimum, looks well below the best, and then refines the fit. Empty when it is over."""
+    best = best_lr(curve)
+    lrs = list(_to_bracket(curve))
+    if _doublings(best, min(curve)) < LOOK_BELOW - 1:
+        lrs.append(best / 2**LOOK_BELOW)
+    return [lr for lr in dict.fromkeys(map(rounded, lrs or _to_refine(curve))) if lr not in curve]
+
+
+def _to_bracket(curve: Curve) -> Iterator[float]:
+    """A dip below the best run counts too, since its bottom may turn out to be lower."""
     lrs, best = sorted(curve), best_lr(curve)
-    if best == lrs[0]:
-        return rounded(best * best / lrs[1])
-    if best == lrs[-1]:
-        return rounded(best * best / lrs[-2])
-    return None
+    for lower, lr, higher in zip([None, *lrs], lrs, [*lrs[1:], None]):
+        is_dip = lr < best and all(curve[lr] < curve[other] for other in (lower, higher) if other)
+        if lr != best and not is_dip:
+            continue
+        for neighbour, step in (lower, 0.5), (higher, 2):
+            if neighbour is None:
+                yield lr * step
+            elif _doublings(lr, neighbour) > BRACKET:
+                yield math.sqrt(lr * neighbour)
 
 
-def next_lr(curve: Curve) -> float | None:
-    """A further LR that the fit needs: beyond an edge, a third point below a cliff, or one nearer to the cliff."""
-    if lr := beyond_edge(curve):
-        return lr
-    below, cliff = _split_at_cliff(curve)
-    if cliff is None:
-        return None
-    lrs = sorted(below)
-    further_down = rounded(lrs[0] * lrs[0] / sorted(curve)[1]) if len(lrs) < 3 else None
-    if further_down and math.isfinite(curve[cliff]):  # two points cannot tell a cliff from a parabola
-        return further_down
-    if fitted_lr(curve) == lrs[-1] and cliff / lrs[-1] > 1.5:
-        return rounded(math.sqrt(cliff * lrs[-1]))
-    return further_down
+def _to_refine(curve: Curve) -> list[float]:
+    """On either side of the fitted LR, and never more than halfway to a cliff. The less explored side is first."""
+    best, fitted, (_, cliff) = best_lr(curve), fitted_lr(curve), _near_the_best(curve)
+    missing = NEAR_RUNS - sum(_doublings(lr, best) <= NEAR for lr in curve)
+    sides = [fitted / 2**REFINE, min(fitted * 2**REFINE, math.sqrt(fitted * cliff))]
+    sides = [lr if _room(lr, curve) > TOO_CLOSE else math.sqrt(lr * fitted) for lr in sides]
+    return sorted(sides, key=lambda lr: -_room(lr, curve))[: max(missing, 0)]
+
+
+def beside(curve: Curve, chosen: float) -> float | None:
+    """The least explored LR within half a doubling of the chosen one. None once they are all too close to a run."""
+    near = [rounded(chosen * 2**step) for step in np.linspace(-0.5, 0.5, 21)]
+    untried = [lr for lr in near if min(curve) < lr < max(curve) and _room(lr, curve) > TOO_CLOSE]
+    return max(untried, key=lambda lr: _room(lr, curve), default=None)
+
+
+def _room(lr: float, curve: Curve) -> float:
+    return min(_doublings(lr, tried) for tried in curve)
 
 
 def fitted_lr(curve: Curve) -> float:
-    """The vertex of the parabola through the best run and its neighbours. It stays among the LRs that trained well."""
-    below, _ = _split_at_cliff(curve)
-    lrs, best = sorted(below), best_lr(curve)
-    if len(lrs) < 3:
+    """The vertex of a parabola fitted to the runs near the best. It stays among the LRs that trained well."""
+    best, (near, _) = best_lr(curve), _near_the_best(curve)
+    if len(near) < 3:
         return best
-    first = min(max(lrs.index(best) - 1, 0), len(lrs) - 3)
-    near = lrs[first : first + 3]
-    curvature, slope, _ = np.polyfit(np.log2(np.divide(near, best)), [below[lr] - below[best] for lr in near], 2)
-    if curvature <= 0:
-        return best
-    vertex = -slope / (2 * curvature)
-    if not math.log2(near[0] / best) < vertex < math.log2(near[-1] / best):
+    x = np.log2(np.divide(list(near), best))
+    curvature, slope, _ = np.polyfit(x, [loss - near[best] for loss in near.values()], 2)
+    if curvature <= 0 or not x.min() < (vertex := -slope / (2 * curvature)) < x.max():
         return best
     return rounded(best * 2**vertex)
 
@@ -79,37 +109,46 @@ def rounded(lr: float) -> float:
     return float(f"{lr:.3g}")
 
 
-def _split_at_cliff(curve: Curve) -> tuple[Curve, float | None]:
-    """The finished runs below a cliff, and the first LR that is over it. A diverged run is over a cliff."""
+def _doublings(first: float, second: float) -> float:
+    return abs(math.log2(first / second))
+
+
+def _near_the_best(curve: Curve) -> tuple[Curve, float]:
+    """The runs that a fit can use, and the first LR that is over a cliff, or inf. A diverged run is over a cliff."""
     best = best_lr(curve)
-    below = {lr: loss for lr, loss in curve.items() if lr <= best and math.isfinite(loss)}
-    for lr in sorted(lr for lr in curve if lr > best):
-        highest_so_far = max(below.values(), default=curve[best]) - curve[best]
-        limit = CLIFF if len(below) > 2 else 2 * CLIFF  # one rise alone may be small because the best lies within it
-        too_steep = len(below) > 1 and curve[lr] - curve[best] > limit * highest_so_far
-        if too_steep or math.isinf(curve[lr]):
-            return below, lr
-        below[lr] = curve[lr]
-    return below, None
+    up_to_best = sorted(lr for lr in curve if lr <= best and math.isfinite(curve[lr]))
+
+    def is_over_a_cliff(lr: float) -> bool:
+        if math.isinf(curve[lr]) or len(up_to_best) < 2:
+            return math.isinf(curve[lr])
+        mirrored = math.log2(best) - max(_doublings(lr, best), 1)
+        loss_below = float(np.interp(mirrored, np.log2(up_to_best), [curve[lower] for lower in up_to_best]))
+        return curve[lr] - curve[best] > CLIFF * (loss_below - curve[best])
+
+    cliff = min((lr for lr in curve if lr > best and is_over_a_cliff(lr)), default=math.inf)
+    near = [lr for lr in sorted(curve) if lr < cliff and _doublings(lr, best) <= NEAR and math.isfinite(curve[lr])]
+    return {lr: curve[lr] for lr in near}, cliff
 
 
 def lr_regret(curve: Curve, chosen: float, noise: float) -> Regret:
     """Averaged over many candidate curves, each weighted by how well it explains the runs. `noise` is a run's sd."""
-    below, cliff = _split_at_cliff(curve)
-    if not below or (len(set(below.values())) == 1 and not noise):  # nothing gives the curve a scale
-        return Regret()
-    best = best_lr(below)
-    lrs = sorted(below, key=lambda lr: abs(math.log2(lr / best)))
-    x, rise = np.log2(np.divide(lrs, best)), np.array([below[lr] - below[best] for lr in lrs])
-    scales = SCALES * (rise[:3].max() + noise or rise.max())
-    precision = 1 / (noise**2 + (MISFIT * rise) ** 2 + scales[0] ** 2)
+    return _lr_regret(tuple(curve.items()), chosen, noise)
 
-    places = np.linspace(-1, 1, 31) * max(2, *abs(x[:2]))
-    candidates = [
-        (place, steepness, power, STEEPNESSES[steepness] * POWERS[power])
-        for place, steepness, power in itertools.product(places, STEEPNESSES, POWERS)
-    ]
-    place, steepness, power, prior = np.array(candidates).T[..., None]
+
+@lru_cache(maxsize=4096)  # a study is judged again after each wave of runs
+def _lr_regret(runs: tuple[tuple[float, float], ...], chosen: float, noise: float) -> Regret:
+    curve = dict(runs)
+    best, (near, cliff) = best_lr(curve), _near_the_best(curve)
+    if len(near) < 3:  # a coarse search that was cut short
+        near = {lr: loss for lr, loss in curve.items() if lr < cliff and math.isfinite(loss)}
+    if not near or (len(set(near.values())) == 1 and not noise):  # nothing gives the curve a scale
+        return Regret()
+    lrs = sorted(near, key=lambda lr: _doublings(lr, best))
+    x, rise = np.log2(np.divide(lrs, best)), np.array([near[lr] - near[best] for lr in lrs])
+    scales = SCALES * (rise[abs(x) <= max(1.1, *abs(x[:3]))].max() + noise or rise.max())
+    precision = 1 / (noise**2 + (MISFIT * rise) ** 2 + (scales[0] / 3) ** 2)
+    place, steepness, power, prior = CANDIDATES.T[..., None]
+    place = place * max(2, *abs(x[:2]))
 
     def height(at: np.ndarray | float) -> np.ndarray:
         """Of each candidate at scale 1, as (candidates, LRs)."""
@@ -121,12 +160,10 @@ def lr_regret(curve: Curve, chosen: float, noise: float) -> Regret:
     misses = np.outer(shape**2 @ precision, scales**2) - 2 * np.outer(shape @ (precision * seen), scales)
     misses += seen**2 @ precision
     # If even the best parabola misses by more than the noise, the runs are noisier than was thought.
-    excess = max(misses[power[:, 0] == 2].min(), 1)
+    excess = max(misses[power[:, 0] == 2].min() / max(len(x) - 3, 1), 1)
     weight = prior * np.exp((misses.min() - misses) / 2 / excess)
 
-    highest_usable = math.inf
-    if cliff is not None:  # training is taken to be safe for a third of the way to it
-        highest_usable = x.max() + math.log2(cliff / max(lrs)) / 3
+    highest_usable = x.max() + math.log2(cliff / max(lrs)) / 3  # training is taken to be safe for a third of the way
     regrets = (height(math.log2(chosen / best)) - height(np.minimum(place, highest_usable))) * scales
     regrets = np.minimum(regrets, rise.max() + 3 * noise)  # two runs would otherwise allow any depth between them
     mean = float(np.average(regrets, weights=weight))

@@ -2,11 +2,11 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from statistics import fmean, median_low
+from statistics import fmean, median_low, stdev
 
 import numpy as np
 from scipy import special
@@ -16,12 +16,13 @@ from mini_transformer.errors import InputError
 
 ALPHA, POWER = 0.05, 0.8
 BORROWED_DF = 8  # the most that the other arms' noise weighs, beside a comparison's own
-TOO_NOISY = 10  # an arm whose variance is this many times the median is left out of the pooled variance
+TOO_NOISY = 10  # an arm is left out of the pooled variance if its own is this many times the median,
+BY_CHANCE = 0.01  # and if chance would give such a ratio less often than this
 MOVING_TOGETHER = 0.1  # two arms count once if their gap has under this share of a comparison's variance
 TUNING_DF = 6  # the degrees of freedom that the variance from tuning is given, since a regret has a long tail
 EARLY_SHARE = 0.2  # of ALPHA, spent on the looks before the last
 MOST_SEEDS = 1000
-DECIDED = ("better", "worse", "equivalent")
+DECIDED, NO_VERDICT = ("better", "worse", "equivalent"), "no verdict"
 
 Losses = dict[int, float | None]  # by seed; None for a run that diverged or failed
 RegretOf = Callable[[str, float], Regret]  # from an arm's name and the sd of a run
@@ -31,7 +32,7 @@ RegretOf = Callable[[str, float], Regret]  # from an arm's name and the sd of a 
 class Difference:
     """Variant minus baseline, over the seeds on which both finished."""
 
-    verdict: str = "no verdict"
+    verdict: str = NO_VERDICT
     pairs: int = 0
     diff: float | None = None
     low: float | None = None  # the simultaneous interval behind the verdict
@@ -41,7 +42,7 @@ class Difference:
     ci_high: float | None = None
     p_plain: float | None = None
     p_holm: float | None = None
-    error: float = 0.0  # the standard error, tuning included
+    error: float = 0.0  # the standard error, tuning and timing included
     df: int = 0
     level: float = ALPHA  # two-sided, for this one comparison
     tuning_error: float = 0.0  # the part of `error` that more seeds would not reduce
@@ -49,6 +50,10 @@ class Difference:
     same_as: str | None = None  # an arm that has the very same results
     holds_over_cells: bool | None = None  # whether the verdict stands with all of a study's cells as one family
     first: "Difference | None" = None  # if this is a replication, the win that it repeats
+    reason: str | None = None  # why there is no verdict, and what to do about it
+    mean: float | None = None  # this and the next two are over the very seeds of `diff`
+    sd: float | None = None
+    baseline_mean: float | None = None
 
     @property
     def detectable(self) -> float | None:
@@ -69,9 +74,14 @@ class Difference:
         enough = bisect_left(counts, True, key=lambda n: self.detectable_with(n, self.level) <= abs(self.diff or 0))
         return counts[enough] if enough < len(counts) else None
 
+    def describe(self, ours: Sequence[float], theirs: Sequence[float]) -> None:
+        """Given the results that `diff` is from, so that a table's figures add up."""
+        if ours and theirs:
+            self.mean, self.sd, self.baseline_mean = fmean(ours), stdev(ours) if ours[1:] else None, fmean(theirs)
+
     def negate(self) -> None:
         """Turns a difference in negated scores into one in the scores. The verdict stays."""
-        self.diff = _negated(self.diff)
+        self.diff, self.mean, self.baseline_mean = map(_negated, (self.diff, self.mean, self.baseline_mean))
         self.low, self.high = _negated(self.high), _negated(self.low)
         self.ci_low, self.ci_high = _negated(self.ci_high), _negated(self.ci_low)
         if self.first:
@@ -102,6 +112,11 @@ def look_shares(looks: Sequence[int]) -> list[float]:
     return [*early, 1 - sum(early)]
 
 
+def share_left(further_looks: int) -> float:
+    """A study spends all of ALPHA. One that looks at the same seeds again gets an early look's share, and then less."""
+    return EARLY_SHARE / further_looks if further_looks else 1.0
+
+
 def sidak(level: float, comparisons: int) -> float:
     """The level of each comparison at which the chance of any error among them is at most `level`."""
     return 1 - (1 - level) ** (1 / comparisons)
@@ -113,10 +128,12 @@ def judge(
     margin: float | None,
     looks: Sequence[int] = (),
     regret_of: RegretOf = lambda arm, noise: Regret(),
+    further_looks: Mapping[str, int] | None = None,
 ) -> dict[str, Difference]:
     """The arms and the looks are one family: the chance of any wrong verdict among them is at most ALPHA.
 
-    An arm keeps the figures of the look that decided it.
+    An arm keeps the figures of the look that decided it. `further_looks` counts, for each arm, the earlier studies
+    that showed its gap on these seeds under other looks.
     """
     seeds = sorted({seed for losses in table.values() for seed in losses})
     if len(looks) < 2:
@@ -129,7 +146,10 @@ def judge(
             has_new_seeds = not set(shared).isdisjoint(seeds[before:count])
             if found[name].verdict in DECIDED or not has_new_seeds:
                 continue
-            found[name] = _estimate(known, name, baseline, share, regret_of)
+            left = share_left((further_looks or {}).get(name, 0))
+            found[name] = _estimate(known, name, baseline, share * left, regret_of)
+            paired = ~np.isnan(known[name] - known[baseline])
+            found[name].describe(known[name][paired].tolist(), known[baseline][paired].tolist())
             finished = [(table[name][seed] is not None, table[baseline][seed] is not None) for seed in shared]
             decide(found[name], margin, arm_lost=(False, True) in finished, baseline_lost=(True, False) in finished)
     add_holm(list(found.values()))
@@ -192,7 +212,7 @@ def _pooled_variance(known: dict[str, np.ndarray], arm: str, baseline: str) -> t
     gaps = {name: _gaps(losses, known[baseline]) for name, losses in known.items() if name != baseline}
     variances = {name: float(values.var(ddof=1)) for name, values in gaps.items() if len(values) > 1}
     own, own_df = variances[arm], len(gaps[arm]) - 1
-    typical = max(median_low(variances.values()), own)
+    too_noisy = max(TOO_NOISY, special.fdtri(own_df, own_df, 1 - BY_CHANCE)) * max(median_low(variances.values()), own)
 
     def move_together(first: str, second: str) -> bool:
         between = _gaps(known[first], known[second])
@@ -201,7 +221,7 @@ def _pooled_variance(known: dict[str, np.ndarray], arm: str, baseline: str) -> t
     lenders: list[str] = []
     for name, variance in variances.items():
         counted = (baseline, arm, *lenders)
-        if variance <= TOO_NOISY * typical and not any(move_together(name, other) for other in counted):
+        if variance <= too_noisy and not any(move_together(name, other) for other in counted):
             lenders.append(name)
     # All gaps share the baseline's noise, so a lender is worth only half of its degrees of freedom.
     borrowed = min(BORROWED_DF, 2 * own_df, sum(len(gaps[name]) - 1 for name in lenders) // 2)

@@ -13,7 +13,7 @@ CHOICES = {
     "arch.norm": ("rmsnorm", "layernorm"),
     "arch.position": ("rotary", "learned"),
     "arch.norm_position": ("pre", "post", "sandwich"),
-    "arch.init": ("fan_in", "gpt2"),
+    "arch.init": ("fan_in", "gpt2", "local"),
     "tokenizer.kind": ("bpe", "char", "bytes", "pretrained"),
     "optim.name": ("muon", "adamw"),
     "optim.schedule": ("wsd", "cosine", "constant"),
@@ -53,7 +53,10 @@ def changed(config: Config, settings: Settings) -> Config:
     config = editable(config)
     for key, value in settings.items():
         *sections, name = key.split(".")
-        setattr(reduce(getattr, sections, config), name, value)
+        if isinstance(section := reduce(getattr, sections, config), dict):  # ffn.options
+            section[name] = value
+        else:
+            setattr(section, name, value)
     _check_values(config)
     _check_combinations(config)
     config.set_frozen(True)
@@ -64,7 +67,7 @@ def _check_values(config: Config) -> None:
     for key, value in flatten(asdict(config)).items():
         if key.startswith("ffn.options."):
             continue  # the variant's to judge
-        if key in CHOICES and value not in CHOICES[key]:
+        if key in CHOICES and value is not None and value not in CHOICES[key]:
             raise unknown(key, value, CHOICES[key])
         if value == "":
             raise InputError(f"{key} is empty. Give it a value, or leave it out.")
@@ -88,6 +91,10 @@ def _check_combinations(config: Config) -> None:
         raise InputError(
             f"Rotary positions need an even head width, but model.d_model={model.d_model} over "
             f"model.n_heads={model.n_heads} is odd. Change either, or set arch.position=learned."
+        )
+    if config.arch.init == "local" and config.arch.position != "rotary":
+        raise InputError(
+            "arch.init=local aims the heads through rotary positions. Set arch.position=rotary, or arch.init=fan_in."
         )
     if len(set(config.ratios)) > 1 and ffn.shared:
         raise InputError("ffn.shared=true has one FFN, so ffn.ratio cannot differ between layers.")

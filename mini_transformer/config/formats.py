@@ -1,6 +1,7 @@
 """What each stored format meant. This file is a record: add to it, and change nothing that it says."""
 
 import json
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ _FORMAT_1 = flatten(
         "data": {
             **{"path": None, "val_path": None, "test_path": None, "hub": None, "subset": None, "cache_dir": None},
             **{"column": "text", "lines": False, "encoding": "utf-8", "max_tokens": None},
-            **{"val_fraction": 0.05, "test_fraction": 0.05, "read_as_format_1": True},
+            **{"val_fraction": 0.05, "test_fraction": 0.05, "read_as_format_1": True, "split_copies": True},
         },
         "tokenizer": {"vocab_size": None, "name": None},
         "optim": {
@@ -78,6 +79,16 @@ def stored_settings(folder: Path) -> Settings:
 
 
 def restore(folder: Path) -> Config:
+    """A study asks for each run's config many times, so it is parsed again only if the files have changed."""
+    try:
+        files = tuple((folder / name).read_bytes() for name in ("run.json", "config.yaml"))
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Restore it, or redo the run.") from None
+    return _restore(folder, files)
+
+
+@lru_cache(maxsize=1024)
+def _restore(folder: Path, files: tuple[bytes, ...]) -> Config:
     settings = stored_settings(folder)
     try:
         return to_config(settings)

@@ -54,7 +54,7 @@ class FFNConfig(Section):
     bias: bool | None = None  # None: arch.bias
     dropout: float | None = None  # on the FFN's output; None: model.dropout
     hidden_dropout: float = 0.0
-    init: str = "standard"  # or own, to keep the values that the variant's constructor set
+    init: str | None = None  # own keeps the constructor's values; None: standard, unless those are part of a design
     shared: bool = False  # one FFN serves every layer
     layers: list[str] | None = None  # a variant for each layer, in place of `name`
     options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the variant's __init__
@@ -107,6 +107,7 @@ class DataConfig(Section):
     test_fraction: float = 0.05
     cache_dir: str | None = None  # None: mini-transformer under $XDG_CACHE_HOME or ~/.cache
     read_as_format_1: bool | None = None  # None: only for a stored run or study that needs it
+    split_copies: bool | None = None  # copies of a document may fall in different splits; None: the same
 
 
 @dataclass(kw_only=True)

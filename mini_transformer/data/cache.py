@@ -8,7 +8,7 @@ import tempfile
 import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from filelock import FileLock
 from tokenizers import Tokenizer
 
 from mini_transformer.config.formats import FORMAT, read_json
-from mini_transformer.config.schema import Config, TokenizerConfig, digest
+from mini_transformer.config.schema import Config, Settings, TokenizerConfig, digest
 from mini_transformer.console import progress, say, warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.sources import Source, local_source, training_source
@@ -28,6 +28,7 @@ from mini_transformer.storage.files import file_hash, to_json, write_atomic, wri
 from mini_transformer.storage.folder import RunFolder
 
 READING = 2  # the format that last changed how text is read
+EARLIER_READINGS = ("read_as_format_1", "split_copies")  # the keys that keep a stored run's tokens
 SPLITS = ("train", "val", "test")
 CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5
 BATCH_CHARACTERS = 2**20
@@ -37,7 +38,7 @@ BATCH_CHARACTERS = 2**20
 class Corpus:
     path: Path
     meta: dict[str, Any]
-    read_as_format_1: bool = False
+    reading: Settings = field(default_factory=dict)  # the values of EARLIER_READINGS with which it was made
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -78,9 +79,10 @@ def prepare(config: Config) -> Corpus:
         config = replace(config, tokenizer=RunFolder(config.init_from).config.tokenizer)
     pretrained = tokenizing.load(tokenizing.pretrained_file(name)) if name else None
 
-    settings = {
-        key: value for key, value in asdict(data).items() if not key.endswith(("path", "hub", "cache_dir", "format_1"))
-    }
+    unkeyed = "path", "hub", "cache_dir", *EARLIER_READINGS
+    settings = {key: value for key, value in asdict(data).items() if not key.endswith(unkeyed)}
+    if not data.split_copies:
+        settings["split_copies"] = False
     kind = pretrained.to_str() if pretrained else [config.tokenizer.kind, config.tokenizer.vocab_size]
     contents = {split: source.content for split, source in sources.items()}
     folder = root / digest(1 if data.read_as_format_1 else READING, contents, settings, kind)
@@ -92,7 +94,9 @@ def prepare(config: Config) -> Corpus:
                 say(f"Preparing {sources['train'].name}")
                 _build(folder, config, sources, pretrained)
 
-    corpus = Corpus(folder, read_json(folder / "meta.json"), bool(data.read_as_format_1))
+    corpus = Corpus(
+        folder, read_json(folder / "meta.json"), {key: bool(getattr(data, key)) for key in EARLIER_READINGS}
+    )
     _describe(corpus, sources)
     return corpus
 

@@ -9,6 +9,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
+from functools import cached_property
 from typing import IO
 
 import numpy as np
@@ -48,7 +49,7 @@ class Spool:
         self.alphabet: set[str] = set()
         self.characters: Counter[str] = Counter()
         self.hashes: dict[str, array[int]] = defaultdict(lambda: array("Q"))  # one for each document
-        self.starts = array("Q")  # where each document of the training text begins
+        self.lengths = array("Q")  # of each document of the training text
         self.skipped_rows = 0
 
     def add(self, split: str, documents: Iterable[Document], limit: float) -> None:
@@ -74,7 +75,7 @@ class Spool:
             pickle.dump((split, previous, True), self.file)
             hashes.append(int.from_bytes(hasher.digest()))
             if split == "train":
-                self.starts.append(start)
+                self.lengths.append(self.characters[split] - start)
             if self.characters[split] >= limit:
                 break
 
@@ -96,45 +97,61 @@ class Spool:
         fractions = {"val": self.config.val_fraction, "test": self.config.test_fraction}
         return {name: Fraction(str(share)) for name, share in fractions.items() if share and name not in self.hashes}
 
+    @cached_property
+    def _originals(self) -> np.ndarray:
+        """For each document of the training text, the number of its first exact copy. A copy goes where that goes."""
+        hashes = np.array(self.hashes["train"], np.uint64)
+        if self.config.split_copies:
+            return np.arange(len(hashes))
+        _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
+        return firsts[kinds]
+
+    @cached_property
     def _by_document(self) -> list[str] | None:
         """The split of each document of the training text, or None if there are too few to hold out two."""
-        count, shares = len(self.hashes["train"]), self.held_out_shares
-        if shares and count * min(shares.values()) < 2:
+        shares = self.held_out_shares
+        if shares and len(np.unique(self._originals)) * min(shares.values()) < 2:
             return None
         names = [*shares, "train"]
         edges = [float(edge) for edge in itertools.accumulate(shares.values())]
-        return [names[i] for i in np.searchsorted(edges, np.arange(1, count + 1) * GOLDEN % 1)]
+        splits = [names[i] for i in np.searchsorted(edges, (self._originals + 1) * GOLDEN % 1)]
+        return splits if self.config.split_copies or set(splits) == set(names) else None
 
-    def _tail_edges(self) -> list[tuple[str, int, int]]:
-        """(split, first character, end) when the tail of the training text is held out."""
+    @cached_property
+    def _tail(self) -> tuple[np.ndarray, list[tuple[str, int, int]]]:
+        """If the tail of the text is held out: where each document begins, and each (split, first character, end)."""
+        is_original = self._originals == np.arange(len(self.lengths))
+        lengths = np.array(self.lengths, np.int64) * is_original
         shares = {"train": 1 - sum(self.held_out_shares.values()), **self.held_out_shares}
-        ends = [int(self.characters["train"] * share) for share in itertools.accumulate(shares.values())]
-        return list(zip(shares, [0, *ends], ends))
+        ends = [int(int(lengths.sum()) * share) for share in itertools.accumulate(shares.values())]
+        return (lengths.cumsum() - lengths)[self._originals], list(zip(shares, [0, *ends], ends))
 
     def __iter__(self) -> Iterator[tuple[str, str, bool]]:
         """(split, piece of text, whether it ends a document)"""
-        by_document, edges = self._by_document(), self._tail_edges()
-        size, document, at = self.file.seek(0, 2), 0, 0
+        by_document, (starts, edges) = self._by_document, self._tail
+        size, document, within = self.file.seek(0, 2), 0, 0
         self.file.seek(0)
         while self.file.tell() < size:
             split, piece, last = pickle.load(self.file)
             if split != "train":
                 yield split, piece, last
-            elif by_document is not None:
+                continue
+            if by_document is not None:
                 yield by_document[document], piece, last
-                document += last
             else:
+                at = int(starts[document]) + within
                 for name, start, end in edges:
                     if part := piece[max(start - at, 0) : max(end - at, 0)]:
                         yield name, part, last and at + len(piece) <= end
-                at += len(piece)
+            document, within = (document + 1, 0) if last else (document, within + len(piece))
 
     def leaked(self) -> int:
         """How many held-out documents also occur among the training documents."""
         hashes = np.array(self.hashes["train"], np.uint64)
-        if (by_document := self._by_document()) is not None:
-            trains = np.array([split == "train" for split in by_document], bool)
+        if self._by_document is not None:
+            trains = np.array([split == "train" for split in self._by_document], bool)
         else:
-            trains = np.array(self.starts) < self._tail_edges()[0][2]
+            starts, edges = self._tail
+            trains = starts < edges[0][2]
         held = [np.array(own, np.uint64) for split, own in self.hashes.items() if split != "train"]
         return int(np.isin(np.concatenate([hashes[~trains], *held]), hashes[trains]).sum())

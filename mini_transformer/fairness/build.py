@@ -10,6 +10,7 @@ from mini_transformer.errors import InputError
 from mini_transformer.fairness.declared import declared_roles
 from mini_transformer.fairness.hidden_units import add_hidden_dropout
 from mini_transformer.fairness.init import BuiltFFN, build_ffn, initialise
+from mini_transformer.fairness.local_start import start_local
 from mini_transformer.fairness.roles import tensor_roles
 from mini_transformer.fairness.widths import BlockSpec, block_specs
 from mini_transformer.model.gpt import Transformer
@@ -44,10 +45,11 @@ class GPT(Transformer):
             base_specs = block_specs(at_base_width, vocab_size, variants)
         declared, self.unmatched_patterns = declared_roles({ffn.path: ffn.module for ffn in self.ffns})
         self.roles = tensor_roles(self, config.arch, config.optim.name, specs, base_specs, declared)
-        self.redrawn: list[str] = []  # tensors that lost values which their constructor had set on purpose
         if not self.tokens.weight.is_meta:
             with variants.report_user_errors():
-                self.redrawn = initialise(self, self.roles, self.ffns, config.seed, config.ffn.init == "own")
+                initialise(self, self.roles, self.ffns, config.seed, config.ffn.init)
+            if config.arch.init == "local":
+                start_local(self, config.seed)
 
     def forward(
         self, tokens: Tensor, targets: Tensor | None = None, z_loss: float = 0.0, recompute: bool = False

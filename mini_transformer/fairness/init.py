@@ -2,18 +2,17 @@
 
 import math
 import re
-import traceback
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mini_transformer.config.schema import derive_seed
-from mini_transformer.errors import VariantError
+from mini_transformer.errors import InitNotChosen, VariantError
+from mini_transformer.fairness.draws import is_plain_draw
 from mini_transformer.fairness.roles import Role
-from mini_transformer.fairness.trace import memory
 from mini_transformer.fairness.widths import BlockSpec
 from mini_transformer.model.caller import has_own_init
 from mini_transformer.variants.seeding import seeded
@@ -33,27 +32,6 @@ class _FillEmptyWithNaN(TorchDispatchMode):
         return made
 
 
-class _WatchDefaults(TorchDispatchMode):
-    """Notes the tensors that were last written by the `reset_parameters` of one of torch's own layers."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.defaults: dict[int, Tensor] = {}  # by their memory, which holding them keeps from being used again
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        made = func(*args, **(kwargs or {}))
-        if func._schema.is_mutable and isinstance(made, Tensor) and made.layout is torch.strided:
-            frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "reset_parameters"]
-            if frames and frames[0].f_globals["__name__"].startswith("torch."):
-                self.defaults[memory(made)] = made
-            else:
-                self.defaults.pop(memory(made), None)
-        return made
-
-    def has_default_values(self, tensor: Tensor) -> bool:
-        return memory(tensor) in self.defaults
-
-
 def build_ffn(spec: BlockSpec, path: str, seed: int) -> nn.Module:
     """What a user's variant draws itself is seeded, and what it leaves uninitialised is NaN."""
     with seeded(seed, path):
@@ -64,19 +42,19 @@ def build_ffn(spec: BlockSpec, path: str, seed: int) -> nn.Module:
 
 
 @torch.no_grad()
-def initialise(model: nn.Module, roles: dict[str, Role], ffns: list[BuiltFFN], seed: int, keep_own: bool) -> list[str]:
-    """The standard draw, then each variant's `reset_parameters`. Returns the tensors that lost values of their own.
+def initialise(model: nn.Module, roles: dict[str, Role], ffns: list[BuiltFFN], seed: int, init: str | None) -> None:
+    """The standard draw, then each variant's `reset_parameters`. `init` is `ffn.init`.
 
-    With `keep_own`, an FFN's tensor is drawn only if its constructor left it empty.
+    With `own`, an FFN's tensor is drawn only if its constructor left it empty.
     """
     ffns = list({ffn.module: ffn for ffn in reversed(ffns)}.values())  # a shared one once, under its first name
-    on_purpose, kept = set[str](), set[str]()
+    designed, kept = set[str](), set[str]()
     for ffn in ffns:
-        if keep_own:
+        if init == "own":
             kept |= {name for name, weight in ffn.module.named_parameters(ffn.path) if not weight.isnan().any()}
         elif not ffn.spec.site.all_built_in:
             chosen, fixed = _own_values(ffn, seed)
-            on_purpose |= chosen
+            designed |= chosen
             kept |= {name for name in fixed if roles[name].std == 0}
 
     weights, replaced = dict(model.named_parameters()), {}
@@ -88,7 +66,7 @@ def initialise(model: nn.Module, roles: dict[str, Role], ffns: list[BuiltFFN], s
         if std:
             generator = torch.Generator().manual_seed(derive_seed(seed, name))
             drawn = (torch.randn(weight.shape, generator=generator, device="cpu") * std).to(weight)
-        if name in on_purpose and not torch.equal(drawn, weight):
+        if init is None and name in designed and not torch.equal(drawn, weight):
             replaced[name] = drawn.clone()
         weight.data = drawn
 
@@ -97,21 +75,25 @@ def initialise(model: nn.Module, roles: dict[str, Role], ffns: list[BuiltFFN], s
             with seeded(seed, f"{ffn.path}.reset_parameters"):
                 ffn.module.reset_parameters()  # type: ignore[operator]
         _require_initialised(ffn)
-    return [name for name, drawn in replaced.items() if torch.equal(drawn, weights[name])]
+    if lost := inner_names(name for name, drawn in replaced.items() if torch.equal(drawn, weights[name])):
+        raise InitNotChosen(
+            f"The constructor of ffn={ffns[0].spec.site.config.label} gives {lost} values that may be part of its "
+            "design, since they are no plain random draw. Set ffn.init=own to keep them, or ffn.init=standard to "
+            "redraw them."
+        )
 
 
 def _own_values(ffn: BuiltFFN, seed: int) -> tuple[set[str], set[str]]:
-    """The tensors that the constructor set on purpose; and those, a Linear's bias apart, that have fixed values."""
-    with _WatchDefaults() as watch:
-        twin = build_ffn(ffn.spec, ffn.path, seed + 1)
+    """The tensors that are no plain random draw; and those, a Linear's bias apart, that have fixed values."""
+    twin = build_ffn(ffn.spec, ffn.path, seed + 1)
     linear_biases = {id(layer.bias) for layer in twin.modules() if isinstance(layer, nn.Linear)}
-    chosen, fixed = set(), set()
+    designed, fixed = set(), set()
     for (name, weight), other in zip(ffn.module.named_parameters(ffn.path), twin.parameters()):
-        if not watch.has_default_values(other) and not other.isnan().all():
-            chosen.add(name)
+        if weight.numel() and not weight.isnan().all() and not is_plain_draw(weight, other):
+            designed.add(name)
         if torch.equal(weight, other) and id(other) not in linear_biases:
             fixed.add(name)
-    return chosen, fixed
+    return designed, fixed
 
 
 def _require_initialised(ffn: BuiltFFN) -> None:

@@ -14,6 +14,8 @@ from mini_transformer.fairness.trace import Use
 from mini_transformer.fairness.widths import BlockSpec
 
 GPT2_STD = 0.02
+# With arch.init=local, attention starts with something to say, and the embeddings must keep their common direction.
+LOCAL_OUTPUT_SCALE, LOCAL_EMBEDDING_LR = 2.0, 2.0
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,10 @@ def _use(part: str, name: str, weight: Tensor, spec: BlockSpec) -> Use:
 
 def _other_role(part: str, use: Use, arch: ArchConfig) -> Role:
     if use.kind == "embedding":
-        std = 1.0 if arch.init == "fan_in" and not arch.tie_embeddings else GPT2_STD
-        return Role(use, part, std, "adamw", (std / GPT2_STD) ** 0.5, decays=True)  # a larger start takes larger steps
+        if arch.init == "gpt2" or arch.tie_embeddings:
+            return Role(use, part, GPT2_STD, "adamw", decays=True)
+        lr = LOCAL_EMBEDDING_LR if arch.init == "local" else (1 / GPT2_STD) ** 0.5  # a larger start takes larger steps
+        return Role(use, part, 1.0, "adamw", lr, decays=True)
     if use.kind == "head":
         return Role(use, part, GPT2_STD, "adamw", decays=True)
     if use.kind == "bias":
@@ -111,6 +115,8 @@ def _matrix_role(part: str, use: Use, at_base: Use, arch: ArchConfig, optimizer:
     std = GPT2_STD / math.sqrt(growth) if arch.init == "gpt2" else 1 / math.sqrt(2 * use.fan_in)
     if use.output:
         std /= math.sqrt(2 * n_layers)
+    if use.output and part == "attention" and arch.init == "local":
+        std *= LOCAL_OUTPUT_SCALE
     if optimizer != "muon" or min(use.shape) == 1:
         return Role(use, part, std, "adamw", 1 / growth, decays=True)
     return Role(use, part, std, "muon", _muon_lr(use) / _muon_lr(at_base), decays=True)

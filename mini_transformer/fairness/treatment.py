@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from mini_transformer.analysis.reasons import SIZE_TOLERANCE
 from mini_transformer.errors import InputError
 from mini_transformer.fairness import trial
 from mini_transformer.fairness.accounting import own_init_names, sizes_of
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.init import inner_names
 from mini_transformer.fairness.widths import BlockSpec
-from mini_transformer.storage.records import Treatment
+from mini_transformer.storage.records import IGNORES_WIDTH, NOT_MATCHED, Treatment
 from mini_transformer.variants.signature import Signature
-
-MATCH_TOLERANCE = 0.05
 
 
 def treatment(model: GPT, notes: list[str]) -> Treatment:
@@ -34,11 +33,11 @@ def _about_width(model: GPT) -> Iterator[str]:
         if multiple := Signature(spec.site.classes[spec.ffn]).multiple:
             yield f"ffn={spec.ffn} takes `{multiple}` for a width, so it was matched in whole steps of that."
         elif _ignores_hidden(spec):
-            yield f"ffn={spec.ffn} ignores `hidden`, so its size cannot be matched, and the width shown means nothing."
+            yield f"ffn={spec.ffn} {IGNORES_WIDTH}, so its size cannot be matched, and the width shown means nothing."
     error = sizes_of(model).ffn_match_error
-    if ffn.match != "none" and not ffn.hidden and all(model.widths) and abs(error) > MATCH_TOLERANCE:
+    if ffn.match != "none" and not ffn.hidden and all(model.widths) and abs(error) > SIZE_TOLERANCE:
         what = "FLOPs" if ffn.match == "flops" else "parameters"
-        yield f"ffn={ffn.label} is not matched: it has {error:+.1%} {what} against a plain FFN of ratio {ffn.ratio}."
+        yield f"ffn={ffn.label} {NOT_MATCHED}: it has {error:+.1%} {what} against a plain FFN of ratio {ffn.ratio}."
 
 
 def _ignores_hidden(spec: BlockSpec) -> bool:
@@ -56,5 +55,3 @@ def _about_tensors(model: GPT) -> Iterator[str]:
         yield f"No FLOPs are counted for {free}, which is used outside any known matrix product."
     for pattern in model.unmatched_patterns:
         yield f"The pattern '{pattern}' of tensor_roles matches no tensor. `params` lists their names."
-    if lost := inner_names(model.redrawn):
-        yield f"The values that the constructor gave {lost} were redrawn. To keep them, set ffn.init=own."

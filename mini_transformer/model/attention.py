@@ -10,10 +10,14 @@ from mini_transformer.model.shape import ModelShape
 ROTARY_BASE = 10_000.0
 
 
+def rotary_speeds(head_dim: int, device: torch.device) -> Tensor:
+    """The angle by which each pair of units turns from one position to the next."""
+    return ROTARY_BASE ** (-torch.arange(0, head_dim, 2, device=device) / head_dim)
+
+
 def rotary_table(length: int, head_dim: int, device: torch.device) -> Tensor:
     """Cosines and signed sines, (2, T, 1, head_dim). Unit i turns with unit i + head_dim / 2, as in Llama."""
-    speed = ROTARY_BASE ** (-torch.arange(0, head_dim, 2, device=device) / head_dim)
-    angle = torch.arange(length, device=device)[:, None, None] * speed
+    angle = torch.arange(length, device=device)[:, None, None] * rotary_speeds(head_dim, device)
     return torch.stack([torch.cat([angle.cos(), angle.cos()], -1), torch.cat([-angle.sin(), angle.sin()], -1)])
 
 

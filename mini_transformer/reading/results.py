@@ -4,22 +4,23 @@ import glob
 import math
 import os
 import re
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mini_transformer.errors import InputError, unknown
-from mini_transformer.reading.pattern import NUMBER, compile_pattern, last_number
+from mini_transformer.reading.pattern import NUMBER, Found, compile_pattern, last_number
 from mini_transformer.reading.table import Table
 from mini_transformer.reading.text import UTF8, decode
 
 BLANK = ("", "na", "n/a", "#n/a", "null", "none", "-")
+WHOLE_LOG = 0.9  # a log is short if it has under this share of the longest one's matches
 
 
 @dataclass
 class Results:
     by_arm: dict[str, dict[int, float | None]] = field(default_factory=dict)  # by seed, or else by position
     cautions: list[str] = field(default_factory=list)
+    short_logs: dict[str, str] = field(default_factory=dict)  # by arm, one that ends well before the others
 
 
 def _plain(name: str) -> str:
@@ -84,31 +85,27 @@ def read_logs(arms: list[str], pattern_text: str) -> Results:
     """Each of `arms` is NAME=GLOB."""
     pattern, results = compile_pattern(pattern_text, "--pattern"), Results()
     owners: dict[Path, str] = {}
-    by_matches: dict[int, list[Path]] = defaultdict(list)
+    logs: list[tuple[str, Path, Found]] = []
     for name, equals, files in (arm.partition("=") for arm in arms):
         if not (name and equals):
             raise InputError(f"With --pattern, give each arm as NAME='GLOB', in quotes. '{name}' is not.")
-        runs = results.by_arm.setdefault(name, {})
         for path in _files(files):
             if path.resolve() in owners:
                 raise InputError(f"{path} is given twice, for '{owners[path.resolve()]}' and for '{name}'.")
             owners[path.resolve()] = name
             output = "".join(decode(path, UTF8))
             try:
-                value, matches = last_number(pattern, output)
-                by_matches[matches].append(path)
+                logs.append((name, path, last_number(pattern, output)))
             except ValueError as error:
-                value = math.nan
+                logs.append((name, path, Found(math.nan, 0)))
                 results.cautions.append(f"In {path}, {error}.")
-            runs[len(runs)] = value if math.isfinite(value) else None
-    if not by_matches:
+    if not (most := max(found.matches for _, _, found in logs)):
         raise InputError(f"No file has a result. {results.cautions[0]} Check --pattern.")
-    if len(by_matches) > 1:
-        fewest, most = min(by_matches), max(by_matches)
-        results.cautions.append(
-            f"The pattern matches {fewest} times in {by_matches[fewest][0]}, and {most} times in "
-            f"{by_matches[most][0]}. A run that stopped early is judged on its last match all the same."
-        )
+    for name, path, (value, matches) in logs:
+        if math.isfinite(value) and matches < WHOLE_LOG * most:  # a run that diverged may well stop early
+            results.short_logs[name], value = str(path), math.nan
+        runs = results.by_arm.setdefault(name, {})
+        runs[len(runs)] = value if math.isfinite(value) else None
     return results
 
 

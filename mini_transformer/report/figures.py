@@ -125,7 +125,7 @@ def loss_lr(study: Comparison) -> Figure | None:
         axes.plot([trial.lr for trial in trials], values, **arm_style(arm), linewidth=1.2)
         for trial, value in zip(trials, values):
             mark = {"color": arm_style(arm)["color"], "markerfacecolor": "none", "clip_on": False}
-            if trial.status == "diverged":
+            if trial.status != "finished":
                 axes.plot(trial.lr, 1 - 0.025 * (arm.index % 12), "x", transform=axes.get_xaxis_transform(), **mark)
             elif trial.result.events.get("spike"):
                 axes.plot(trial.lr, value, "o", markersize=10, **mark)

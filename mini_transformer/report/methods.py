@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.outcomes import Outcome
-from mini_transformer.analysis.verdicts import EARLY_SHARE
+from mini_transformer.analysis.verdicts import ALPHA, EARLY_SHARE, share_left
 from mini_transformer.storage.identity import decisive
 
 NORMS = {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}
@@ -15,7 +15,12 @@ OPTIMISERS = {
     "muon": "Muon for the blocks' matrices and AdamW for embeddings, head, gains and biases",
     "adamw": "AdamW for every parameter",
 }
-INITS = {"fan_in": "variance 1 / (2 x fan-in)", "gpt2": "standard deviation 0.02"}
+FAN_IN = "variance 1 / (2 x fan-in)"
+INITS = {"fan_in": FAN_IN, "local": FAN_IN, "gpt2": "standard deviation 0.02"}
+LOCAL_START = (
+    "The embeddings and the first layer's queries and keys were then set so that head h started by attending to the "
+    "token h positions before, and attention's output matrices were doubled. The architecture was not changed."
+)
 
 
 def methods(study: Comparison) -> str:
@@ -34,7 +39,9 @@ def _commands(study: Comparison) -> Iterator[str]:
 
 def _pairing(study: Comparison) -> Iterator[str]:
     if study.record.timed_steps:
-        yield "Each arm got the steps that take the baseline's time, as measured once with the two taking turns."
+        yield "Each arm got the steps that take the baseline's time, as measured with the two taking turns."
+    if study.record.timing_errors:
+        yield "The intervals include the error of that timing."
     tokens = study.baseline.example.result.data["eval_tokens"][study.split]
     yield (
         "With one seed, arms of the same shape shared their batches and their initial weights outside the FFN. "
@@ -67,6 +74,8 @@ def _baseline(base: Outcome) -> Iterator[str]:
             f"The blocks' matrices were initialised from a normal distribution of {INITS[arch.init]}, those that "
             "write to the residual stream scaled by 1 / sqrt(2 x layers), and biases at zero."
         )
+    if arch.init == "local" and not config.init_from:
+        yield LOCAL_START
     if config.ffn.init == "own":
         yield "The FFN instead kept the initial values that its constructor gave it."
     if arch.base_width:
@@ -119,9 +128,9 @@ def _tuning(study: Comparison) -> Iterator[str]:
         yield f"The learning rate of the rung below was carried over, not tuned, for {', '.join(carried)}."
     if len(lrs := study.lrs_tried) > 1:
         whose = "Each other arm's" if untuned or carried else "Each arm's"
-        choice = "the best of those tried"
-        if study.record.tuning == "fit":
-            choice = "the vertex of a parabola through the best run and its neighbours"
+        choice = "the vertex of a parabola fitted to the runs near the best"
+        if study.record.tuning == "grid":
+            choice = "the best of those tried"
         judged_on = (
             "validation loss" if study.is_ours and not study.record.metric.digest else f"the {study.metric_name}"
         )
@@ -155,7 +164,10 @@ def _statistics(study: Comparison) -> Iterator[str]:
             f"Verdicts were drawn after {', '.join(map(str, record.looks))} seeds, and an arm stopped at its first. "
             f"The looks before the last shared {EARLY_SHARE:.0%} of the error rate."
         )
-    if record.replicate_from:
+    for name, count in record.further_looks.items():
+        level = share_left(count) * ALPHA
+        yield f"The gap of {name} had been seen on other numbers of seeds, so this further look is at {level:.2%}."
+    if any(arm.difference.first for arm in study.arms):
         yield "An arm that won was run again, with its baseline, on fresh seeds, and that second estimate is reported."
     if secondary := [score.name for score in record.scores if score != record.metric]:
         yield f"The secondary scores ({', '.join(secondary)}) have intervals that leave tuning out, and no verdicts."

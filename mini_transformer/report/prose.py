@@ -5,21 +5,27 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from mini_transformer.analysis.comparison import Comparison
+from mini_transformer.analysis.judged import JudgedStudy
 from mini_transformer.analysis.ladder import Ladder
 from mini_transformer.analysis.outcomes import Outcome
-from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS, Difference
+from mini_transformer.analysis.reasons import TOO_SHORT
+from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS, NO_VERDICT, Difference
 from mini_transformer.report.methods import methods
 
-__all__ = ["findings", "headline", "ladder_findings", "methods", "over_all_cells", "without_probes"]
+__all__ = ["findings", "headline", "ladder_findings", "methods", "over_all_cells", "withheld", "without_probes"]
 PHRASES = {
     "better": "Better than",
     "worse": "Worse than",
     "equivalent": "Equivalent to",
     "inconclusive": "Not shown to differ from",
+    NO_VERDICT: "No verdict against",
 }
 
 
 def headline(study: Comparison) -> str:
+    if study.reasons and all(arm.difference.verdict in (NO_VERDICT, "baseline") for arm in study.arms):
+        reason = next(iter(study.reasons))
+        return reason if reason.startswith(TOO_SHORT) else f"No verdict: {reason}"
     if study.ladder:
         answer = _ladder_headline(study.ladder)
     elif len(study.baselines) > 1:
@@ -28,18 +34,14 @@ def headline(study: Comparison) -> str:
     else:
         names = {verdict: [arm.name for arm in study.arms if arm.difference.verdict == verdict] for verdict in PHRASES}
         answer = " ".join(f"{PHRASES[v]} {study.baseline.name}: {', '.join(names[v])}." for v in PHRASES if names[v])
-    if twins := [
-        f"{arm.name} is the same run as {arm.difference.same_as}" for arm in study.arms if arm.difference.same_as
-    ]:
-        answer = f"{answer} No verdict: {'; '.join(twins)}.".strip()
     if not answer:
-        answer = f"No verdict: that takes an arm beside {study.baseline.label}, and two seeds on which both finished."
-    if controls := study.unbeaten_controls:
-        pairs = "; ".join(
-            f"{study.baselines[arm.cell].name} does not beat {arm.name}, which has no {arm.lacks}" for arm in controls
-        )
-        return f"Too short to tell: {pairs}. Train for longer before ranking FFNs."
+        answer = f"No verdict: that takes an arm beside {study.baseline.label}."
     return f"On {study.metric_name}: {answer}" if study.record.metric.digest else answer
+
+
+def withheld(study: JudgedStudy) -> list[str]:
+    """Each reason once, with the arms that it leaves without a verdict."""
+    return [f"No verdict on {', '.join(names)}. {reason}" for reason, names in study.reasons.items()]
 
 
 def over_all_cells(study: Comparison) -> list[str]:
@@ -89,8 +91,8 @@ def _ladder_headline(ladder: Ladder) -> str:
 
 def _worth(label: str, ladder: Ladder) -> str:
     top, trend = ladder.rungs[label][-1], ladder.trends[label]
-    if top.multiplier_low is None:
-        return f"{label} has no multiplier at the largest size: it takes two seeds on which both arms finished."
+    if top.multiplier_low is None or top.verdict == NO_VERDICT:
+        return f"{label} has no verdict at the largest size."
     size = "the largest size" if top.d_model == ladder.bases[-1].config.model.d_model else f"width {top.d_model}"
     amount = times(top.multiplier, top.multiplier_low, top.multiplier_high)
     worth = amount.replace(" (", " the compute (") if top.multiplier else f"{amount} times the compute"
@@ -102,6 +104,7 @@ def _worth(label: str, ladder: Ladder) -> str:
 
 def ladder_findings(ladder: Ladder) -> Iterator[str]:
     base = ladder.study.baseline.label
+    yield from withheld(ladder.study)
     timed = False
     for label, rungs in ladder.rungs.items():
         if trend := ladder.trends[label]:
@@ -127,8 +130,8 @@ def ladder_findings(ladder: Ladder) -> Iterator[str]:
 
 def findings(study: Comparison) -> list[str]:
     """A sentence or two for each arm but the baseline, best first within each cell."""
-    arms = [arm for arm in study.best_first if arm.difference.verdict != "baseline"]
-    return [_finding(arm, study) + _first_estimate(arm.difference) for arm in arms]
+    arms = [arm for arm in study.best_first if arm.difference.verdict not in ("baseline", NO_VERDICT)]
+    return [*(_finding(arm, study) + _first_estimate(arm.difference) for arm in arms), *withheld(study)]
 
 
 def _first_estimate(found: Difference) -> str:
@@ -150,13 +153,8 @@ def without_probes(study: Comparison) -> list[str]:
 
 def _finding(arm: Outcome, study: Comparison) -> str:
     found = arm.difference
-    if found.same_as:
-        return f"{arm.name} has no verdict: it is the same run as {found.same_as}."
-    if found.diff is None:
-        return f"{arm.name} has no verdict: on no seed did both it and the baseline finish."
+    assert found.diff is not None and found.low is not None and found.high is not None
     change = f"its {study.metric_name} is {abs(found.diff):.4f} {'lower' if found.diff < 0 else 'higher'}"
-    if found.low is None or found.high is None:
-        return f"{arm.name} has no verdict: {change}, but on one seed only."
     if not found.error:
         return f"{arm.name} is {found.verdict}: the difference is {found.diff:+.4f} on every seed."
     if math.isinf(found.high - found.low):
@@ -169,13 +167,13 @@ def _finding(arm: Outcome, study: Comparison) -> str:
         if study.record.metric.higher_is_better:
             gain, cost = cost, gain
         text += f" So any gain is under {gain:.3f}, and any cost under {cost:.3f}."
-        text += f" A gap of the size seen would take {_what_it_would_take(found)}."
+        text += f" {_what_it_would_take(found)}"
     return text
 
 
 def _what_it_would_take(found: Difference) -> str:
     if found.seeds_needed:
-        return f"about {found.seeds_needed} seeds"
+        return f"A gap of the size seen would take about {found.seeds_needed} seeds."
     if found.tuning_error:
-        return "more LRs in study.lrs, since seeds do not reduce what tuning leaves unknown"
-    return f"over {MOST_SEEDS:,} seeds"
+        return "More seeds will not decide this. Add LRs to study.lrs."
+    return f"A gap of the size seen would take over {MOST_SEEDS:,} seeds."

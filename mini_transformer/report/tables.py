@@ -35,15 +35,21 @@ def interval(low: float | None, high: float | None) -> str:
 def _seeds(row: Summary) -> str:
     lost = {"diverged": row.diverged, "failed": row.failed}
     total = row.n + row.diverged + row.failed
-    return ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count) or str(row.n)
+    return ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count) or str(row.pairs or row.n)
 
 
-def verdict_columns(name: str) -> dict[str, Callable[[Summary], str]]:
-    """`name` is that of what was measured."""
-    return {
-        f"{name} (sd)": lambda row: (
-            number(row.metric_mean, ".4f") + ("" if row.metric_sd is None else f" ({row.metric_sd:.4f})")
-        ),
+def _mean_and_sd(row: Summary) -> str:
+    mean, sd = (row.metric_mean, row.metric_sd) if row.paired_mean is None else (row.paired_mean, row.paired_sd)
+    return number(mean, ".4f") + ("" if sd is None else f" ({sd:.4f})")
+
+
+def verdict_columns(name: str, rows: list[Summary]) -> dict[str, Callable[[Summary], str]]:
+    """`name` is that of what was measured. If arms stopped at different seeds, the baseline has a mean for each."""
+    columns: dict[str, Callable[[Summary], str]] = {f"{name} (sd)": _mean_and_sd}
+    shown = {row.cell: number(row.metric_mean, ".4f") for row in rows if row.verdict == "baseline"}
+    if any(number(row.baseline_mean, ".4f") not in ("", shown[row.cell]) for row in rows):
+        columns["Baseline, same seeds"] = lambda row: number(row.baseline_mean, ".4f")
+    return columns | {
         "Difference": lambda row: number(row.diff, "+.4f"),
         "95% interval": lambda row: interval(row.low, row.high),
         "p": lambda row: number(row.p, ".2g"),
@@ -56,8 +62,9 @@ def main_table(study: Comparison) -> Grid:
     if study.is_ours:
         columns |= {"Parameters": lambda row: f"{row.params:,}", "FLOPs/token": lambda row: f"{row.flops_per_token:,}"}
     columns |= {"LR": lambda row: ", ".join(filter(None, [number(row.lr, "g"), row.tuned])), "Seeds": _seeds}
-    columns |= verdict_columns(study.metric_name if study.record.metric.digest else study.loss_name.capitalize())
-    return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.arms]
+    rows = [arm.summary for arm in study.arms]
+    columns |= verdict_columns(study.metric_name if study.record.metric.digest else study.loss_name.capitalize(), rows)
+    return list(columns), [[cell(row) for cell in columns.values()] for row in rows]
 
 
 def score_table(study: Comparison) -> Grid:

@@ -50,7 +50,7 @@ def _table_files(study: Comparison) -> dict[str, bytes]:
     rows = {"runs": study.runs, "results": study.results, "scores": study.scores}
     rows["ladder"] = study.ladder.rows if study.ladder else []
     texts = {f"{name}.csv": tables.to_csv(table) for name, table in rows.items() if table}
-    notes = [prose.headline(study), *study.cautions] if study.unbeaten_controls else study.cautions
+    notes = [*prose.withheld(study), *study.cautions]
     for name, table in tables.for_a_paper(study).items():
         texts |= {f"{name}.md": tables.to_markdown(table, notes), f"{name}.tex": tables.to_latex(table, notes)}
     return {name: text.encode() for name, text in texts.items()}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.errors import InputError, unknown
+from mini_transformer.reading.direction import is_maximised
 from mini_transformer.scores.compression import int4, int8, sparsity
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.records import Result, Score
@@ -81,14 +82,17 @@ def _as_number(name: str, returned: object) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def find_score(name: str, modules: Iterable[Code]) -> FoundScore:
+def find_score(name: str, modules: Iterable[Code], is_metric: bool = False) -> FoundScore:
     """Built in, or else from one of `modules`, or else registered by the running program."""
     if name in BUILT_IN:
-        return FoundScore(Score(name, REVISION, BUILT_IN[name].higher_is_better))
+        return FoundScore(Score(name, REVISION, bool(BUILT_IN[name].higher_is_better)))
     modules = list(modules)
     code = next((code for code in modules if name in code.score_digests), None)
     if code is None and name not in SCORERS:
         choices = dict.fromkeys([*BUILT_IN, *SCORERS, *(known for code in modules for known in code.score_digests)])
         raise InputError(f"{unknown('score', name, choices)} For one of your own, name the file that registers it.")
     code = code or snapshot_scorer(name)
-    return FoundScore(Score(name, code.score_digests[name], load_code(code).scorers[name].higher_is_better), code)
+    higher = load_code(code).scorers[name].higher_is_better
+    if is_metric:
+        higher = is_maximised(name, higher, "give register_score higher_is_better=True or False")
+    return FoundScore(Score(name, code.score_digests[name], bool(higher)), code)

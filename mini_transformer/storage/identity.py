@@ -51,7 +51,10 @@ def decisive(config: Config) -> Settings:
     """The settings that decide a run's result."""
     settings = {key: value for key, value in flatten(asdict(config)).items() if not key.startswith(INCIDENTAL)}
     ratios = config.ratios
-    return settings | {"ffn.ratio": ratios[0] if len(set(ratios)) == 1 else ratios}
+    return settings | {
+        "ffn.ratio": ratios[0] if len(set(ratios)) == 1 else ratios,
+        "ffn.init": config.ffn.init or "standard",
+    }
 
 
 def _digest(settings: Settings, *more: object) -> str:

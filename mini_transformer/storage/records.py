@@ -79,6 +79,10 @@ class DataFacts(TypedDict):
     train_tokens: int
     eval_fingerprint: str
     eval_tokens: dict[str, int]
+    leaked_documents: int  # held out, with an exact copy in the training split
+
+
+IGNORES_WIDTH, NOT_MATCHED = "ignores `hidden`", "is not matched"  # by which two notes of a Treatment are known
 
 
 @dataclass
@@ -120,7 +124,7 @@ class StudyRun:
     """A run in its place in a study."""
 
     variant: str
-    stage: str  # tune, confirm or replicate
+    stage: str  # tune, confirm, replicate or halve
     seed: int
     lr: float
     run_dir: str  # from the study's folder
@@ -161,12 +165,14 @@ class StudyRecord:
     carried_lr: list[str] = field(default_factory=list)  # arms that take their LR from the rung below
     changed_late: list[str] = field(default_factory=list)  # what was changed by hand after results had been seen
     eval_by_context: bool = True
-    tuning: str = "grid"
+    tuning: str = "grid"  # the search that chose the LRs: grid, fit, or today's bracket
     replicate_from: int | None = None  # the first seed on which winners are repeated
     notes: list[str] = field(default_factory=list)  # cautions that the runs alone would not show
     metric: Score = Score()  # what the verdicts are on
     scores: list[Score] = field(default_factory=list)  # all that are reported, but the loss
     timed_steps: dict[str, int] = field(default_factory=dict)  # under study.equal_time, by a digest of what was timed
+    timing_errors: dict[str, float] = field(default_factory=dict)  # by arm, the standard error of the log of those
+    further_looks: dict[str, int] = field(default_factory=dict)  # by arm, how often its gap had been seen before
     commands: dict[str, list[str]] = field(default_factory=dict)  # each arm's, if another trainer makes the runs
 
     def place(self, arm: str) -> Place:

@@ -121,11 +121,11 @@ def points(axes: Any) -> list[Point]:
     found = []
     for values in itertools.product(*axes.values()):
         settings = dict(zip(axes, values))
-        found.append(Point(settings, {key: _tag(key, value, axes[key]) for key, value in settings.items()}))
+        found.append(Point(settings, {key: tag(key, value, axes[key]) for key, value in settings.items()}))
     return found
 
 
-def _tag(key: str, value: Any, values: list[Any]) -> str:
+def tag(key: str, value: Any, values: list[Any]) -> str:
     if key.endswith("path") and len({Path(str(other)).name for other in values}) == len(values):
         value = Path(str(value)).name
     return str(value) if key == "ffn" else f"{key.split('.')[-1]}={value}"

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mini_transformer.analysis.design import Design, Run
+from mini_transformer.analysis.design import Design
 from mini_transformer.analysis.outcomes import for_design
+from mini_transformer.analysis.search import EXTEND, Run
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Score, StudyRecord, StudyRun
 from mini_transformer.study.spec import Spec
@@ -69,6 +70,8 @@ class BasePlan(ABC):
     def __init__(self, spec: Spec) -> None:
         self.spec, self.study, self.notes = spec, spec.config, list(spec.notes)
         self.metric, self.split = Score(), "test"
+        self.tuning = "bracket"  # unless it goes on with the LRs that an earlier kind of search chose
+        self.extend = EXTEND if spec.config.extend is None else spec.config.extend
         self.fingerprints: list[str] = []  # of the tokens that its arms train on
 
     @abstractmethod
@@ -98,10 +101,12 @@ class BasePlan(ABC):
             looks=design.looks,
             margin=design.margin,
             carried_lr=[arm.name for arm in design.arms if arm.carries_lr],
-            tuning="fit" if design.fit else "grid",
+            tuning=self.tuning,
             replicate_from=design.replicate_from,
             notes=list(dict.fromkeys(self.notes)),
             metric=self.metric,
+            timing_errors={arm.name: arm.timing_error for arm in design.arms if arm.timing_error},
+            further_looks={arm.name: arm.further_looks for arm in design.arms if arm.further_looks},
         )
 
     def cost(self, arm: str) -> int:
@@ -123,15 +128,22 @@ class BasePlan(ABC):
             f"Seeds: {', then '.join(map(str, design.looks))}.{fresh} Folder: {self.folder}\n{self._work_left(least)}"
         )
 
-    def _work_left(self, least: int) -> str:
+    def stored_results(self) -> dict[Run, float]:
+        """Follows the design as far as the runs that have ended take it."""
         results: dict[Run, float] = {}
         while runs := self.design.next_runs(results):
             stored = {run: folder for run in runs if (folder := self.stored(run)) and folder.ended}
             results |= {run: self.result(run, folder) for run, folder in stored.items()}
             if len(stored) < len(runs):
-                left = max(least - len(results), len(runs) - len(stored))
-                need = "1 run needs" if left == 1 else f"{left} runs need"
-                return f"At least {need} training. Already trained: {len(results)}."
+                break
+        return results
+
+    def _work_left(self, least: int) -> str:
+        results = self.stored_results()
+        if runs := self.design.next_runs(results):
+            left = max(least - len(results), len(runs))
+            need = "1 run needs" if left == 1 else f"{left} runs need"
+            return f"At least {need} training. Already trained: {len(results)}."
         if any(map(math.isnan, results.values())):
             return f"Already trained: {len(results)}. What more needs training depends on scores still to be measured."
         return "No run needs training."

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import psutil
 
-from mini_transformer.analysis.design import Run
+from mini_transformer.analysis.search import Run
 from mini_transformer.config.formats import FORMAT
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, Interrupted

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from mini_transformer.analysis.design import Design, DesignArm, Run
+from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.search import Run, Search
 from mini_transformer.analysis.verdicts import look_counts
 from mini_transformer.config.schema import Settings, digest
 from mini_transformer.console import say, show_table, warn
 from mini_transformer.errors import InputError
+from mini_transformer.reading.direction import is_maximised
 from mini_transformer.reading.pattern import compile_pattern
 from mini_transformer.storage.files import slug
 from mini_transformer.storage.folder import RunFolder
@@ -39,7 +41,8 @@ class CommandPlan(BasePlan):
         if not study.pattern:
             raise InputError("study.command needs study.pattern, which finds the result, such as 'val loss (\\S+)'.")
         self.pattern = compile_pattern(study.pattern, "study.pattern")
-        self.metric = Score(higher_is_better=study.higher_is_better)
+        higher = is_maximised(study.pattern, study.higher_is_better, "set study.higher_is_better to true or false")
+        self.metric = Score(higher_is_better=higher)
         self._watch, self.listed = cache(WatchedFile.of), _listed_files(study.files)
         self.arms = {name: self._arm(name, own) for name, own in spec.commands.items()}
         if study.lrs and all(arm.lrs == [NO_LR] for arm in self.arms.values()):
@@ -51,9 +54,11 @@ class CommandPlan(BasePlan):
                 "studies", f"{slug(study.name)}-{digest(study.command, study.pattern, spec.shared.seed)[:8]}"
             )
             self.folder, self.relatives = home.choose_folder(default, list(self.arms)), home.relatives(default)
-        arms = [DesignArm(name, str(study.baseline), {"": arm.lrs}) for name, arm in self.arms.items()]
+        arms = [
+            DesignArm(name, str(study.baseline), Search({"": arm.lrs}, self.extend)) for name, arm in self.arms.items()
+        ]
         looks = look_counts(study.seeds, study.max_seeds)
-        self.design = Design(arms, looks, study.margin, study.extend, study.tuning != "grid", spec.shared.seed)
+        self.design = Design(arms, looks, study.margin, spec.shared.seed)
         self.share = Share(study.workers or 1)  # how much of the machine another trainer takes is not known
 
     def _arm(self, name: str, own: Settings) -> CommandArm:
@@ -121,7 +126,7 @@ class CommandPlan(BasePlan):
         design = self.design
         return replace(
             self._record_of_design(),
-            lr_search={name: digest(arm.lrs, design.extend, design.tuning_seed) for name, arm in self.arms.items()},
+            lr_search={name: digest(arm.lrs, self.extend, design.tuning_seed) for name, arm in self.arms.items()},
             eval_by_context=False,
             commands={name: arm.words for name, arm in self.arms.items()},
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from mini_transformer.analysis.design import Run
+from mini_transformer.analysis.search import Run, cliffs
 from mini_transformer.console import progress, say, warn, warned
 from mini_transformer.errors import Interrupted
 from mini_transformer.signals import on_stop_signal
@@ -48,7 +48,10 @@ def conduct(plan: BasePlan, codes: list[Code]) -> int:
         elif index.record.scores:
             conductor.not_yet_asked.clear()
             conductor.carry_out([plan.job(Run(r.variant, r.stage, r.lr, r.seed, r.tuned)) for r in index.inherited])
-    return len(conductor.failed)
+    over_cliffs = cliffs(conductor.results)
+    for run in sorted(over_cliffs):
+        say(f"{run.arm} fails only above the LRs that worked, so its run at {run.lr:g} counts as diverged.")
+    return len(conductor.failed - {conductor.folders.get(run) for run in over_cliffs})
 
 
 class Conductor:

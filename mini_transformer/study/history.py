@@ -1,10 +1,11 @@
 """What a study takes over from earlier ones: their runs, and what had been seen of them."""
 
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mini_transformer.analysis.design import Run
+from mini_transformer.analysis.search import Run
 from mini_transformer.console import say
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import StudyRecord, StudyRun
@@ -39,7 +40,7 @@ class Index:
         same_search = earlier.lr_search.get(run.variant, search) == search  # format 1 kept no digest
         if run.stage != "tune" and (earlier.tuning, earlier.metric) != (self.record.tuning, self.record.metric):
             return False
-        if run.stage == "replicate" and earlier.replicate_from != self.record.replicate_from:
+        if run.stage == "replicate" and not self.record.replicate_from:
             return False
         in_seeds = run.stage != "confirm" or run.seed in plan.design.confirming_seeds
         return same_search and in_seeds and bool(plan.arm_that_makes(run, plan.folder))
@@ -66,6 +67,13 @@ def has_ended(run: StudyRun, study_folder: Path) -> bool:
     return RunFolder(study_folder / run.run_dir).status in ("finished", "diverged")
 
 
+def records_in(home: Path) -> Iterator[tuple[Path, StudyRecord]]:
+    """The studies that a folder has held, each with where its record is now."""
+    for folder in [*sorted(home.glob("earlier/*")), home]:
+        if record := StudyRecord.read(folder):
+            yield folder, record
+
+
 def _same_design(earlier: StudyRecord, new: StudyRecord) -> bool:
     def design(record: StudyRecord) -> object:
         places = {arm: record.place(arm) for arm in record.arms}
@@ -79,13 +87,10 @@ def _changed_late(plan: BasePlan, new: StudyRecord) -> list[str]:
     """The error rate holds for a design that was fixed before any of its runs had been seen, in whichever study."""
     changes = []
     for home in dict.fromkeys([plan.folder, *plan.relatives]):
-        for folder in [*sorted(home.glob("earlier/*")), home]:
-            seen = StudyRecord.read(folder)
-            if not seen or not _shares_results(seen, folder, plan):
+        for folder, seen in records_in(home):
+            if not _shares_results(seen, folder, plan):
                 continue
             changes += seen.changed_late
-            if new.schedule[-1] > seen.schedule[-1]:
-                changes.append(f"the number of seeds was raised from {seen.schedule[-1]} to {new.schedule[-1]}")
             if (new.metric.name, new.metric.higher_is_better) != (seen.metric.name, seen.metric.higher_is_better):
                 changes.append(f"the metric was changed from {seen.metric.name} to {new.metric.name}")
             elif (new.margin or 0) > (seen.margin or 0):

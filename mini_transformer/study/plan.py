@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mini_transformer.analysis.design import Design, DesignArm, Run
+from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.outcomes import JUDGED
+from mini_transformer.analysis.search import Run, Search
 from mini_transformer.analysis.verdicts import look_counts
 from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config, digest
@@ -24,11 +26,13 @@ from mini_transformer.storage.records import Place, StudyRecord, StudyRun
 from mini_transformer.study import home
 from mini_transformer.study.arms import Arm
 from mini_transformer.study.base import BasePlan, Share
+from mini_transformer.study.beyond import arms_beyond
 from mini_transformer.study.job import Job
 from mini_transformer.study.machine import share_machine
 from mini_transformer.study.sizing import SizedArm, equal_flops_steps, resized, rung_steps
 from mini_transformer.study.spec import Spec
-from mini_transformer.study.timing import equal_time_steps
+from mini_transformer.study.stored import Stored
+from mini_transformer.study.timing import Timing, equal_time_steps
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.identify import corpus_for, identify, resolve_run_folder, resolved
 from mini_transformer.training.replay import why_not_replayed
@@ -40,7 +44,9 @@ class Plan(BasePlan):
         super().__init__(spec)
         self.scores = self._find_scores()
         self._replayed: dict[Path, bool] = {}
+        self._beyond: dict[tuple[str, str], list[str]] = {}
         self.arms = self._sized_arms()
+        self.further: list[SizedArm] = []  # with options that a search has added to those of study.tune
         if self.study.ladder:
             self._set_steps(
                 lambda arm, base: rung_steps(arm, base, self.arms, self.study.tokens_per_param),
@@ -57,10 +63,13 @@ class Plan(BasePlan):
             largest = max(arm.sizes.params["total"] for arm in self.arms if arm.sizes)
             self.share = share_machine(self.baseline.config.device, largest, self.study.workers)
         self.timed_steps: dict[str, int] = {}
+        self.timing_errors: dict[str, float] = {}
         if self.study.equal_time:
-            self._set_equal_time((earlier.timed_steps if earlier else {}) | spec.stored.timed_steps)
+            self._set_equal_time([spec.stored, earlier] if earlier else [spec.stored])
         self.split = "test" if all(arm.corpus.meta["tokens"]["test"] > 1 for arm in self.arms) else "val"
-        self.design = self._design(earlier)
+        self.design = self._design()
+        if self.study.tune:
+            self.stored_results()  # which adds the options that a stored search went on to
         self.fingerprints = sorted({arm.identity.data for arm in self.arms})
         if spec.stored.text and spec.stored.text != self.fingerprints:
             self.notes.append("The tokens differ from those of the study that this one repeats, and so will the table.")
@@ -74,12 +83,12 @@ class Plan(BasePlan):
                 None, [self.spec.shared.ffn.module, *(arm.config.ffn.module for arm in self.spec.arms)]
             ):
                 registered_by(module, modules)
-        scores = [find_score(name, modules.values()) for name in names]
+        scores = [find_score(name, modules.values(), name == study.metric) for name in names]
         if study.metric != "loss":
             self.metric = scores[0].score
         return scores
 
-    def _set_equal_time(self, stored: dict[str, int]) -> None:
+    def _set_equal_time(self, records: list[Stored | StudyRecord]) -> None:
         """Arms are timed once, since other steps would be other runs."""
 
         def key(arm: SizedArm) -> str:
@@ -89,12 +98,16 @@ class Plan(BasePlan):
         others = [arm for arm in self.arms if arm.sizes and arm is not self.baseline_of(arm)]
         for arm in others:
             timed = key(arm)
-            if timed not in stored and self.study.launcher == "slurm":
+            if record := next((record for record in records if timed in record.timed_steps), None):
+                timing = Timing(record.timed_steps[timed], record.timing_errors.get(arm.name, 0.0))
+            elif self.study.launcher == "slurm":
                 raise InputError("study.equal_time cannot time arms on a login node. Run the study on a compute node.")
-            if timed not in stored:
-                stored[timed] = equal_time_steps(arm, self.baseline_of(arm), self.share.threads)
-            self.timed_steps[timed] = stored[timed]
-        self._set_steps(lambda arm, base: stored.get(key(arm), arm.config.train.steps), "study.equal_time")
+            else:
+                timing = equal_time_steps(arm, self.baseline_of(arm), self.share.threads)
+            self.timed_steps[timed] = timing.steps
+            if not arm.sets("train.steps"):
+                self.timing_errors[arm.name] = max(timing.error, self.timing_errors.get(arm.name, 0.0))
+        self._set_steps(lambda arm, base: self.timed_steps.get(key(arm), arm.config.train.steps), "study.equal_time")
 
     def baseline_of(self, arm: Arm) -> SizedArm:
         return next(other for other in self.arms if (other.label, other.cell) == (self.study.baseline, arm.cell))
@@ -107,7 +120,7 @@ class Plan(BasePlan):
         return max(next(other.run_flops for other in self.arms if other.name == arm), 1)
 
     def arm_of(self, run: Run) -> SizedArm:
-        return next(arm for arm in self.arms if (arm.name, arm.tuned) == (run.arm, run.tuned))
+        return next(arm for arm in (*self.arms, *self.further) if (arm.name, arm.tuned) == (run.arm, run.tuned))
 
     def _sized_arms(self) -> list[SizedArm]:
         """A model that cannot fit is refused before any text is read."""
@@ -191,18 +204,26 @@ class Plan(BasePlan):
                     "those with study.across."
                 )
 
-    def _design(self, earlier: StudyRecord | None) -> Design:
+    def _design(self) -> Design:
         study, arms = self.study, []
-        tuning = study.tuning or "fit"
-        if not study.tuning and earlier and any(arm.name in earlier.arms for arm in self.arms):
-            tuning = earlier.tuning  # so that a stored study keeps its LRs
         for name, arm in {arm.name: arm for arm in self.arms}.items():
             grids = {other.tuned: self.lrs(other) for other in self.arms if other.name == name}
             below = self._below(arm)
             carries_lr = len(below) >= (study.tune_rungs or math.inf)
-            arms.append(DesignArm(name, self.baseline_of(arm).name, grids, below[-1] if below else None, carries_lr))
+            search = Search(grids, self.extend, partial(self._options_beyond, name))
+            place = name, self.baseline_of(arm).name, search, below[-1] if below else None
+            arms.append(DesignArm(*place, carries_lr, timing_error=self.timing_errors.get(name, 0.0)))
         looks = look_counts(study.seeds, study.max_seeds)
-        return Design(arms, looks, study.margin, study.extend, tuning == "fit", self.spec.shared.seed)
+        return Design(arms, looks, study.margin, self.spec.shared.seed)
+
+    def _options_beyond(self, name: str, tuned: str) -> list[str]:
+        """The combinations a step past the edges of study.tune at which `tuned` lies. They join `self.further`."""
+        if (name, tuned) not in self._beyond:
+            known = [arm for arm in (*self.arms, *self.further) if arm.name == name]
+            found = list(arms_beyond(next(arm for arm in known if arm.tuned == tuned), known))
+            self.further += found
+            self._beyond[name, tuned] = [arm.tuned for arm in found]
+        return self._beyond[name, tuned]
 
     def _below(self, arm: Arm) -> list[str]:
         """On a ladder, the same arm on the lower rungs."""
@@ -220,24 +241,25 @@ class Plan(BasePlan):
             return [lr / 2, lr, lr * 2]
         return sorted({float(lr) for lr in given})
 
-    def run_config(self, arm: SizedArm, lr: float, seed: int) -> Config:
+    def run_config(self, arm: SizedArm, run: Run | StudyRun) -> Config:
         group = arm.config.wandb.group or self.folder.resolve().name
         config = resolved(arm.config, arm.corpus, arm.variants)
-        return changed(config, {"optim.lr": lr, "seed": seed, "wandb.group": group})
+        steps = max(config.train.steps // 2, 1) if run.stage == "halve" else config.train.steps
+        return changed(config, {"optim.lr": run.lr, "seed": run.seed, "train.steps": steps, "wandb.group": group})
 
     def job(self, run: Run) -> Job:
         arm, runs = self.arm_of(run), self.folder.absolute() / "runs"
-        config = self.run_config(arm, run.lr, run.seed)
+        config = self.run_config(arm, run)
         if (found := self.stored(run)) and found.path.parent != runs:
             home.borrow_run(found, runs)
         config, folder = resolve_run_folder(config, arm.identity, runs, partial(self._replays, arm))
         config = changed(config, {"run_dir": str(folder.path)})
-        scores = [found for found in self.scores if run.stage != "tune" or found.score == self.metric]
+        scores = [found for found in self.scores if run.stage in JUDGED or found.score == self.metric]
         return Job(run, folder, config, arm.corpus, arm.variants.code, arm.identity.witness, scores, self.metric)
 
     def stored(self, run: Run) -> RunFolder | None:
         arm = self.arm_of(run)
-        config = self.run_config(arm, run.lr, run.seed)
+        config = self.run_config(arm, run)
         for study in dict.fromkeys([self.folder, *self.relatives]):
             found = find_run(study.absolute() / "runs", config, arm.identity, partial(self._replays, arm))
             if found and (found.ended or study == self.folder):
@@ -254,11 +276,11 @@ class Plan(BasePlan):
         folder = RunFolder(study_folder / run.run_dir)
         if not folder.is_claimed:  # another trainer's
             return None
-        for arm in self.arms:
+        for arm in *self.arms, *self.further:
             if not under_any_name and (arm.name, arm.tuned) != (run.variant, run.tuned):
                 continue
             same_code = arm.identity.is_of_the_code_of(folder.identity)
-            if same_code and not folder.differences(self.run_config(arm, run.lr, run.seed), arm.identity):
+            if same_code and not folder.differences(self.run_config(arm, run), arm.identity):
                 return arm.name if self._replays(arm, folder) else None
         return None
 
@@ -282,5 +304,6 @@ class Plan(BasePlan):
 
     def _search_digest(self, arm: DesignArm, sized: SizedArm) -> str:
         """Stored studies hold these, so an arm without options must keep the digest that it has."""
-        lrs = [sized.config.optim.lr] if arm.carries_lr else arm.grids.get("", arm.grids)
-        return digest(lrs, self.design.extend, self.design.tuning_seed, len(self._below(sized)))
+        grids = {other.tuned: self.lrs(other) for other in self.arms if other.name == arm.name}
+        lrs = [sized.config.optim.lr] if arm.carries_lr else grids.get("", grids)
+        return digest(lrs, self.extend, self.design.tuning_seed, len(self._below(sized)))

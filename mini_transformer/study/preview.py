@@ -30,6 +30,8 @@ def show_plan(plan: Plan) -> None:
     show_table(header, [_row(plan, arm, searches[arm.name]) for arm in plan.arms])
     if study.ladder:
         _show_rungs(plan)
+    if reason := plan.spec.random_start:
+        say(f"The arms start at random, and not with arch.init=local, since {reason}.")
     say(plan.summary())
     about_ffns = [f"{arm.label}: {note}" for arm in plan.arms for note in arm.notes]
     about_runs = [*_unused_settings(plan), *_same_runs(plan), *_repeated_text(plan), *_no_gpu_asked_for(plan)]
@@ -37,16 +39,16 @@ def show_plan(plan: Plan) -> None:
         warn(warning)
 
 
-def _row(plan: Plan, arm: SizedArm, search: DesignArm) -> list[str]:
+def _row(plan: Plan, arm: SizedArm, designed: DesignArm) -> list[str]:
     name, base = f"{arm.name} ({arm.tuned})" if arm.tuned else arm.name, plan.baseline_of(arm)
     if not arm.sizes or not base.sizes:
         return [name, arm.config.ffn.label, "crashes", "", "", "", ""]
     parameters = arm.sizes.params["non_embedding"]
     change = parameters / base.sizes.params["non_embedding"] - 1
-    lrs = " ".join(f"{lr:g}" for lr in search.grids[arm.tuned])
-    if search.carries_lr:
+    lrs = " ".join(f"{lr:g}" for lr in plan.lrs(arm))
+    if designed.carries_lr:
         lrs = "the best below"
-    elif search.below and len(search.grids[arm.tuned]) > 1:
+    elif designed.below and len(plan.lrs(arm)) > 1:
         lrs = "round the best below"
     return [
         name,

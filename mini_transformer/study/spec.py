@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from mini_transformer.console import say
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import MAX_ARMS, Arm, as_settings, make_arms, points, read_variants, rung
+from mini_transformer.study.start import why_not_local_start
 from mini_transformer.study.stored import COPIES, Stored, read_copy, read_stored
 
 MAX_SEEDS, MAX_RUNGS, MAX_WORKERS, MAX_EXTEND = 1000, 20, 10_000, 100
@@ -34,19 +36,19 @@ class StudyConfig:
     equal_flops: bool = False  # each arm gets the steps that make its training FLOPs the baseline's
     equal_time: bool = False  # the same in measured seconds
     lrs: Any = None  # None: half, once and twice each arm's optim.lr
-    tuning: str | None = None  # fit or grid; None: fit, unless a stored study that this one goes on from used grid
+    tuning: str | None = None  # fit; grid only names the search of a stored study
     tune: Any = None  # keys with lists of values that are searched with the LR; each variant stays one arm
-    extend: int = 2  # how many more LRs an arm may try beyond the edge of the grid
+    extend: int | None = None  # how many LRs an arm's search may add to `lrs`; None: 12
     seeds: int = 5
     max_seeds: int | None = None  # undecided arms get more seeds, up to this
     margin: float | None = None  # in nats: the gap within which two arms are equivalent
-    replicate: bool = False  # a win stands only if it repeats on fresh seeds
+    replicate: bool = False  # a win stands only if it repeats on fresh seeds, even without earlier challengers
     scores: Any = None  # names of scores to report
     metric: str = "loss"  # the score that the verdicts are on
     command: Any = None  # another trainer's command line, with {variant}, {lr} and {seed}
     pattern: str | None = None  # its last match in a command's output is the result
     files: Any = None  # further files that a command's result depends on
-    higher_is_better: bool = False  # of a command's result
+    higher_is_better: bool | None = None  # of a command's result
     report: bool = True  # False: no page and no figures
     dir: str | None = None
     workers: int | None = None
@@ -66,6 +68,7 @@ class Spec:
     config_dir: str | None
     stored: Stored  # if the study was read from the folder of an earlier one
     commands: dict[str, Settings]  # for another trainer: each arm's settings, and then `arms` is empty
+    random_start: str | None = None  # why the arms do not get the arch.init=local that was set for all
 
     def baseline_of(self, arm: Arm) -> Arm:
         return next(other for other in self.arms if (other.label, other.cell) == (self.config.baseline, arm.cell))
@@ -93,6 +96,9 @@ def load_spec(overrides: Settings, config_dir: str | None = None) -> Spec:
     notes = list(_unused_settings(study, shared, typed, typed_study))
     if study.match and ("ffn.match" not in typed or "match" in typed_study):
         shared["ffn.match"] = study.match
+    wants_local_start = shared.get("arch.init") == "local"
+    if wants_local_start:  # until the arms are known to be served by it alike
+        del shared["arch.init"]
     shared_config = build(shared, config_dir)
     if study.tune_rungs and not shared_config.arch.base_width:
         raise InputError("Without muP the best LR moves with the width, so study.tune_rungs needs arch.base_width.")
@@ -107,7 +113,11 @@ def load_spec(overrides: Settings, config_dir: str | None = None) -> Spec:
     _refuse_set(study, ("pattern", "files", "higher_is_better"), "needs study.command")
 
     cells = [rung(shared_config.model, width) for width in study.ladder] if study.ladder else points(study.across)
-    arms = make_arms(variants, points(study.grid), cells, points(study.tune), shared, config_dir)
+    arms_with = partial(make_arms, variants, points(study.grid), cells, points(study.tune), config_dir=config_dir)
+    arms, random_start = arms_with(shared), None
+    if wants_local_start and not (random_start := why_not_local_start(arms)):
+        shared["arch.init"] = "local"
+        shared_config, arms = build(shared, config_dir), arms_with(shared)
     from mini_transformer.study.labels import choose_ffns  # only now, so that a typo need not wait for torch
     from mini_transformer.variants.snapshot import register_again
 
@@ -120,7 +130,7 @@ def load_spec(overrides: Settings, config_dir: str | None = None) -> Spec:
     notes += _overridden_settings(arms, shared, typed)
     labels = {name: arm.label for arm in arms for name in (arm.label, arm.name)}
     study.baseline = _baseline(study, labels, typed_study)
-    return Spec(study, shared_config, arms, modules, notes, shared, config_dir, file.stored, {})
+    return Spec(study, shared_config, arms, modules, notes, shared, config_dir, file.stored, {}, random_start)
 
 
 def _commands(study: StudyConfig, variants: list[tuple[str, Settings]]) -> dict[str, Settings]:
@@ -286,7 +296,7 @@ def _check_numbers(study: StudyConfig) -> None:
     for key, value in ("margin", study.margin), ("tokens_per_param", study.tokens_per_param):
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"study.{key}={value} must be a number above 0.")
-    if not 0 <= study.extend <= MAX_EXTEND:
+    if study.extend is not None and not 0 <= study.extend <= MAX_EXTEND:
         raise InputError(f"study.extend={study.extend} must be a count from 0 to {MAX_EXTEND}.")
     if study.workers is not None and not 1 <= study.workers <= MAX_WORKERS:
         raise InputError(f"study.workers={study.workers} must be a count from 1 to {MAX_WORKERS:,}.")

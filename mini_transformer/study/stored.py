@@ -23,6 +23,7 @@ class Stored:
     presets: str | None = None  # the folder with a copy of --config-dir
     text: list[str] = field(default_factory=list)  # the fingerprints of the tokens
     timed_steps: dict[str, int] = field(default_factory=dict)
+    timing_errors: dict[str, float] = field(default_factory=dict)
     arms: list[str] = field(default_factory=list)
     replicate_from: int = 0
 

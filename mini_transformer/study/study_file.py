@@ -28,6 +28,7 @@ def write_study_file(plan: BasePlan, codes: list[Code]) -> None:
     stored = Stored(
         text=plan.fingerprints,
         timed_steps=record.timed_steps,
+        timing_errors=record.timing_errors,
         arms=record.arms,
         replicate_from=record.replicate_from or 0,
         presets=_copy_presets(spec.config_dir, plan.folder),
@@ -38,7 +39,7 @@ def write_study_file(plan: BasePlan, codes: list[Code]) -> None:
     defaults = asdict(StudyConfig())
     tree = {key: value for key, value in asdict(plan.study).items() if value not in (defaults[key], [])}
     tree = {key: value for key, value in tree.items() if key not in OF_THIS_MACHINE}
-    tree |= {"name": plan.study.name, "tuning": record.tuning, "overrides": _overrides(spec, record.eval_by_context)}
+    tree |= {"name": plan.study.name, "overrides": _overrides(spec, record.eval_by_context)}
     if not record.commands:
         tree = _with_absolute_paths(tree)
     tree["stored"] = {key: value for key, value in asdict(stored).items() if value}

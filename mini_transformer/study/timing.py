@@ -1,7 +1,11 @@
 """`study.equal_time`: how many steps an arm takes in the time of its baseline's."""
 
+import math
 import statistics
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -14,23 +18,44 @@ from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.warm_up import warm_up
 
-ROUNDS, STEPS_A_ROUND = 15, 3
+ROUNDS, STEPS_A_ROUND = 10, 3  # make a block, whose median passes over a moment's disturbance
+LEAST_BLOCKS, MOST_SECONDS = 5, 120
+KNOWN_WITHIN = 0.005  # the standard error of the log of the ratio, at which timing stops
 
 
-def equal_time_steps(arm: SizedArm, baseline: SizedArm, threads: int) -> int:
-    """The two take turns, so that a busy machine slows them alike."""
+class Timing(NamedTuple):
+    steps: int
+    error: float  # the standard error of their log
+
+
+def equal_time_steps(arm: SizedArm, baseline: SizedArm, threads: int) -> Timing:
     threads_before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         with Hardware(baseline.config).activate():
             ours, theirs = _trainers_alike(arm, baseline)
-            ratios = [_seconds(ours) / _seconds(theirs) for _ in range(ROUNDS + 1)][1:]
+            ratio, error = time_ratio(partial(_seconds, ours), partial(_seconds, theirs))
     finally:
         torch.set_num_threads(threads_before)
-    ratio = statistics.median(ratios)
     steps = max(round(baseline.config.train.steps / ratio), 1)
-    say(f"A step of {arm.name} takes {ratio:.2f} times as long as one of {baseline.name}, so it gets {steps:,} steps.")
-    return steps
+    say(
+        f"A step of {arm.name} takes {ratio:.3f} times as long as one of {baseline.name}, "
+        f"with a standard error of {error:.1%}, so it gets {steps:,} steps."
+    )
+    return Timing(steps, error)
+
+
+def time_ratio(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, float]:
+    """With the standard error of its log. The two take turns, so that a busy machine slows them alike."""
+    blocks, spent = list[float](), 0.0
+    while True:
+        times = [(ours(), theirs()) if turn % 2 else (theirs(), ours())[::-1] for turn in range(ROUNDS)]
+        blocks.append(statistics.median(math.log(first / second) for first, second in times))
+        spent += sum(map(sum, times))
+        if len(blocks) >= LEAST_BLOCKS:
+            error = statistics.stdev(blocks) / math.sqrt(len(blocks))
+            if error <= KNOWN_WITHIN or spent >= MOST_SECONDS:
+                return math.exp(statistics.fmean(blocks)), error
 
 
 def _trainers_alike(arm: SizedArm, baseline: SizedArm) -> tuple[Trainer, Trainer]:

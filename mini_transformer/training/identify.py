@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
+from mini_transformer.compat.earlier_text import corpus_of_stored_runs
 from mini_transformer.compat.format_1_digest import format_1_digest
-from mini_transformer.compat.format_1_text import corpus_of_format_1_runs
 from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config, editable
 from mini_transformer.data.cache import Corpus, prepare
@@ -33,10 +34,8 @@ def weights_file(run: str) -> Path:
 
 
 def corpus_for(config: Config, stored: Iterable[RunFolder]) -> Corpus:
-    """`stored` are runs that this one may go on from. If format 1 read their text otherwise, it is read so again."""
-    if config.data.read_as_format_1 is None and (corpus := corpus_of_format_1_runs(config, stored)):
-        return corpus
-    return prepare(config)
+    """`stored` are runs that this one may go on from. If their text was read otherwise, it is read so again."""
+    return corpus_of_stored_runs(config, stored) or prepare(config)
 
 
 def resumable(config: Config, parent: Path) -> list[RunFolder]:
@@ -71,7 +70,8 @@ def resolved(config: Config, corpus: Corpus, variants: Variants) -> Config:
         config.tokenizer = editable(RunFolder(config.init_from).config.tokenizer)
     if config.tokenizer.kind != "bpe":
         config.tokenizer.vocab_size = corpus.meta["vocab_size"]
-    config.data.read_as_format_1 = corpus.read_as_format_1
+    config.data = replace(config.data, **corpus.reading)
+    config.ffn.init = config.ffn.init or "standard"
     if variants.code:
         config.ffn.module = variants.code.module
     absolute = {}

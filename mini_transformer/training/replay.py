@@ -10,7 +10,7 @@ import torch
 from mini_transformer.config.checks import changed
 from mini_transformer.config.formats import FORMAT
 from mini_transformer.config.schema import Config
-from mini_transformer.errors import InputError
+from mini_transformer.errors import InitNotChosen, InputError
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.witness import IN_EVALUATION, take_witness
 from mini_transformer.storage.files import to_json, write_atomic
@@ -59,5 +59,7 @@ def _witness(variants: Variants, build: Callable[[], GPT]) -> Witness:
     try:
         with variants.report_user_errors(), torch.device("cpu"):
             return take_witness(build())
+    except InitNotChosen:
+        raise
     except (InputError, RuntimeError):
         return {}

@@ -49,6 +49,7 @@ class Watcher:
             documents=meta["documents"],
             vocab_size=meta["vocab_size"],
             train_tokens=meta["tokens"]["train"],
+            leaked_documents=meta["leaked_documents"],
             eval_fingerprint=evaluation_fingerprint(self.rows),
             eval_tokens={split: int((targets >= 0).sum()) for split, (_, targets) in self.rows.items()},
         )

@@ -12,13 +12,13 @@ BUILT_IN = ("loss", "int8", "int4", "sparsity", "perplexity", "bits_per_byte", "
 
 class Scorer(NamedTuple):
     function: Callable[[Any], object]  # from a loaded run to a number
-    higher_is_better: bool = False
+    higher_is_better: bool | None = None  # None: it was not said
 
 
 SCORERS: dict[str, Scorer] = {}
 
 
-def register_score(name: str, higher_is_better: bool = False) -> Callable[[Function], Function]:
+def register_score(name: str, higher_is_better: bool | None = None) -> Callable[[Function], Function]:
     """Decorates a function from a loaded run to a number, for `study.scores`, `study.metric` and `evaluate`."""
     if not isinstance(name, str):
         raise InputError('register_score needs a name: write @register_score("accuracy").')
@@ -26,7 +26,7 @@ def register_score(name: str, higher_is_better: bool = False) -> Callable[[Funct
         raise InputError(f"'{name}' is a built-in score. Register yours under another name.")
 
     def register(function: Function) -> Function:
-        SCORERS[name] = Scorer(function, bool(higher_is_better))
+        SCORERS[name] = Scorer(function, higher_is_better)
         return function
 
     return register

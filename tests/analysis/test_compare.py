@@ -8,7 +8,8 @@ import pytest
 from scipy import stats
 
 from helpers import finish, rows, shared, start
-from mini_transformer import compare
+from mini_transformer import InputError, compare
+from mini_transformer.reading.direction import is_maximised
 from mini_transformer.reading.pattern import compile_pattern, last_number
 
 OLD, NEW = [0.50, 0.52, 0.51, 0.48], [0.70, 0.73, 0.70]
@@ -59,8 +60,22 @@ def test_a_seed_column_pairs_whatever_the_order_of_the_rows(cli, header, row):
     paired = answer(cli, *options, "--seed-column", "seed", "--higher-is-better")
     assert paired["results"][1]["p"] == pytest.approx(stats.ttest_rel(NEW, OLD[:3]).pvalue)
     assert paired["results"][1]["verdict"] == "better" and "left out: 1" in paired["cautions"][0]
-    said = cli("compare", *options)[1]
-    assert "Unpaired. Lower is better." in said and "--seed-column" in said and "--higher-is-better" in said
+    said = cli("compare", *options, "--lower-is-better")[1]
+    assert "Unpaired. Lower is better." in said and "--seed-column" in said and "worse" in said
+    status, _, error = cli("compare", *options)
+    assert status == 2 and "--higher-is-better or --lower-is-better" in error
+
+
+@pytest.mark.parametrize("name", ["Accuracy", "eval/top1", "valAcc", "macro_F1", r"\bacc=(\S+)", "mean reward", "mAP"])
+def test_a_name_like_accuracy_needs_its_direction(name):
+    with pytest.raises(InputError, match="Say which"):
+        is_maximised(name, None, "")
+    assert [is_maximised(name, given, "") for given in (True, False)] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["val_loss", "error rate", r"grad_accum=\d+ stop loss (\S+)", "perplexity"])
+def test_other_names_are_better_when_lower(name):
+    assert not is_maximised(name, None, "")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +102,10 @@ def test_log_files(cli):
     found = answer(cli, *arms)
     assert found["results"][1]["diff"] == pytest.approx(np.mean(NEW) - np.mean(OLD)) and not found["cautions"]
     Path("old9.log").write_text("step 1 val_loss:9\nKilled")
-    assert "stopped early" in answer(cli, *arms)["cautions"][0]
+    base, new = answer(cli, *arms)["results"]
+    assert (base["loss_mean"], base["diverged"]) == (pytest.approx(np.mean(OLD)), 1)
+    assert new["verdict"] == "no verdict" and new["reason"].startswith("old9.log ends well before")
+    assert new["reason"] in " ".join(cli("compare", *arms)[1].split())
     assert "given twice" in cli("compare", "all=*.log", *arms)[2]
 
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from mini_transformer.analysis.tuning import beyond_edge, fitted_lr, lr_regret, lr_sensitivity, next_lr, option_regret
+from mini_transformer.analysis.tuning import fitted_lr, lr_regret, lr_sensitivity, next_lrs, open_side, option_regret
 
 
 def parabola(best, lrs=(0.01, 0.02, 0.04), curvature=0.029):
@@ -16,16 +16,38 @@ def test_the_fit_finds_the_vertex_of_a_parabola(best, lrs):
     assert fitted_lr(parabola(best, lrs)) == pytest.approx(best)
 
 
-def test_a_best_value_at_the_edge_extends_the_grid():
-    assert beyond_edge({0.01: 3.0, 0.02: 2.0, 0.04: 2.5}) is next_lr({0.01: 3.0, 0.02: 2.0, 0.04: 2.5}) is None
-    assert next_lr({0.01: 3.0, 0.02: 2.0, 0.04: 1.0}) == 0.08
-    assert next_lr(dict.fromkeys((0.01, 0.03), math.inf)) == 0.00333
+def searched(loss, grid=(0.02, 0.04, 0.08)):
+    curve, lrs = {}, grid
+    while lrs:
+        curve |= {lr: loss(lr) for lr in lrs}
+        lrs = next_lrs(curve)
+    return curve
+
+
+@pytest.mark.parametrize("best", [1e-5, 0.0007, 0.03, 0.07, 5.0])
+@pytest.mark.parametrize("grid", [(0.02, 0.04, 0.08), (1e-4, 1e-3, 1e-2), (0.03, 0.033)])
+def test_the_search_goes_on_until_the_best_lr_is_bracketed(best, grid):
+    curve = searched(lambda lr: parabola(best, [lr])[lr], grid)
+    assert open_side(curve) is None and fitted_lr(curve) == pytest.approx(best, rel=0.01)
+    assert min(curve) < best / 5 and len(curve) >= 6
+
+
+def test_the_search_leaves_a_false_dip():
+    """SwiGLU's real curve under AdamW. Its dip at 0.04 is in the middle of the grid."""
+    lrs, losses = 0.000625 * 2.0 ** np.arange(8), [5.139, 4.770, 4.500, 4.517, 4.678, 5.042, 4.860, 5.315]
+    curve = searched(lambda lr: np.interp(np.log(lr), np.log(lrs), losses, left=5.5))
+    assert 0.0025 <= fitted_lr(curve) <= 0.005
+
+
+def test_it_follows_a_dip_that_starts_out_higher_than_the_false_one():
+    curve = searched(lambda lr: min(0.02 * math.log2(lr / 2e-4) ** 2, 0.25 + 0.1 * math.log2(lr / 0.04) ** 2))
+    assert fitted_lr(curve) == pytest.approx(2e-4, rel=0.01)
 
 
 @pytest.mark.parametrize("over", [math.inf, 4.5])
 def test_a_cliff_is_left_out_of_the_fit_and_never_approached_untried(over):
-    curve = parabola(0.03, (0.005, 0.01, 0.02)) | {0.04: over}
-    assert (fitted_lr(curve), next_lr(curve)) == (0.02, 0.0283)
+    curve = parabola(0.03, (0.00125, 0.005, 0.01, 0.02)) | {0.04: over}
+    assert (fitted_lr(curve), next_lrs(curve)) == (0.02, [0.0283])
     assert fitted_lr(parabola(0.017, (0.005, 0.01, 0.02)) | {0.04: over}) == 0.017
 
 
@@ -56,5 +78,5 @@ def test_lr_sensitivity_caps_a_loss_at_the_untrained_models():
 def test_a_search_that_no_curve_explains_is_not_taken_to_be_precise():
     """A real one, whose run at 0.03 was unlucky. Fresh seeds put the cost of the LR that it chose at about 0.01."""
     curve = {0.0075: 3.4485, 0.015: 3.3701, 0.03: 3.3836, 0.06: 3.3777}
-    regret = lr_regret(curve, fitted_lr(curve), noise=0.003)
+    regret = lr_regret(curve, 0.0191, noise=0.003)
     assert regret.mean + 2 * regret.variance**0.5 > 0.01

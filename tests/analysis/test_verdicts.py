@@ -56,7 +56,7 @@ def test_replicates_of_one_recipe_dealt_into_arms():
 
 def test_a_verdict_holds_over_cells_at_sidaks_level():
     for shift in np.linspace(0.01, 0.06, 20):
-        found = compare({"base": [0] * 5, "a": shift + np.array([0.02, -0.01, 0.01, 0, -0.02])}, "base")["a"]
+        found = compare({"base": range(5), "a": shift + np.array([0.02, 0.99, 2.01, 3, 3.98])}, "base")["a"]
         expected = None if found.p > 0.05 else 1 - (1 - found.p) ** 4 < 0.05
         assert holds_over(4, found, None) == expected
 
@@ -80,7 +80,7 @@ def test_an_arm_keeps_the_figures_of_the_look_that_decided_it():
 
 
 def test_a_margin():
-    losses = {"base": [4, 4, 4, 4], "near": [4.001, 3.999, 4.002, 4], "wide": [4.1, 3.9, 4.2, 3.8]}
+    losses = {"base": [4, 4, 4, 5], "near": [4.001, 3.999, 4.002, 5], "wide": [4.1, 3.9, 4.2, 4.8]}
     assert (
         compare(losses, "base", margin=0.01)["wide"].verdict
         == compare(losses, "base")["near"].verdict
@@ -97,6 +97,13 @@ def test_twins_one_seed_and_survivors(diverged):
     assert [d.verdict for d in found.values()] == ["inconclusive", "no verdict", "inconclusive", "worse"]
     assert found["lucky"].high == math.inf
     assert compare({"base": base, "a": [4.0, 4.1001, 4.2, diverged]}, "base", margin=1)["a"].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.parametrize("losses", [{"base": [4, 4, 4], "a": [3, 3, 3]}, {"base": [4, 4.1, 4.2], "a": [3, 3, 3]}])
+def test_results_that_do_not_vary_get_no_verdict(losses, paired):
+    found = compare(losses, "base", paired=paired)["a"]
+    assert found.verdict == "no verdict" and "Every seed gives a the same result" in found.reason
 
 
 def test_twins_lend_no_certainty():
@@ -130,6 +137,6 @@ def test_published_detectable_effects():
 
 def test_the_seeds_needed_give_80_percent_power():
     gaps = np.array([0.02, -0.01, 0.015, 0.0, 0.01])
-    needed = compare({"base": [0.0] * 5, "a": gaps}, "base")["a"].seeds_needed
+    needed = compare({"base": range(5), "a": np.arange(5) + gaps}, "base")["a"].seeds_needed
     trials = np.random.default_rng(0).normal(gaps.mean(), gaps.std(ddof=1), (4000, needed))
     assert np.mean(stats.ttest_1samp(trials, 0, axis=1).pvalue < 0.05) == pytest.approx(0.81, abs=0.03)

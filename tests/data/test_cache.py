@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import pyarrow
@@ -7,7 +8,7 @@ import pyarrow.parquet
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from helpers import finish, start
+from helpers import finish, run, start
 from mini_transformer import load_config
 from mini_transformer.data.cache import prepare
 from mini_transformer.data.sources import training_source
@@ -35,6 +36,32 @@ def test_whole_documents_are_held_out_from_all_over_whatever_the_seed():
     assert sorted(train + val + test) == list(range(1000))
     assert 48 <= len(val) <= 52 and min(val) < 50 and max(val) > 950
     assert corpus_of("data.path=a.jsonl", "seed=5").path == corpus.path
+
+
+@pytest.mark.parametrize("count", [3, 12, 400])
+@pytest.mark.parametrize(
+    "order", [lambda texts: texts * 2, lambda texts: sorted(texts * 2), lambda texts: texts + texts[-2:]]
+)
+def test_exact_copies_stay_in_one_split(count, order):
+    """Every word is in one document only, so that a leak shows even where a document is cut."""
+    texts = order([" ".join(f"<{number}.{word}>" for word in range(50)) for number in range(count)])
+    write_documents("a.jsonl", texts)
+    corpus = corpus_of("data.path=a.jsonl")
+    train, val, test = (set(re.findall(r"<[\d.]+>", text_of(corpus, split))) for split in ("train", "val", "test"))
+    assert val and test and not train & (val | test) and not val & test and not corpus.meta["leaked_documents"]
+    assert sum(corpus.meta["tokens"].values()) == sum(len(text) + 1 for text in texts)
+
+
+def test_a_run_whose_copies_were_split_keeps_its_tokens_and_its_report_says_so(make, cli):
+    write_documents("a.jsonl", [f"document {number} " * 9 for number in range(200)] * 2)
+    stored = run(make("data.path=a.jsonl", "data.split_copies=true"))
+    config, loss = stored.path / "config.yaml", stored.result.test_loss
+    config.write_text(config.read_text().replace("  split_copies: true\n", ""))  # as released formats have it
+    (stored.path / "result.json").unlink()
+    resumed = run(make("data.path=a.jsonl"))
+    assert resumed.path == stored.path and resumed.result.test_loss == loss
+    assert "also occur in the training split: 3" in cli("report", stored.path)[1]
+    assert run(make("data.path=a.jsonl", "seed=1")).result.data["leaked_documents"] == 0
 
 
 def test_one_document_is_split_at_its_tail_as_nanogpt_does(text_file):

@@ -30,7 +30,15 @@ def growth(make, *settings):
 
 
 @pytest.mark.parametrize(
-    "settings", ["optim=muon", "optim=adamw", "optim=adamw arch=gpt2", "optim=muon ffn=right", "arch.local_mixing=true"]
+    "settings",
+    [
+        "optim=muon",
+        "optim=adamw",
+        "optim=adamw arch=gpt2",
+        "optim=muon ffn=right",
+        "arch.local_mixing=true",
+        "arch.init=local",
+    ],
 )
 def test_the_coordinate_check_is_flat_with_mup_and_not_without(make, settings):
     with_mup, without = (growth(make, WRITTEN, *settings.split(), f"arch.base_width={base}") for base in (32, "null"))

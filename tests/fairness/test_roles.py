@@ -112,7 +112,8 @@ def test_reset_parameters_has_the_last_word_and_is_seeded(make, ffn):
 
 
 def test_values_set_in_init_are_not_redrawn_in_silence(make):
-    assert "down.weight were redrawn" in treatment_notes(GPT(make(WRITTEN, "ffn=zeroed_too_soon"), 257))[0]
+    with pytest.raises(InputError, match="gives down.weight values"):
+        GPT(make(WRITTEN, "ffn=zeroed_too_soon"), 257)
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, "twice", "tied", "memory", "conv", "hf_llama", "hf_mixtral"])

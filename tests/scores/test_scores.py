@@ -184,3 +184,11 @@ def test_a_score_where_higher_is_better_carries_the_verdict_through_early_stoppi
     ]
     assert "On width: Better than swiglu: gelu." in (found.folder / "report.html").read_text()
     assert "metric was changed from width to loss" in " ".join(study(*settings, "study.metric=loss").cautions)
+
+
+def test_a_metric_that_sounds_like_accuracy_needs_its_direction(study):
+    Path("own.py").write_text(
+        "from mini_transformer import register_score\n@register_score('top1')\ndef top(run): return 1"
+    )
+    with pytest.raises(InputError, match="higher_is_better=True or False"):
+        study("study.variants=[gelu,relu]", "ffn.module=own.py", "study.metric=top1")

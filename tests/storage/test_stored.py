@@ -119,3 +119,15 @@ def test_a_tuned_study_from_a_notebook_keeps_its_lrs_and_trains_nothing(notebook
     assert "validation loss" not in out and list(Path("studies").iterdir()) == [folder]
     for old, new in zip(before, rows(folder / "runs.csv"), strict=True):
         assert old.items() <= new.items()
+
+
+def test_a_grid_study_that_was_stopped_goes_on_at_its_lrs(notebook, cli):
+    (folder,) = Path("studies").iterdir()
+    before = rows(folder / "runs.csv")
+    shutil.rmtree(folder / before[-1]["run_dir"])
+    search = "study.variants=[relu,mishglu]", "study.lrs=[0.05,0.1,0.2]", "study.extend=1", "train.steps=12"
+    exec(compile(Path("cell.py").read_text(), "<cell>", "exec"), {"__name__": "__main__"})
+    status, out, _ = cli("study", *STUDY, *search, "study.tuning=grid", "study.report=false")
+    assert status == 0 and out.count("validation loss") == 1
+    assert {row["run_dir"] for row in rows(folder / "runs.csv")} >= {row["run_dir"] for row in before[:-1]}
+    assert [row["lr"] for row in rows(folder / "runs.csv")][-4:] == [row["lr"] for row in before][-4:]

@@ -13,12 +13,15 @@ import pytest
 
 from helpers import finish, rows, start, wait_for
 from mini_transformer import InputError, load_study, run_custom_study, run_study
+from mini_transformer.report import prose
 
 TRAINER = r"""#!/bin/sh
 echo "$1|$2|$3" >> calls
 [ -e "hang-$1-$3" ] && { sleep 600 & echo $! > sleeper; wait; }
 echo "val loss 9.9"
 [ -e "crash-$1-$3" ] && { echo "CUDA is on fire"; exit 7; }
+[ -e "crash-$2" ] && exit 7
+[ -e "lucky-$1" ] && [ "$3" -le 3 ] && { echo "val loss 1.00$3"; exit 0; }
 [ -e "nan-$1-$3" ] && { echo "val loss nan"; exit 0; }
 [ -e "mute-$1-$3" ] && { echo "all is well"; exit 0; }
 awk -v lr="$2" -v seed="$3" -v n="${#1}" \
@@ -103,26 +106,58 @@ def test_a_stop_ends_the_children_and_a_repeat_runs_only_what_is_missing():
     assert calls() == ["newer|0.02|2", "old|0.02|3", "newer|0.02|3"]
 
 
-def test_a_command_that_ignores_its_seed_is_cautioned():
-    found = run_study([*STUDY, "study.command=./train.sh {variant} {lr} 1"])
-    assert sum("the same number" in caution for caution in found.cautions) == 2
+def test_a_command_that_ignores_its_seed_gets_no_verdict_with_one_reason_everywhere(cli):
+    status, out, said = cli("study", *STUDY, "study.command=./train.sh {variant} {lr} 1", "study.dir=s", "--json")
+    row = json.loads(out)["results"][1]
+    assert (status, row["verdict"]) == (0, "no verdict") and "Every seed gives newer the same result" in row["reason"]
+    assert row["reason"] == rows("s/results.csv")[1]["reason"] and row["reason"] in " ".join(said.split())
+    assert row["reason"] in Path("s/table.md").read_text()
 
 
-def test_challengers_are_counted_and_winners_repeat_on_seeds_that_nobody_has_used():
-    def attempt(name, *more):
-        return run_study([*STUDY, f"study.variants=[old,{name}]", *more])
+def test_a_trainer_that_fails_only_at_the_highest_lr_has_found_a_cliff(cli):
+    Path("crash-0.08").touch()
+    for _ in range(2):
+        status, out, _ = cli("study", *STUDY, "study.lrs=[0.02,0.04,0.08]", "study.report=true", "--json")
+        row = json.loads(out)["results"][1]
+        assert (status, row["verdict"], row["lr_at_edge"]) == (0, "better", False)
+        assert row["lr"] == pytest.approx(0.025, rel=0.01)
+    assert cli("study", *STUDY, "study.lrs=[0.02,0.08,0.16]", "study.dir=not highest")[0] == 2
 
-    said = [" ".join(attempt(name).cautions) for name in ("a", "bb", "cccc")]
-    assert "challenger" not in said[0] and "2 earlier challengers" in said[2]
-    calls()
-    used = set()
+
+def attempt(name, *more):
+    return run_study([*STUDY, f"study.variants=[old,{name}]", *more])
+
+
+def replicated_on(study):
+    return {run["seed"] for run in study.runs if run["stage"] == "replicate"}
+
+
+def test_a_winner_among_challengers_repeats_unasked_on_seeds_that_nobody_has_used():
+    assert attempt("four").results[1]["verdict"] == "better" and len(calls()) == 6
+    used = {1, 2, 3}
     for name in "ddddd", "eeeeee":
-        found = attempt(name, "study.replicate=true")
-        fresh = {run["seed"] for run in found.runs if run["stage"] == "replicate"}
-        assert len(fresh) == 3 and not fresh & {1, 2, 3, *used} and "challenger" not in " ".join(found.cautions)
-        assert len(calls()) == 9  # the baseline's first three are copied
-        used |= fresh
-    assert attempt("ddddd", "study.replicate=true").results[1]["verdict"] == "better" and not calls()
+        found = attempt(name)
+        assert len(replicated_on(found)) == 3 and not replicated_on(found) & used
+        assert found.results[1]["verdict"] == "better" and len(calls()) == 9  # the baseline's first three are copied
+        used |= replicated_on(found)
+    assert [attempt(name).results[1]["verdict"] for name in ("four", "ddddd")] == ["better"] * 2 and not calls()
+
+
+def test_a_failed_replication_stays_failed():
+    Path("lucky-x").touch()
+    first = attempt("x", "study.replicate=true")
+    assert first.results[1]["first_diff"] < -1 and first.results[1]["verdict"] == "worse" and calls()
+    for more in "study.replicate=false", "study.replicate=true", "study.dir=studies/new", "study.variants=[old,x,y]":
+        again = attempt("x", more)
+        assert again.results[1]["diff"] == first.results[1]["diff"] and replicated_on(again) == replicated_on(first)
+
+
+def test_raising_the_seeds_is_a_further_look():
+    first = attempt("newer").arms[1].difference
+    levels = [attempt("newer", f"study.seeds={seeds}").arms[1].difference.level for seeds in (5, 5, 8, 5)]
+    assert levels == pytest.approx([0.01, 0.01, 0.005, 0.01]) and attempt("newer").arms[1].difference == first
+    with_another = attempt("newer,other", "study.seeds=8")
+    assert with_another.record.further_looks == {"newer": 2} and "further look" in prose.methods(with_another)
 
 
 def test_someone_elses_commands_need_trust(cli, monkeypatch, tmp_path):
@@ -144,6 +179,8 @@ def test_someone_elses_commands_need_trust(cli, monkeypatch, tmp_path):
         ("study.command=./train.sh {variant}", "no command has {lr}"),
         ("study.lrs=null", "give the rates"),
         ("study.pattern=(", "not a regular expression"),
+        ("study.pattern=accuracy (.*)", "set study.higher_is_better"),
+        ("study.tuning=grid", "only to resume"),
         ("study.pattern=null", "needs study.pattern"),
         ("study.files=[absent]", "matches no file"),
         ("study.equal_flops=true", "built-in trainer"),

@@ -10,7 +10,7 @@ import pytest
 
 from helpers import WRITTEN, rows
 from mini_transformer import InputError, PlainFFN, compare, load_study, register_ffn
-from mini_transformer.report import figures, prose
+from mini_transformer.report import figures, prose, tables
 
 OWN = """from mini_transformer import PlainFFN, register_ffn
 @register_ffn("own")
@@ -24,7 +24,7 @@ def seeds_of(study):
     return {arm.name: len(arm.losses) for arm in study.arms}
 
 
-def test_only_undecided_arms_get_more_seeds_and_a_raised_count_is_flagged(study):
+def test_only_undecided_arms_get_more_seeds_and_the_table_adds_up(study):
     Path("s.yaml").write_text(
         "variants: {gelu:, frozen: {optim.lr: 1e-9}, twin: {ffn: gelu}, narrow: {ffn.ratio: 3.9}}\nmargin: 0.001"
     )
@@ -32,33 +32,46 @@ def test_only_undecided_arms_get_more_seeds_and_a_raised_count_is_flagged(study)
     first = study(*settings, "study.max_seeds=6")
     assert [arm.difference.verdict for arm in first.arms] == ["baseline", "worse", "no verdict", "inconclusive"]
     assert seeds_of(first) == {"gelu": 6, "frozen": 3, "twin": 3, "narrow": 6}
-    assert "any gain is under" in " ".join(prose.findings(first)) and "twin is the same run as gelu" in prose.headline(
-        first
-    )
+    assert "any gain is under" in " ".join(prose.findings(first)) and "same run as gelu" in first.results[2]["reason"]
+    header, (_, frozen, *_) = tables.main_table(first)
+    cells = dict(zip(header, frozen))
+    means = [np.mean([arm.losses[seed] for seed in (1, 2, 3)]) for arm in first.arms[:2]]
+    shown = cells["Baseline, same seeds"], cells["Test loss (sd)"].split()[0], cells["Difference"]
+    assert list(map(float, shown)) == pytest.approx([*means, means[1] - means[0]], abs=5e-5)
     assert json.loads(Path("s/study.json").read_text())["looks"] == [3, 4, 6]
-    assert study(*settings, "study.max_seeds=6").results == first.results and "by hand" not in " ".join(first.cautions)
-    study(*settings, "study.max_seeds=7")
-    assert "seeds was raised from 6 to 7 by hand" in " ".join(study(*settings, "study.max_seeds=7").cautions)
+    assert study(*settings, "study.max_seeds=6").results == first.results
 
 
 def test_each_cell_has_its_own_baseline_even_on_other_text(study, text_file):
     Path("other.txt").write_text(text_file.read_text()[::-1])
-    found = study("study.variants=[gelu,relu,none]", f"study.across.data.path=['{text_file}',other.txt]", "study.dir=s")
+    found = study("study.variants=[gelu,relu,silu]", f"study.across.data.path=['{text_file}',other.txt]", "study.dir=s")
     assert list(found.baselines) == ["path=sentences.txt", "path=other.txt"]
     for cell in found.baselines:
         expected = compare({arm.label: arm.losses.values() for arm in found.in_cell(cell)}, "gelu")["relu"]
         (row,) = [row for row in rows("s/results.csv") if row["variant"] == f"relu {cell}"]
         assert (float(row["low"]), float(row["high"]), row["cell"]) == (expected.low, expected.high, cell)
     assert Path("s/figures/gap_by_cell.pdf").exists() and "training data" not in " ".join(found.cautions)
-    for arm, verdict in zip(found.by_label["none"], ["worse", "inconclusive"]):
-        arm.difference.verdict = verdict
-    assert prose.headline(found).startswith("Too short to tell: gelu path=other.txt does not beat none path=other.txt,")
     assert load_study("s", "relu path=other.txt").baseline.name == "relu path=sentences.txt"
-    found.by_label["none"][1].difference.verdict = "worse"
     for verdicts, said in (("better", "better"), "holds in all 2 cells"), (("better", "worse"), "changes sign"):
         for arm, verdict in zip(found.by_label["relu"], verdicts):
             arm.difference.verdict = verdict
         assert said in prose.headline(found)
+
+
+def test_no_arm_gets_a_verdict_unless_the_baseline_beats_the_control(study):
+    Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}, linear:}\nseeds: 3")
+    found = study("study=s.yaml", "study.seeds=3")
+    assert found.results[1]["low"] > 0 and [row["verdict"] for row in found.results[1:]] == ["no verdict"] * 2
+    assert found.results[1]["reason"] == prose.headline(found)
+    assert prose.headline(found).startswith("Too short to tell: gelu does not beat linear, which has no nonlinearity.")
+    Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}, linear: {optim.lr: 1e-9}}")
+    assert [row["verdict"] for row in study("study=s.yaml", "study.seeds=3").results[1:]] == ["worse"] * 2
+
+
+def test_a_check_in_other_settings_is_no_challenger(study):
+    study("study.variants=[gelu,relu]", "study.across.optim.clip=[1,0.1]", "study.report=false")
+    assert study("study.variants=[gelu,relu]", "study.report=false").record.replicate_from is None
+    assert study("study.variants=[gelu,silu]", "study.report=false").record.replicate_from == 3
 
 
 def test_a_ladder_and_a_further_rung(study, capsys):

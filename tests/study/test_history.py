@@ -44,13 +44,46 @@ def test_a_folder_in_which_a_run_only_failed_is_free_again(cli, tiny):
 
 
 def test_tuning_an_option_confirms_one_arm_and_counts_its_trials(study):
-    found = study("study.variants=[gelu,factored]", WRITTEN, "study.tune.ffn.options.rank=[2,8]")
+    found = study("study.variants=[gelu,factored]", WRITTEN, "study.tune.ffn.options.rank=[2,8]", "study.extend=0")
     tuning = [row for row in found.runs if row["stage"] == "tune"]
     best = min(tuning, key=lambda row: row["val_loss"])["tuned"]
     assert [(row["variant"], row["tuned"]) for row in found.results] == [("gelu", ""), ("factored", best)]
     assert [f"rank={trial.folder.config.ffn.options['rank']}" for trial in found.arms[1].finished] == [best] * 2
     assert "different numbers of tuning trials (gelu 0, factored 2)" in " ".join(found.cautions)
     assert "A verdict holds only at that LR" in " ".join(found.cautions) and best in prose.methods(found)
+    assert "about the values tried, ffn.options.rank=2, 8." in " ".join(found.cautions)
+
+
+SCALED = """from mini_transformer import PlainFFN, register_ffn, register_score
+@register_ffn("scaled")
+class Scaled(PlainFFN):
+    def __init__(self, d_model, hidden, bias, k=1):
+        super().__init__(d_model, hidden, bias)
+        assert k < 100
+        self.k = k
+    def activation(self, x):
+        return x.relu()
+@register_score("miss")
+def miss(run):
+    return abs(getattr(run.model.blocks[0].ffn, "k", 0) - {best}) + run.result.test_loss
+"""
+
+
+@pytest.mark.parametrize(("best", "tried", "chosen"), [(16, [1, 4, 16, 64], 16), (500, [1, 4, 16, 64], 64)])
+def test_an_option_whose_best_value_is_at_an_edge_is_taken_further(study, best, tried, chosen):
+    Path("own.py").write_text(SCALED.format(best=best))
+    settings = (
+        "study.variants=[gelu,scaled]",
+        "ffn.module=own.py",
+        "study.tune.ffn.options.k=[1,4]",
+        "study.metric=miss",
+    )
+    found = study(*settings, "train.steps=2", "study.report=false")
+    assert [trial.folder.config.ffn.options["k"] for trial in found.arms[1].stage("tune")] == tried
+    assert found.results[1]["tuned"] == f"k={chosen}"
+    assert any("about the values tried" in caution for caution in found.cautions) == (chosen == 64)
+    again = study(*settings, "train.steps=2", "study.report=false")
+    assert again.runs == found.runs and not (again.folder / "earlier").exists()
 
 
 def test_what_was_seen_is_inherited_when_an_arm_is_dropped_or_renamed(study):
@@ -59,7 +92,9 @@ def test_what_was_seen_is_inherited_when_an_arm_is_dropped_or_renamed(study):
     for arms in "study.variants=[relu,gelu]", "study=study.yaml":
         later = study(arms, "study.seeds=3", "study.margin=0.5")
         assert later.folder != first.folder
-        assert later.record.changed_late == ["the number of seeds was raised from 2 to 3", "the margin was set to 0.5"]
+        assert later.record.changed_late == ["the margin was set to 0.5"] and list(
+            later.record.further_looks.values()
+        ) == [1]
     assert not study("study.variants=[relu,gelu,silu]").record.changed_late
     assert not study("study.variants=[relu,glu]", "study.margin=0.9").record.changed_late  # no gap had been seen
 

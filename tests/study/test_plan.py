@@ -1,6 +1,7 @@
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from helpers import ROOT
@@ -11,6 +12,7 @@ from mini_transformer.study.plan import Plan
 from mini_transformer.study.preview import show_plan
 from mini_transformer.study.sizing import resized
 from mini_transformer.study.spec import load_spec
+from mini_transformer.study.timing import time_ratio
 from mini_transformer.variants.lookup import find_variants
 
 
@@ -110,7 +112,7 @@ def test_a_faulty_study_is_refused_before_any_run(cli, tiny, text, said):
 
 def test_a_dry_run_estimates_and_writes_nothing(cli, tiny):
     status, out, _ = cli("study", "study.variants=[relu,swiglu]", "--dry-run", *tiny)
-    assert status == 0 and "Plan: 16 runs" in out and "Estimated time" in out and not Path("studies").exists()
+    assert status == 0 and "Plan: 22 runs" in out and "Estimated time" in out and not Path("studies").exists()
 
 
 def test_a_study_keeps_to_omp_num_threads(tiny, monkeypatch):
@@ -119,25 +121,59 @@ def test_a_study_keeps_to_omp_num_threads(tiny, monkeypatch):
         assert Plan(spec("study.variants=[relu]", "study.workers=1", *tiny)).share.threads == threads
 
 
-EARLIER_QUICK = {
-    "3ba4fa0": "variants: [relu, gelu, swiglu]\nbaseline: gelu\nlrs: [0.01, 0.02, 0.04]\n"
-    "seeds: 3\nmax_seeds: 5\nmargin: 0.02\n"
-    "overrides:\n  model: micro\n  tokenizer.vocab_size: 1024\n"
-    "  train: {steps: 400, batch_size: 16, eval_every: 0, eval_tokens: 65536}",
-    "c1a2bfb": "variants: [relu, gelu, swiglu, linear]\nbaseline: gelu\nlrs: [0.015, 0.03, 0.06]\n"
-    "seeds: 3\nmax_seeds: 16\nmargin: 0.02\n"
-    "overrides:\n  model: {d_model: 64, n_layers: 1, n_heads: 4, context: 32}\n  arch.local_mixing: true\n"
-    "  tokenizer.vocab_size: 512\n  train: {steps: 250, batch_size: 32, eval_every: 0}",
-}
+RELEASED_QUICK = """variants: [relu, gelu, swiglu, linear]
+baseline: gelu
+lrs: [0.02, 0.04, 0.08]
+seeds: 3
+max_seeds: 20
+margin: 0.02
+overrides:
+  model: {d_model: 64, n_layers: 1, n_heads: 4, context: 8}
+  arch.local_mixing: true
+  tokenizer.vocab_size: 512
+  train: {steps: 150, batch_size: 128, eval_every: 0}
+"""
 
 
-@pytest.mark.parametrize("commit", EARLIER_QUICK)
-def test_the_documented_overrides_give_an_earlier_quick_study(commit):
-    Path("quick.yaml").write_text(EARLIER_QUICK[commit])
-    section = (
-        (ROOT / "docs" / "studies.md").read_text("utf-8").partition(f"{commit}:\n\n```sh\nmini-transformer study ")[2]
-    )
-    typed = shlex.split(section.partition("```")[0].replace("\\\n", ""))
-    documented, released = load_spec(parse(typed)), load_spec(parse(["study=quick.yaml"]))
-    assert documented.config == released.config
-    assert [arm.config for arm in documented.arms] == [arm.config for arm in released.arms]
+def test_the_changelogs_overrides_give_the_released_quick_study():
+    Path("quick.yaml").write_text(RELEASED_QUICK)
+    section = (ROOT / "CHANGELOG.md").read_text("utf-8").partition("mini-transformer study study=quick ")[2]
+    documented = spec("study=quick", *shlex.split(section.partition("```")[0].replace("\\\n", "")))
+    assert documented.config == spec("study=quick.yaml").config
+    assert [arm.config for arm in documented.arms] == [arm.config for arm in spec("study=quick.yaml").arms]
+
+
+def test_no_shipped_study_has_local_mixing():
+    assert not [path for path in (ROOT / "configs").rglob("*.yaml") if "local_mixing" in path.read_text()]
+    assert load_config().arch.init == "fan_in"
+
+
+@pytest.mark.parametrize(
+    ("settings", "starts", "said"),
+    [
+        ("ffn.ratio=2", {"local"}, None),
+        ("study.across.model.n_layers=[1,2]", {"local"}, None),
+        ("study.grid.arch.init=[local,fan_in]", {"local", "fan_in"}, None),
+        ("optim=adamw", {"fan_in"}, "serves only Muon"),
+        ("study.grid.optim=[muon,adamw]", {"fan_in"}, "serves only Muon"),
+        ("study.across.optim=[muon,adamw]", {"fan_in"}, "serves only Muon"),
+        ("arch.position=learned", {"fan_in"}, "needs rotary"),
+        ("study.grid.arch=[modern,gpt2]", {"fan_in", "gpt2"}, "needs rotary"),
+        ("study.grid.arch.parallel=[true,false]", {"fan_in"}, "differ in arch.parallel"),
+    ],
+)
+def test_the_local_start_is_for_all_arms_or_for_none(tiny, capsys, settings, starts, said):
+    study = spec("study=quick", "study.variants=[gelu]", settings, *tiny)
+    assert {arm.config.arch.init for arm in study.arms} == starts
+    show_plan(Plan(study))
+    out = " ".join(capsys.readouterr().out.split())
+    assert ("The arms start at random" in out) == bool(said) and (said or "") in out
+
+
+def test_arms_are_timed_until_their_ratio_is_known():
+    """Over many timings on a noisy clock, the stated error is the real one."""
+    random = np.random.default_rng(0)
+    ours, theirs = (lambda: 0.012 * random.lognormal(0, 0.1)), (lambda: 0.01 * random.lognormal(0, 0.1))
+    ratios, errors = np.array([time_ratio(ours, theirs) for _ in range(100)]).T
+    assert errors.max() <= 0.005 and np.log(ratios / 1.2).std() < 0.0075
+    assert time_ratio(lambda: 10 * random.lognormal(0, 0.1), lambda: 10)[1] > 0.005  # it gives up after two minutes

@@ -28,11 +28,13 @@ def test_moved_and_without_its_runs_or_sources_it_gives_the_same_table(tiny, cli
     register_ffn("typed")(type("Typed", (PlainFFN,), {"activation": lambda _, x: x.sin(), "__module__": "__main__"}))
     Path("s.yaml").write_text("variants: {gelu:, typed:, slow: {ffn.module: mine/own.py}}\nequal_time: true")
     monkeypatch.setattr("mini_transformer.study.timing.ROUNDS", 1)
+    monkeypatch.setattr("mini_transformer.study.timing.MOST_SECONDS", 0)
     here = "study.workers=1", "study.report=false"
     settings = ["study=s.yaml", *tiny, "arch=odd", "study.lrs=0.01", "study.seeds=2", "train.steps=8", *here]
     first = run_study(settings, "mine")
     steps = [arm.config.train.steps for arm in first.arms]
     assert steps[0] == 8 and steps[2] < 8 and first.arms[0].config.arch.parallel
+    assert first.arms[1].stage("halve")[0].result.steps == steps[1] // 2 and first.results[1]["tuning_error"] > 0
 
     monkeypatch.delattr("mini_transformer.study.plan.equal_time_steps")  # from here on, nothing may be timed again
     assert run_study(settings, "mine").runs == first.runs
@@ -45,7 +47,7 @@ def test_moved_and_without_its_runs_or_sources_it_gives_the_same_table(tiny, cli
     assert "--trust-code" in cli("study", "study=sent/study.yaml")[2]
     status, out, error = cli("study", "study=sent/study.yaml", "study.dir=again", *here, "--trust-code")
     assert status == 0, error
-    assert Path("again/table.md").read_text() == Path("sent/table.md").read_text() and len(rows("again/runs.csv")) == 6
+    assert Path("again/table.md").read_text() == Path("sent/table.md").read_text() and len(rows("again/runs.csv")) == 8
     assert "To repeat it: mini-transformer study study=again/study.yaml" in out
 
 

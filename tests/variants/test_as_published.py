@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 from helpers import run, shared
 from mini_transformer import GPT, InputError, load_run, register_ffn
@@ -51,14 +52,73 @@ def test_an_unmatched_variant_is_flagged_everywhere(cli, tiny):
     study = "study.variants=[gelu,fixed]", "study.lrs=0.01", "study.seeds=1", "study.workers=1", "study.dir=study"
     said = [cli(command, *settings, "ffn=fixed")[1] for command in ("params", "train")]
     said += [cli("study", *settings, *study)[1].partition("validation loss")[0], Path("study/table.md").read_text()]
-    assert all("ignores" in text and "+100.0% parameters" in text for text in said)
+    assert all("ignores" in text and "+100.0% parameters" in text for text in said[:3]) and "ignores" in said[3]
 
 
-def test_own_initial_values_are_kept_or_their_loss_is_named(build):
-    assert treatment_notes(build("orthogonal")) == [
-        "The values that the constructor gave up.weight, up.bias were redrawn. To keep them, set ffn.init=own."
-    ]
-    assert not treatment_notes(build("no_bias"))  # torch's defaults were nobody's choice
+@pytest.mark.parametrize(
+    ("arm", "said"),
+    [
+        ("{ffn: fixed, ffn.ratio: 2}", "ignores `hidden`"),
+        ("{ffn: fixed, ffn.ratio: 2, ffn.match: none}", None),
+        ("{ffn: swiglu, ffn.multiple_of: 128}", "+50.0% off"),
+        ("{ffn: swiglu, ffn.hidden: 128}", None),
+        ("{ffn: swiglu, ffn.ratio: 8}", None),
+    ],
+)
+def test_a_size_that_is_off_gets_no_verdict_unless_the_user_set_it(study, arm, said):
+    Path("s.yaml").write_text(f"variants: {{relu:, arm: {arm}}}")
+    row = study("study=s.yaml", PUBLISHED, "train.steps=2", "study.report=false").results[1]
+    assert (row["verdict"] == "no verdict") == bool(said) and (said or "") in (row["reason"] or "")
+
+
+def with_values(fill):
+    def build(d_model, hidden):
+        ffn = GELU(d_model, hidden, False)
+        with torch.no_grad():
+            fill(ffn.up.weight)
+        return ffn
+
+    register_ffn("filled")(build)
+
+
+DESIGNED = {
+    "zero": nn.init.zeros_,
+    "identity": nn.init.eye_,
+    "identity with noise": lambda w: nn.init.eye_(w).add_(0.02 * torch.randn_like(w)),
+    "orthogonal": lambda w: nn.init.orthogonal_(w, gain=3),
+    "sparse": lambda w: nn.init.sparse_(w, 0.5),
+    "positive": nn.init.uniform_,
+    "low rank": lambda w: w.copy_(torch.randn(len(w), 4) @ torch.randn(4, w.shape[1])),
+    "mirrored": lambda w: w[len(w) // 2 :].copy_(-w[: len(w) // 2]),
+}
+PLAIN = {
+    "normal": lambda w: nn.init.normal_(w, std=1e-6),
+    "truncated": lambda w: nn.init.trunc_normal_(w, std=0.02),
+    "xavier": nn.init.xavier_uniform_,
+    "scaled default": lambda w: w.mul_(7),
+    "by hand": lambda w: w.copy_((torch.rand_like(w) * 2 - 1) / 8),
+}
+
+
+@pytest.mark.parametrize("values", [*DESIGNED, *PLAIN])
+def test_initial_values_that_are_part_of_a_design_are_not_redrawn_unasked(make, values):
+    with_values((DESIGNED | PLAIN)[values])
+    redrawn = GPT(make("ffn=filled", "ffn.init=standard"), 257).state_dict()
+    torch.testing.assert_close(redrawn, GPT(make(), 257).state_dict())
+    if values in PLAIN:
+        torch.testing.assert_close(GPT(make("ffn=filled"), 257).state_dict(), redrawn)
+    else:
+        with pytest.raises(InputError, match="up.weight values that may be part of its design"):
+            GPT(make("ffn=filled"), 257)
+
+
+def test_the_choice_of_initial_values_is_asked_for_before_anything_trains(cli, tiny):
+    for command in ["train", "ffn=orthogonal"], ["study", "study.variants=[gelu,orthogonal]"]:
+        status, _, error = cli(*command, PUBLISHED, *tiny)
+        assert status == 2 and "ffn.init=own" in error and "ffn.init=standard" in error and not list(Path().iterdir())
+
+
+def test_own_initial_values_are_kept(build):
     own, standard = build("orthogonal", "ffn.init=own"), build("gelu")
     up = own.blocks[0].ffn.up
     torch.testing.assert_close(up.weight.T @ up.weight, torch.eye(32))
@@ -152,6 +212,7 @@ CASES = "textbook by_multiple third_is_out fixed_width orthogonal stored_penalty
 
 @pytest.mark.parametrize("name", [*CASES.split(), "stacked_bias", "token_shift", "key_value", "grouped"])
 def test_the_collected_cases_train(make, name):
-    folder = run(make(f"ffn.module={shared('cases/variants.py')}", f"ffn={name}", "train.steps=2"))
+    chosen = ["ffn.init=own"] if name == "orthogonal" else []
+    folder = run(make(f"ffn.module={shared('cases/variants.py')}", f"ffn={name}", "train.steps=2", *chosen))
     assert folder.result.status == "finished" and folder.probes and folder.final_witness
     assert abs(folder.result.ffn_match_error) < 0.02 and folder.result.mixes_positions == (name == "token_shift")

@@ -1,0 +1,71 @@
+"""When an arm gets `no verdict`, why, and what to do about it. Every way of judging ends in `withhold`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mini_transformer.analysis.verdicts import NO_VERDICT, Difference, Losses
+
+SIZE_TOLERANCE = 0.05
+TOO_SHORT = "Too short to tell"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of an arm. The defaults are for results that came without any of it."""
+
+    name: str
+    losses: Losses = field(default_factory=dict)
+    same_as: str | None = None  # an arm that has the very same results
+    open_side: str | None = None  # `lowest` or `highest`, if that LR of those tried was the best
+    size: float | None = None  # over the size that it was to be matched to; None if nothing was to be matched
+    ignores_width: bool = False
+    lacks: str | None = None  # what a control does without
+    short_log: str | None = None  # a log that ends well before the others
+
+
+def withhold(found: dict[str, Difference], arms: dict[str, Evidence], baseline: str) -> dict[str, Difference]:
+    """For the arms of one cell. An arm keeps its figures, which are then no more than a description of its runs."""
+    controls = [arms[name] for name in found if arms[name].lacks and not arms[baseline].lacks]
+    unbeaten = [control for control in controls if found[control.name].verdict != "worse"]
+    for name, difference in found.items():
+        if reason := next(_reasons(difference, arms[name], arms[baseline], unbeaten), None):
+            difference.verdict, difference.reason = NO_VERDICT, reason
+        difference.same_as = arms[name].same_as
+    return found
+
+
+def _reasons(found: Difference, arm: Evidence, baseline: Evidence, unbeaten: list[Evidence]) -> Iterator[str]:
+    for one in arm, baseline:
+        if one.short_log:
+            yield (
+                f"{one.short_log} ends well before the other logs, so that run is lost. Finish it, or if runs are "
+                "meant to differ in length, give a pattern that matches only the final result."
+            )
+        if one.ignores_width:
+            yield (
+                f"{one.name} ignores `hidden`, so its size cannot be matched. Build it from that width, "
+                "or set ffn.match=none to judge it at the size that it has."
+            )
+    if arm.size and baseline.size and abs(change := arm.size / baseline.size - 1) > SIZE_TOLERANCE:
+        yield (
+            f"The FFN of {arm.name} could not be matched to that of {baseline.name}: its size is {change:+.1%} off. "
+            "Let its width take finer steps, or choose the size yourself with ffn.hidden or ffn.match=none."
+        )
+    if arm.same_as:
+        yield f"{arm.name} is the same run as {arm.same_as}, to the last bit. Check that they differ as you meant."
+    if found.pairs < 2:
+        yield f"It takes two seeds on which both {arm.name} and {baseline.name} finished. Add seeds, or mend the runs."
+    for one in arm, baseline:
+        if len(set(one.losses.values()) - {None}) == 1:
+            yield f"Every seed gives {one.name} the same result, so its noise is unknown. Make its runs use the seed."
+    for control in unbeaten:
+        yield (
+            f"{TOO_SHORT}: {baseline.name} does not beat {control.name}, which has no {control.lacks}. "
+            "Train for longer, or on more seeds, before ranking FFNs."
+        )
+    for one in arm, baseline:
+        if one.open_side:
+            yield (
+                f"The best LR of {one.name} is the {one.open_side} that was tried, so a better one may lie beyond. "
+                "Move study.lrs that way, or raise study.extend."
+            )
