@@ -1,6 +1,7 @@
 """The tables of docs/results.md, as Markdown."""
 
 from collections.abc import Callable
+from statistics import fmean
 
 from scipy.stats import spearmanr
 
@@ -69,6 +70,21 @@ def beside_local_mixing(study: Comparison, studies: Studies) -> str:
     return f"{to_markdown((header, rows), [])}\n{closing}\n"
 
 
+def beside_three_layers(_: Comparison, studies: Studies) -> str:
+    small, large = (by_name(studies[name]) for name in ("one_layer", "three_layers"))
+    gaps = {name: (small[name].difference.diff or 0, large[name].difference.diff or 0) for name in small}
+    misses = {name: abs(ours - theirs) for name, (ours, theirs) in gaps.items() if name != "gelu"}
+    rows = [[name, f"{gaps[name][0]:+.4f}", f"{gaps[name][1]:+.4f}", f"{miss:.4f}"] for name, miss in misses.items()]
+    with_control = fmean(misses.values())
+    del gaps["linear"], misses["linear"]
+    closing = (
+        f"Without the control, the mean miss is {fmean(misses.values()):.4f}, and the rank correlation of these FFNs "
+        f"and GELU is {spearmanr(list(gaps.values())).statistic:.2f}. With it, the mean miss is {with_control:.4f}."
+    )
+    header = ["FFN", "Gap with one layer", "Gap with three layers", "Miss"]
+    return f"{to_markdown((header, rows), [])}\n{closing}\n"
+
+
 def runs_with(arm: Outcome, kind: str) -> int:
     return sum(bool(trial.result.events.get(kind)) for trial in arm.stage("confirm"))
 
@@ -83,6 +99,8 @@ def events_by_lr(study: Comparison, _: Studies) -> str:
 
 
 TABLES: dict[str, Callable[[Comparison, Studies], str]] = {
+    "one_layer": beside_three_layers,
+    "three_layers": beside_three_layers,
     "shazeer2020": beside_the_paper,
     "shazeer2020_english": beside_the_paper,
     "plain_blocks": beside_local_mixing,

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import matplotlib
 import yaml
-from result_figures import beside_the_paper, figure_of
+from result_figures import beside_the_paper, beside_three_layers, figure_of
 from result_tables import TABLES, Studies
 
 from mini_transformer.analysis.comparison import Comparison, load_study
@@ -80,6 +80,7 @@ def main(folders: list[str], docs: Path = DOCS) -> None:
         for name in studies:
             remake(name, studies, docs)
         beside_the_paper(studies).savefig(docs / "results" / "shazeer2020" / "figure.png", dpi=130)
+        beside_three_layers(studies).savefig(docs / "results" / "one_layer" / "figure.png", dpi=130)
 
 
 if __name__ == "__main__":

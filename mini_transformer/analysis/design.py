@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from mini_transformer.analysis import tuning
 from mini_transformer.analysis.reasons import Evidence, withhold
-from mini_transformer.analysis.search import Choice, Results, Run, Search, regret, tuning_curves
+from mini_transformer.analysis.search import Choice, Results, Run, Search, failed_searches, regret, tuning_curves
 from mini_transformer.analysis.tuning import Regret
 from mini_transformer.analysis.verdicts import ALPHA, Difference, Losses, holds_over, judge, look_shares, sidak
 
@@ -54,8 +54,9 @@ class Design:
         return arm.is_searched * arm.search.runs_at_most() + bool(arm.timing_error) + self.looks[-1]
 
     def next_runs(self, results: Results) -> list[Run]:
-        """Those that can be made now, in any order. They follow from the results alone, so a stopped study ends the
-        same. There are none when the study is over.
+        """Those that can be made now, in any order. There are none when the study is over.
+
+        They follow from the results alone, so a study that was stopped ends the same.
         """
         seen: dict[Run, float] = {}
         for wave in self._waves(seen):
@@ -95,7 +96,7 @@ class Design:
         return list(rungs.values())
 
     def _tune(self, arms: list[DesignArm], seen: Results, choices: dict[str, Choice]) -> Iterator[list[Run]]:
-        """Adds each arm's choice to `choices`. An arm whose search failed gets none."""
+        """Adds each arm's choice to `choices`. An arm with a failed run gets none, rather than a lesser search."""
         searches: dict[str, Search] = {}
         for arm in arms:
             if arm.below is not None and arm.below not in choices:
@@ -117,8 +118,8 @@ class Design:
             for lr, tuned in search.next_trials(curves[name])
         ]:
             yield wave
-            curves = tuning_curves(seen)
-            searches = {name: search for name, search in searches.items() if name in curves}
+            curves, failed = tuning_curves(seen), failed_searches(seen)
+            searches = {name: search for name, search in searches.items() if name not in failed}
         choices |= {name: search.choice(curves[name]) for name, search in searches.items()}
 
     def _further_tuning(self, results: Results, choices: dict[str, Choice]) -> list[Run]:
@@ -127,7 +128,7 @@ class Design:
         It tells how good the chosen LR is, and does not move it.
         """
         held = [name for name, gap in self._undecided(results).items() if gap.tuning_error**2 > gap.error**2 / 2]
-        curves, names = tuning_curves(results), self._with_baselines(held)
+        curves, names = tuning_curves(results), set(self._with_baselines(held)) - failed_searches(results)
         return [
             Run(arm.name, "tune", lr, self.tuning_seed, choices[arm.name].tuned)
             for arm in self.arms

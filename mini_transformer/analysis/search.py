@@ -95,15 +95,16 @@ def cliffs(results: Results) -> set[Run]:
     return {run for run in results if run.stage == "tune" and run.lr > highest.get((run.arm, run.tuned), math.inf)}
 
 
+def failed_searches(results: Results) -> set[str]:
+    """The arms with a tuning run that failed, and not at a cliff."""
+    return {run.arm for run in results.keys() - cliffs(results) if run.stage == "tune" and math.isnan(results[run])}
+
+
 def tuning_curves(results: Results) -> dict[str, Curves]:
-    """By arm. An arm with a failed run that is no cliff is left out, rather than given a lesser search."""
-    losses = {run: loss for run, loss in results.items() if run.stage == "tune"} | dict.fromkeys(
-        cliffs(results), DIVERGED
-    )
-    failed = {run.arm for run, loss in losses.items() if math.isnan(loss)}
+    """By arm, without the runs that failed."""
     curves: dict[str, Curves] = defaultdict(dict)
-    for run, loss in losses.items():
-        if run.arm not in failed:
+    for run, loss in {**results, **dict.fromkeys(cliffs(results), DIVERGED)}.items():
+        if run.stage == "tune" and not math.isnan(loss):
             curves[run.arm].setdefault(run.tuned, {})[run.lr] = loss
     return curves
 

@@ -129,7 +129,7 @@ def loss_lr(study: Comparison) -> Figure | None:
                 axes.plot(trial.lr, 1 - 0.025 * (arm.index % 12), "x", transform=axes.get_xaxis_transform(), **mark)
             elif trial.result.events.get("spike"):
                 axes.plot(trial.lr, value, "o", markersize=10, **mark)
-    shown = lrs[:: -(-len(lrs) // 7)]
+    shown = [float(f"{lr:.2g}") for lr in np.geomspace(lrs[0], lrs[-1], 6)] if len(lrs) > 6 else lrs
     axes.set_xticks(shown, [f"{lr:g}" for lr in shown])
     axes.set_xlim(lrs[0] / 1.2, lrs[-1] * 1.2)
     axes.xaxis.set_minor_locator(NullLocator())

@@ -15,6 +15,8 @@ from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Score, StudyRecord, StudyRun
 from mini_transformer.study.spec import Spec
 
+NOTHING_LEFT = "No run needs training."
+
 
 class Share(NamedTuple):
     """How the runs share this machine."""
@@ -116,16 +118,17 @@ class BasePlan(ABC):
     def result(self, run: Run, folder: RunFolder) -> float:
         return for_design(folder, run.stage, self.split, self.metric)
 
-    def summary(self) -> str:
+    def summary(self, is_finished: bool) -> str:
         """The number of runs, and how many need training. It follows the design as far as stored runs take it."""
         design = self.design
         where = f"{self.share.workers} at a time" if self.study.launcher == "local" else "through submitit"
         least, most = sum(map(design.least_runs, design.arms)), sum(map(design.most_runs, design.arms))
         further = f" and up to {most - least} more for longer searches and undecided arms," if most > least else ""
         fresh = f" Winners are repeated from seed {design.replicate_from}." if design.replicate_from else ""
+        left = NOTHING_LEFT if is_finished else self._work_left(least)
         return (
             f"Plan: {least} runs,{further} {where}. Baseline: {self.study.baseline}. "
-            f"Seeds: {', then '.join(map(str, design.looks))}.{fresh} Folder: {self.folder}\n{self._work_left(least)}"
+            f"Seeds: {', then '.join(map(str, design.looks))}.{fresh} Folder: {self.folder}\n{left}"
         )
 
     def stored_results(self) -> dict[Run, float]:
@@ -146,4 +149,4 @@ class BasePlan(ABC):
             return f"At least {need} training. Already trained: {len(results)}."
         if any(map(math.isnan, results.values())):
             return f"Already trained: {len(results)}. What more needs training depends on scores still to be measured."
-        return "No run needs training."
+        return NOTHING_LEFT

@@ -22,6 +22,7 @@ from mini_transformer.storage.records import Score, StudyRecord, StudyRun
 from mini_transformer.study import home
 from mini_transformer.study.base import BasePlan, Share
 from mini_transformer.study.command import CommandJob, WatchedFile, filled_in, split_command
+from mini_transformer.study.history import is_finished
 from mini_transformer.study.spec import Spec
 
 NO_LR = 0.0  # for a command without {lr}
@@ -137,7 +138,7 @@ class CommandPlan(BasePlan):
             for name, arm in self.arms.items()
         ]
         show_table(("Arm", "Command", "LRs", "Files watched"), rows)
-        say(self.summary())
+        say(self.summary(is_finished(self)))
         for note in dict.fromkeys(self.notes):
             warn(note)
 

@@ -20,30 +20,19 @@ class Index:
     def __init__(self, plan: BasePlan) -> None:
         self.folder, self.record = plan.folder, plan.record()
         self.inherited: list[StudyRun] = []
-        self.is_finished = False
+        self.is_finished = is_finished(plan)
         earlier = StudyRecord.read(plan.folder)
         if earlier:
             ended = [run for run in earlier.runs if has_ended(run, plan.folder)]
-            self.inherited = [run for run in ended if self._still_belongs(run, earlier, plan)]
+            self.inherited = [run for run in ended if _still_belongs(run, earlier, self.record, plan)]
             if _same_design(earlier, self.record) and self.inherited == ended:
                 self.record.changed_late = earlier.changed_late
-                self.is_finished = ended == earlier.runs and bool(written(plan.folder))
                 if self.is_finished and earlier.scores != self.record.scores:
                     replace(earlier, scores=self.record.scores).write(plan.folder)
                 return
         self.record.changed_late = _changed_late(plan, self.record)
         if earlier:
             _move_aside(plan.folder, earlier)
-
-    def _still_belongs(self, run: StudyRun, earlier: StudyRecord, plan: BasePlan) -> bool:
-        search = self.record.lr_search.get(run.variant)
-        same_search = earlier.lr_search.get(run.variant, search) == search  # format 1 kept no digest
-        if run.stage != "tune" and (earlier.tuning, earlier.metric) != (self.record.tuning, self.record.metric):
-            return False
-        if run.stage == "replicate" and not self.record.replicate_from:
-            return False
-        in_seeds = run.stage != "confirm" or run.seed in plan.design.confirming_seeds
-        return same_search and in_seeds and bool(plan.arm_that_makes(run, plan.folder))
 
     def write(self, folders: dict[Run, Path]) -> None:
         """`folders` has the runs that the design has asked for."""
@@ -61,6 +50,25 @@ class Index:
 
         self.record.runs = asked + [run for run in self.inherited if run not in asked and is_still_of_use(run)]
         self.record.write(self.folder)
+
+
+def is_finished(plan: BasePlan) -> bool:
+    """Whether its folder holds this very study with its report. Not even a newer method takes it further."""
+    earlier, new = StudyRecord.read(plan.folder), plan.record()
+    if not earlier or not _same_design(earlier, new) or not written(plan.folder):
+        return False
+    return all(has_ended(run, plan.folder) and _still_belongs(run, earlier, new, plan) for run in earlier.runs)
+
+
+def _still_belongs(run: StudyRun, earlier: StudyRecord, new: StudyRecord, plan: BasePlan) -> bool:
+    search = new.lr_search.get(run.variant)
+    same_search = earlier.lr_search.get(run.variant, search) == search  # format 1 kept no digest
+    if run.stage != "tune" and (earlier.tuning, earlier.metric) != (new.tuning, new.metric):
+        return False
+    if run.stage == "replicate" and earlier.replicate_from != new.replicate_from:
+        return False
+    in_seeds = run.stage != "confirm" or run.seed in plan.design.confirming_seeds
+    return same_search and in_seeds and bool(plan.arm_that_makes(run, plan.folder))
 
 
 def has_ended(run: StudyRun, study_folder: Path) -> bool:

@@ -218,6 +218,8 @@ class Plan(BasePlan):
 
     def _options_beyond(self, name: str, tuned: str) -> list[str]:
         """The combinations a step past the edges of study.tune at which `tuned` lies. They join `self.further`."""
+        if self.study.tune_rungs:  # the rungs above could not take them over
+            return []
         if (name, tuned) not in self._beyond:
             known = [arm for arm in (*self.arms, *self.further) if arm.name == name]
             found = list(arms_beyond(next(arm for arm in known if arm.tuned == tuned), known))

@@ -14,6 +14,7 @@ from mini_transformer.config.schema import Settings
 from mini_transformer.console import duration, say, show_table, warn
 from mini_transformer.data.batches import evaluation_rows
 from mini_transformer.storage.identity import decisive
+from mini_transformer.study.history import is_finished
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.sizing import SizedArm
 from mini_transformer.study.timing import warmed_up_trainer
@@ -32,7 +33,7 @@ def show_plan(plan: Plan) -> None:
         _show_rungs(plan)
     if reason := plan.spec.random_start:
         say(f"The arms start at random, and not with arch.init=local, since {reason}.")
-    say(plan.summary())
+    say(plan.summary(is_finished(plan)))
     about_ffns = [f"{arm.label}: {note}" for arm in plan.arms for note in arm.notes]
     about_runs = [*_unused_settings(plan), *_same_runs(plan), *_repeated_text(plan), *_no_gpu_asked_for(plan)]
     for warning in dict.fromkeys([*plan.notes, *about_ffns, *about_runs]):

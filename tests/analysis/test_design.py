@@ -197,6 +197,18 @@ def test_an_arm_whose_search_failed_is_not_confirmed():
     assert design.verdicts(results)["b"].verdict == "no verdict"
 
 
+def test_a_further_tuning_run_that_fails_leaves_the_allowance_for_tuning_as_it_was():
+    def loss(run):
+        return 0.05 * abs(math.log2(run.lr / 0.024)) + 0.0005 * math.sin(run.seed * ord(run.arm))
+
+    arms = [DesignArm(name, "a", Search({"": [0.01, 0.02, 0.04]})) for name in "ab"]
+    first, design = drive(Design(arms, [4]), loss), Design(arms, [4, 6])
+    results = drive(design, lambda run: FAILED if run.stage == "tune" and run not in first else loss(run))
+    assert sum(map(math.isnan, results.values())) == 2
+    expected = Design(arms, [4]).verdicts(first)["b"].tuning_error
+    assert design.verdicts(results)["b"].tuning_error == pytest.approx(expected, rel=0.2)
+
+
 def test_the_forecast_after_three_seeds_is_the_gap_that_all_seeds_would_find():
     design = Design([DesignArm(name, "a", Search({"": [0.02]})) for name in "ab"], [8])
     results = drive(design, lambda run: bowl(run.arm, run.lr, run.seed))
