@@ -17,13 +17,13 @@ CURVES = {
     "cliff": lambda d: CURVATURE * d**2 if d < 0.75 else None,
     "steep, then level": lambda d: 0.05 * (1 - math.exp(-d)) ** 2,
     "V": lambda d: 0.025 * abs(d),
-    # These took no part in setting the method, and nor do the draws.
+    "a false dip": lambda d: min(CURVATURE * (d + 3.6) ** 2, 0.3 + CURVATURE * d**2),
+    # These took no part in setting the method.
     "quartic": lambda d: 0.02 * d**4,
     "hyperbola": lambda d: 0.05 * (math.hypot(d, 1) - 1),
     "gentle, then steep": lambda d: 0.04 * (math.exp(d) - d - 1),
     "a step up": lambda d: CURVATURE * d**2 + 0.3 * (d > 0.6),
     "V, then steep": lambda d: 0.025 * abs(d) + 0.05 * max(abs(d) - 1.5, 0) ** 2,
-    "a false dip": lambda d: min(CURVATURE * (d + 3.6) ** 2, 0.3 + CURVATURE * d**2),
 }
 
 
@@ -107,7 +107,7 @@ if __name__ == "__main__":
         print(f"{name}: false {tuned:.1%}; with the LR given {fixed:.1%}", flush=True)
     print(f"10 arms: power {power(count, 10)[0]:.0%}; with the LR given {power(count, 10, lrs=0.02)[0]:.0%}")
     print(f"3 seeds, 4 that share the baseline's luck and 3 apart: false {false_verdicts(count, **SHARED_LUCK):.1%}")
-    early = {"seeds": 3, "max_seeds": 12}
+    early, count = {"seeds": 3, "max_seeds": 12}, count // 5  # these are slow
     false, equivalent = false_verdicts(count, 4, **early), false_equivalents(count, 4, **early)
     print(f"4 arms, 3 to 12 seeds: false {false:.1%}; falsely equivalent {equivalent:.1%}", flush=True)
     print(f"Loops with replication: of 20 placebos one is kept in {kept_in_a_loop(count, 20):.1%}", flush=True)

@@ -20,6 +20,8 @@ class ScoreRow:
     low: float | None
     high: float | None
     verdict: str
+    paired_mean: float | None  # this and the next are over the very seeds of `diff`
+    baseline_mean: float | None
 
 
 def score_rows(study: JudgedStudy) -> list[ScoreRow]:
@@ -37,5 +39,6 @@ def _in_cell(study: JudgedStudy, score: Score, cell: str) -> list[ScoreRow]:
         if score != study.record.metric and arm is not base:
             found, verdict = secondary[arm.name], "secondary"
         mean, _ = mean_and_sd(values[arm.name])
-        rows.append(ScoreRow(arm.name, cell, score.name, mean, found.diff, found.low, found.high, verdict))
+        gap = found.diff, found.low, found.high
+        rows.append(ScoreRow(arm.name, cell, score.name, mean, *gap, verdict, found.mean, found.baseline_mean))
     return rows

@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.ladder import Ladder, Rung
-from mini_transformer.analysis.score_table import score_rows
+from mini_transformer.analysis.score_table import ScoreRow, score_rows
 from mini_transformer.analysis.summary import Summary
 from mini_transformer.report.prose import times
 
 Grid = tuple[list[str], list[list[str]]]
+SAME_SEEDS = "Baseline, same seeds"
 LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -48,7 +49,7 @@ def verdict_columns(name: str, rows: list[Summary]) -> dict[str, Callable[[Summa
     columns: dict[str, Callable[[Summary], str]] = {f"{name} (sd)": _mean_and_sd}
     shown = {row.cell: number(row.metric_mean, ".4f") for row in rows if row.verdict == "baseline"}
     if any(number(row.baseline_mean, ".4f") not in ("", shown[row.cell]) for row in rows):
-        columns["Baseline, same seeds"] = lambda row: number(row.baseline_mean, ".4f")
+        columns[SAME_SEEDS] = lambda row: number(row.baseline_mean, ".4f")
     return columns | {
         "Difference": lambda row: number(row.diff, "+.4f"),
         "95% interval": lambda row: interval(row.low, row.high),
@@ -68,12 +69,16 @@ def main_table(study: Comparison) -> Grid:
 
 
 def score_table(study: Comparison) -> Grid:
-    rows = [
-        [row.variant, row.score, number(row.mean, ".4f"), number(row.diff, "+.4f"), interval(row.low, row.high)]
-        + [row.verdict]
-        for row in score_rows(study)
-    ]
-    return ["Variant", "Score", "Mean", "Difference", "95% interval", "Verdict"], rows
+    columns: dict[str, Callable[[ScoreRow], str]] = {
+        "Variant": lambda row: row.variant,
+        "Score": lambda row: row.score,
+        "Mean": lambda row: number(row.mean if row.paired_mean is None else row.paired_mean, ".4f"),
+        SAME_SEEDS: lambda row: number(row.baseline_mean, ".4f"),
+        "Difference": lambda row: number(row.diff, "+.4f"),
+        "95% interval": lambda row: interval(row.low, row.high),
+        "Verdict": lambda row: row.verdict,
+    }
+    return list(columns), [[cell(row) for cell in columns.values()] for row in score_rows(study)]
 
 
 def for_a_paper(study: Comparison) -> dict[str, Grid]:
