@@ -35,9 +35,7 @@ class Choice(NamedTuple):
 class Search:
     grids: dict[str, list[float]] = field(default_factory=dict)  # the first LRs to try, for each combination of options
     extend: int = EXTEND
-    beyond: Callable[[str], list[str]] = (
-        lambda tuned: []
-    )  # a combination's neighbours outside the values that were given
+    beyond: Callable[[str], list[str]] = lambda tuned: []  # a combination's neighbours past the values given
     settled: Choice | None = None  # by a stored study, which tried all of `grids`
 
     @property
@@ -60,7 +58,7 @@ class Search:
         return self.grids.get(tuned) or next(iter(self.grids.values()))
 
     def _left(self, tuned: str, curve: Curve) -> int:
-        return self._budget(self._grid(tuned)) - len(curve)
+        return max(self._budget(self._grid(tuned)) - len(curve), 0)
 
     def next_trials(self, curves: Curves) -> list[Choice]:
         """Empty once the search is over."""
