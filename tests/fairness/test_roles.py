@@ -53,7 +53,7 @@ def test_every_spelling_of_gelu_is_treated_as_the_built_in(make, name, recipe):
     )
     twin_of(built_in, other, SPELLINGS[name])
     assert train_briefly(other) == pytest.approx(train_briefly(built_in), abs=1e-4)
-    assert len(treatment_notes(other)) == (name == "hf_gpt2")  # which draws its own values
+    assert not treatment_notes(other)
 
 
 def test_fusing_gate_and_up_changes_no_update(make):

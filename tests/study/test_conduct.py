@@ -61,7 +61,7 @@ def outcomes(folder):
 def test_a_study_whole_then_stopped_and_extended(tiny, cli, signum):
     overrides = [*STUDY, *tiny, "study.workers=2", "train.checkpoint_every=4", "train.steps=6"]
     status, out, _ = cli("study", *overrides, "study.dir=whole")
-    assert status == 0 and out.index("Plan:") < out.index("(tune") and "is the highest that was tried" in out
+    assert status == 0 and out.index("Plan:") < out.index("(tune") and "No verdict on swiglu" in out
     assert_table_follows_from_runs(Path("whole"))
     assert {row["lr"] for row in rows("whole/runs.csv")} == {"0.002", "0.004", "0.008"}
 
