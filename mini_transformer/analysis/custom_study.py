@@ -57,8 +57,8 @@ def _carry_out(design: Design, train: Train, higher_is_better: bool) -> dict[Run
                 results[run], errors[run] = FAILED, error
             else:
                 results[run] = _as_loss(result, run, higher_is_better)
-            if errors and (faults := [run for run in errors if run not in cliffs(results)]):
-                raise errors[faults[0]]
+            if errors and (faults := errors.keys() - cliffs(results)):
+                raise next(error for run, error in errors.items() if run in faults)
     return results
 
 

@@ -107,7 +107,7 @@ class DataConfig(Section):
     test_fraction: float = 0.05
     cache_dir: str | None = None  # None: mini-transformer under $XDG_CACHE_HOME or ~/.cache
     read_as_format_1: bool | None = None  # None: only for a stored run or study that needs it
-    split_copies: bool | None = None  # copies of a document may fall in different splits; None: the same
+    split_copies: bool | None = None  # lets a document's copies fall in different splits; None: as above
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""`arch.init=local`: the first layer's heads start on the tokens just before. Only starting weights change.
+"""`arch.init=local`: the first layer's heads start on the tokens just before. The architecture is unchanged.
 
 A tiny model spends much of its run learning to fetch those tokens, at a pace that is mostly luck, and until then its
 FFN has little to do. A large model learns it in its first steps.
