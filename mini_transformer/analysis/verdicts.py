@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from statistics import fmean, median_low, stdev
 
 import numpy as np
@@ -278,10 +277,3 @@ def detectable_shift(df: int, level: float) -> float:
     """In standard errors, for a two-sided t-test."""
     critical = -special.stdtrit(df, level / 2)
     return float(special.nctdtrinc(df, 1 - POWER, critical))
-
-
-def __getattr__(name: str) -> object:
-    """`compare` was released in this module too."""
-    if name != "compare":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("mini_transformer").compare

@@ -105,10 +105,9 @@ def _watch(
     with ExitStack() as hooks:
         for block, projections in zip(model.blocks, outputs):
             hooks.enter_context(block.register_forward_pre_hook(lambda *_: seen.append(_Seen())))
-            branch = block.branches[-1]
-            if branch.layer != "ffn":
+            if not block.has_ffn:
                 continue
-            reads_stream = block.get_submodule(branch.before[0])
+            reads_stream = block.ffn if block.shape.norm_position == "post" else block.ffn_norm
             hooks.enter_context(reads_stream.register_forward_pre_hook(partial(keep, "stream")))
             hooks.enter_context(block.ffn.register_forward_pre_hook(partial(keep, "input")))
             hooks.enter_context(block.ffn.register_forward_hook(partial(keep, "output")))

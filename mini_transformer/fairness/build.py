@@ -16,7 +16,6 @@ from mini_transformer.fairness.widths import BlockSpec, block_specs
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.shape import ModelShape
 from mini_transformer.variants.lookup import Variants, find_variants
-from mini_transformer.wrapping import wrap_for_training
 
 
 class GPT(Transformer):
@@ -50,18 +49,6 @@ class GPT(Transformer):
                 initialise(self, self.roles, self.ffns, config.seed, config.ffn.init)
             if config.arch.init == "local":
                 start_local(self, config.seed)
-
-    def forward(
-        self, tokens: Tensor, targets: Tensor | None = None, z_loss: float = 0.0, recompute: bool = False
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """`recompute` turns activation checkpointing on for this call."""
-        if not recompute:
-            return super().forward(tokens, targets, z_loss)
-        wrap_for_training(self, compiled=False, recompute=True)
-        try:
-            return super().forward(tokens, targets, z_loss)
-        finally:
-            wrap_for_training(self, compiled=False, recompute=False)
 
     @property
     def ffns(self) -> list[BuiltFFN]:

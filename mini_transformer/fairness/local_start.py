@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from mini_transformer.config.schema import derive_seed
-from mini_transformer.model.attention import rotary_speeds
+from mini_transformer.model.attention import Attention, rotary_speeds
 from mini_transformer.model.gpt import Transformer
 
 COMMON_SHARE = 0.25  # of the embeddings' variance, along a direction that all tokens have in common
@@ -23,6 +23,7 @@ QK_GAIN = 1.5  # so that QK-norm leaves most of that
 def start_local(model: Transformer, seed: int) -> None:
     """After the `fan_in` draw. The common direction is random, so no channel is special."""
     shape, tokens, attention = model.shape, model.tokens.weight, model.blocks[0].attention
+    assert isinstance(attention, Attention)
     generator = torch.Generator().manual_seed(derive_seed(seed, "common direction"))
     common = normalize(torch.randn(shape.d_model, generator=generator, device="cpu"), dim=0).to(tokens)
     length = math.sqrt(COMMON_SHARE * shape.d_model)  # of that part of a token whose RMS is 1

@@ -7,13 +7,12 @@ Shapes: B is the batch, T the positions, D the model's width and V the vocabular
 """
 
 from collections.abc import Sequence
-from importlib import import_module
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_transformer.model.attention import rotary_table
+from mini_transformer.model.attention import Attention, rotary_table
 from mini_transformer.model.block import Block
 from mini_transformer.model.loss import token_losses
 from mini_transformer.model.norm import make_norm
@@ -30,7 +29,8 @@ class Transformer(nn.Module):
         self.tokens = nn.Embedding(shape.vocab_size, shape.d_model)
         self.positions = nn.Embedding(shape.context, shape.d_model) if shape.position == "learned" else None
         self.dropout = nn.Dropout(shape.dropout)
-        self.blocks = nn.ModuleList(Block(shape, *block_ffns) for block_ffns in ffns)  # type: ignore[assignment]
+        blocks = [Block(shape, Attention(shape), *reversed(block_ffns)) for block_ffns in ffns]
+        self.blocks = nn.ModuleList(blocks)  # type: ignore[assignment]
         self.norm = make_norm(shape)
         self.head = None if shape.tie_embeddings else nn.Linear(shape.d_model, shape.vocab_size, bias=False)
 
@@ -66,10 +66,3 @@ class Transformer(nn.Module):
 
     def losses(self, x: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:
         return token_losses(x, self.logits, self.shape.vocab_size, targets, z_loss)
-
-
-def __getattr__(name: str) -> type[Transformer]:
-    """`GPT(config, vocab_size)` builds a Transformer from a run's config, and was released in this module too."""
-    if name != "GPT":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("mini_transformer").GPT

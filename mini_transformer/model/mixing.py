@@ -6,16 +6,14 @@ tokens for free removes that noise from a comparison. It has no parameters and t
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 
-class LocalMixing(nn.Module):
+def mix_locally(x: Tensor) -> Tensor:
     """The third quarter of the channels is taken from the position before, and the fourth from two before."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        quarter = x.shape[-1] // 4
-        here, one_before, two_before = x.split([x.shape[-1] - 2 * quarter, quarter, quarter], -1)
-        return torch.cat([here, _delayed(one_before, 1), _delayed(two_before, 2)], -1)
+    quarter = x.shape[-1] // 4
+    here, one_before, two_before = x.split([x.shape[-1] - 2 * quarter, quarter, quarter], -1)
+    return torch.cat([here, _delayed(one_before, 1), _delayed(two_before, 2)], -1)
 
 
 def _delayed(x: Tensor, positions: int) -> Tensor:
