@@ -20,6 +20,7 @@ from earlier import checked_out, imported_from
 from transformers import GPT2Config, GPT2LMHeadModel
 from verdict_cost import show_verdict_costs
 
+from mini_transformer.config.checks import changed
 from mini_transformer.config.compose import load_config
 from mini_transformer.config.schema import Config
 from mini_transformer.console import say, show_table
@@ -156,7 +157,7 @@ def against_transformers(config: Config, hardware: Hardware, rounds: int, compil
     for mode in ["false", "true"][: 1 + compiled]:
         for precision in dict.fromkeys(["fp32", hardware.precision] if mode == "false" else [hardware.precision]):
             label = f"{precision}, {'compiled' if mode == 'true' else 'eager'}"
-            variant = replace(config, precision=precision, compile=mode)
+            variant = changed(config, {"precision": precision, "compile": mode})
             steps |= {f"transformers, {label}": plain_step(variant), f"ours, {label}": our_step(our_trainer(variant))}
             steps[f"default recipe, {label}"] = our_step(
                 our_trainer(replace(variant, arch=default.arch, optim=default.optim))

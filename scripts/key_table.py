@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from mini_transformer.config.checks import CHOICES
 from mini_transformer.config.compose import load_config
 from mini_transformer.study.spec import StudyConfig
 
@@ -32,11 +31,11 @@ def keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, object]]:
             yield prefix + field.name, field.type, value
 
 
-def type_in_words(key: str, annotation: Any) -> str:
-    if key in CHOICES:
-        return ", ".join(f"`{choice}`" for choice in CHOICES[key])
-    if type(None) in get_args(annotation):
-        annotation = get_args(annotation)[0]
+def type_in_words(annotation: Any) -> str:
+    if get_origin(annotation) is Literal:
+        return ", ".join(f"`{choice}`" for choice in get_args(annotation))
+    if get_origin(annotation) is Annotated or type(None) in get_args(annotation):
+        return type_in_words(get_args(annotation)[0])
     return TYPES.get(get_origin(annotation) or annotation, "several forms")
 
 
@@ -46,7 +45,7 @@ def page() -> str:
     for key, annotation, value in [*keys(load_config()), *keys(StudyConfig(), "study.")]:
         links = [f"[{name.removesuffix('.md')}]({name})" for name, text in texts.items() if f"`{key}`" in text]
         default = value if isinstance(value, str) else json.dumps(value)
-        rows.append(f"| `{key}` | {type_in_words(key, annotation)} | `{default}` | {', '.join(links)} |\n")
+        rows.append(f"| `{key}` | {type_in_words(annotation)} | `{default}` | {', '.join(links)} |\n")
     return HEAD + "".join(rows)
 
 

@@ -1,4 +1,4 @@
-"""The commands that take a config are Hydra apps: its flags, its sweepers and its launchers."""
+"""The commands that take a config are Hydra apps, with its flags, sweepers and launchers. `build` gives each config."""
 
 import json
 import math
@@ -22,10 +22,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mini_transformer.config.compose import CONFIGS, unquoted
-from mini_transformer.config.schema import Config, Settings, flatten
-from mini_transformer.config.spelling import Spelling
-from mini_transformer.config.typed import schema_defaults, to_config, unflatten
+from mini_transformer.config.compose import CONFIGS, merged, unquoted
+from mini_transformer.config.schema import Config, Settings, schema_defaults, unflatten
+from mini_transformer.config.sweeps import Sweep, to_hydra_overrides
+from mini_transformer.config.typed import to_config
 from mini_transformer.console import refuse, say
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, first_line
 
@@ -51,14 +51,26 @@ def run_app(task: Task, argv: list[str]) -> int:
     if args.shell_completion:
         _call_hydra(lambda _: None, [*args.overrides, *flags])
         return 0
+    if args.config_name or args.config_path:
+        raise InputError("The config always starts from the shipped presets. Give your own as experiment=FILE.yaml.")
     multirun = args.multirun or any(item.lstrip("+") == "hydra.mode=MULTIRUN" for item in args.overrides)
+    overrides = [*args.overrides, *(["trust_code=true"] if args.trust_code else [])]
     with _own_store(), tempfile.TemporaryDirectory(dir=_shared_disk(multirun)) as outcomes:
-        spelling = Spelling([*args.overrides, *(["trust_code=true"] if args.trust_code else [])], config_dir, multirun)
-        if not (args.cfg or args.info or args.help or args.hydra_help):
-            spelling.require_values()
-        job = _Job(task, spelling.swept, Path(outcomes).absolute())
-        _call_hydra(lambda cfg: job(cfg), [*spelling.for_hydra, *flags])
+        sweep = to_hydra_overrides(overrides, config_dir, multirun)
+        if args.cfg == "job":
+            _print_config(merged(sweep.settings(sweep.overrides), config_dir), args.package, args.resolve)
+            return 0
+        job = _Job(task, sweep, config_dir and os.path.abspath(config_dir), Path(outcomes).absolute())
+        _call_hydra(lambda _: job(), [*sweep.overrides, *flags])
         return job.sum_up()
+
+
+def _print_config(values: Settings, package: str | None, resolve: bool) -> None:
+    tree = OmegaConf.create(unflatten(schema_defaults(Config) | values))
+    try:
+        print(OmegaConf.to_yaml(OmegaConf.select(tree, package or "", throw_on_missing=True), resolve=resolve))
+    except (ValueError, OmegaConfBaseException) as error:
+        raise InputError(f"Cannot print the config: {first_line(error)}.") from None
 
 
 def _shared_disk(multirun: bool) -> Path | None:
@@ -103,26 +115,29 @@ class _Job:
     """Says how each job ends, and leaves a note of it, since a job that raised or exited would end the sweep."""
 
     task: Task
-    swept: list[str]
+    sweep: Sweep
+    config_dir: str | None
     outcomes: Path
 
-    def __call__(self, cfg: DictConfig) -> float:
+    def __call__(self) -> float:
         """Returns the validation loss, for a sweeper. It is inf for a run that has none."""
         context = HydraConfig.get()
         searched = [key.lstrip("+") for key in context.sweeper.get("params") or ()]
-        several = context.mode == RunMode.MULTIRUN and bool(self.swept or searched)
-        pairs = [item.lstrip("+").partition("=") for item in context.overrides.task]
+        several = context.mode == RunMode.MULTIRUN and bool(self.sweep.swept or searched)
+        overrides = cast(list[str], OmegaConf.to_container(context.overrides.task))  # with nothing expanded
+        pairs = [item.lstrip("+").partition("=") for item in overrides]
         label = " ".join(
             f"{key}={unquoted(text)}"
             for key, _, text in pairs
-            if {key, key.removesuffix(".name")} & {*self.swept, *searched}
+            if {key, key.removesuffix(".name")} & {*self.sweep.swept, *searched}
         )
         number = context.job.num + 1 if several else 0
         if several:
             say(f"\nJob {number}: {label}", "bold")
         try:
-            config = to_config(flatten(cast(Settings, OmegaConf.to_container(cfg))))
-            done = self.task(config, several and not OmegaConf.is_interpolation(cfg, "run_dir"))
+            values = merged(self.sweep.settings(overrides), self.config_dir)
+            names_its_own_folder = OmegaConf.is_interpolation(OmegaConf.create([values.get("run_dir")]), 0)
+            done = self.task(to_config(values), several and not names_its_own_folder)
         except InputError as error:
             refuse(error)
             done = Done(BAD_INPUT)

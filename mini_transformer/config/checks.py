@@ -1,46 +1,26 @@
 """The checks of a config that need neither data nor torch."""
 
-import math
-from dataclasses import asdict
-from functools import reduce
+from functools import cache
+from operator import attrgetter
+from typing import Any, TypeVar
 
-from mini_transformer.config.schema import MAX_VOCAB, Config, Settings, editable, flatten
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from mini_transformer.config.schema import MISSING, Config, Settings, schema_defaults, unflatten
 from mini_transformer.errors import InputError, unknown
 
-CHOICES = {
-    "ffn.match": ("params", "flops", "none"),
-    "ffn.init": ("standard", "own"),
-    "arch.norm": ("rmsnorm", "layernorm"),
-    "arch.position": ("rotary", "learned"),
-    "arch.norm_position": ("pre", "post", "sandwich"),
-    "arch.init": ("fan_in", "gpt2", "local"),
-    "tokenizer.kind": ("bpe", "char", "bytes", "pretrained"),
-    "optim.name": ("muon", "adamw"),
-    "optim.schedule": ("wsd", "cosine", "constant"),
-    "precision": ("auto", "fp32", "bf16", "fp16"),
-    "compile": ("auto", "true", "false"),
-    "train.cuda_graph": ("auto", "true", "false"),
-    "wandb.mode": ("disabled", "offline", "online"),
-}
-# No number may be negative. Beyond that:
-POSITIVE = (
-    *("ffn.hidden", "ffn.multiple_of", "ffn.experts", "ffn.top_k", "arch.base_width", "tokenizer.vocab_size"),
-    *("model.d_model", "model.n_layers", "model.n_heads", "model.context", "data.max_tokens", "data.val_fraction"),
-    *("train.steps", "train.batch_size", "train.micro_batch_size"),
-)
-BELOW_ONE = "ffn.dropout", "ffn.hidden_dropout", "model.dropout", "optim.beta1", "optim.beta2", "optim.momentum"
-AT_MOST = {
-    "tokenizer.vocab_size": MAX_VOCAB,
-    "model.n_layers": 1024,
-    "model.d_model": 2**20,
-    "arch.base_width": 2**20,
-    "ffn.hidden": 2**30,
-    "ffn.experts": 1024,
-    "optim.decay": 1,
-    "optim.final_lr": 1,
-    "seed": 2**32 - 1,
-}
+T = TypeVar("T")
+GROUPS = ("model", "arch", "data", "tokenizer", "optim", "experiment")
 MAX_EXPERTS_IN_ALL = 2**15
+# By pydantic's name for the fault.
+FAULTS = {
+    "greater_than": "must be above {gt:g}",
+    "greater_than_equal": "must be {ge:g} or more",
+    "less_than": "must be below {lt:g}",
+    "less_than_equal": "is past the limit of {le:,.0f}",
+    "finite_number": "must be a finite number",
+    "string_too_short": "is empty. Give it a value, or leave it out",
+}
 
 
 def checked(config: Config) -> Config:
@@ -50,37 +30,54 @@ def checked(config: Config) -> Config:
 
 def changed(config: Config, settings: Settings) -> Config:
     """A checked, frozen copy with the given dotted keys set."""
-    config = editable(config)
-    for key, value in settings.items():
-        *sections, name = key.split(".")
-        if isinstance(section := reduce(getattr, sections, config), dict):  # ffn.options
-            section[name] = value
-        else:
-            setattr(section, name, value)
-    _check_values(config)
+    return from_settings({key: attrgetter(key)(config) for key in schema_defaults(Config)} | settings)
+
+
+def from_settings(settings: Settings) -> Config:
+    config = validated(Config, settings)
     _check_combinations(config)
     config.set_frozen(True)
     return config
 
 
-def _check_values(config: Config) -> None:
-    for key, value in flatten(asdict(config)).items():
-        if key.startswith("ffn.options."):
-            continue  # the variant's to judge
-        if key in CHOICES and value is not None and value not in CHOICES[key]:
-            raise unknown(key, value, CHOICES[key])
-        if value == "":
-            raise InputError(f"{key} is empty. Give it a value, or leave it out.")
-        if not isinstance(value, int | float):
-            continue
-        if value <= 0 and key in POSITIVE:
-            raise InputError(f"{key}={value} must be above 0.")
-        if not 0 <= value < math.inf:
-            raise InputError(f"{key}={value} must be a finite number, 0 or more.")
-        if value >= 1 and key in BELOW_ONE:
-            raise InputError(f"{key}={value} must be below 1.")
-        if value > AT_MOST.get(key, math.inf):
-            raise InputError(f"{key}={value} is past the limit of {AT_MOST[key]:,}.")
+def require_key(key: str, schema: type, prefix: str = "") -> None:
+    keys = schema_defaults(schema)
+    if key not in keys and not key.startswith("ffn.options."):
+        raise unknown("key", prefix + key, [prefix + known for known in keys] + [*GROUPS, "ffn"] * (schema is Config))
+
+
+def validated(schema: type[T], settings: Settings, prefix: str = "") -> T:
+    """`prefix` is what the user puts before the schema's keys."""
+    values = schema_defaults(schema) | settings  # type: ignore[arg-type]
+    for key, value in values.items():
+        require_key(key, schema, prefix)
+        if isinstance(value, str) and value == MISSING:
+            raise InputError(f"This config needs a value for {key}. Add {key}=...")
+        if not key.startswith("ffn.options"):  # those are the variant's to judge
+            values[key] = _as_meant(value)
+    try:
+        return _adapter(schema).validate_python([unflatten(values)])[0]  # type: ignore[arg-type]
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = prefix + ".".join(part for part in fault["loc"] if isinstance(part, str))
+        if fault["type"] == "literal_error":
+            raise unknown(key, fault["input"], fault["ctx"]["expected"].split("'")[1::2]) from None
+        template = FAULTS.get(fault["type"], "is not valid: {msg}")
+        reason = template.format(**fault.get("ctx", {}) | {"msg": fault["msg"]})
+        raise InputError(f"{key}={fault['input']} {reason}.") from None
+
+
+def _as_meant(value: Any) -> Any:
+    """`1e3` is a whole number, and `true` is a word, so that it cannot pass for 1."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+@cache
+def _adapter(schema: type) -> TypeAdapter:
+    """Of a list, since a dataclass on its own takes no settings."""
+    return TypeAdapter(list[schema], config=ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True))  # type: ignore[valid-type]
 
 
 def _check_combinations(config: Config) -> None:

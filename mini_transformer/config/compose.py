@@ -1,4 +1,4 @@
-"""From settings to a typed Config, with Hydra composing the presets."""
+"""The one path to a config: presets, which Hydra composes, then an experiment's file, then what was typed."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,25 +7,18 @@ from typing import cast
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mini_transformer.config.checks import GROUPS
 from mini_transformer.config.formats import read_json, stored_settings
 from mini_transformer.config.limits import require_shallow, require_small_yaml
-from mini_transformer.config.schema import Config, Settings, editable, flatten
-from mini_transformer.config.typed import (
-    GROUPS,
-    TEXT_KEYS,
-    as_text,
-    file_settings,
-    literal,
-    read_yaml,
-    schema_defaults,
-    to_config,
-)
+from mini_transformer.config.schema import Config, Settings, editable, flatten, schema_defaults
+from mini_transformer.config.typed import TEXT_KEYS, as_text, file_settings, literal, read_yaml, to_config
 from mini_transformer.errors import InputError, first_line, unknown
 
 _PACKAGE = Path(__file__).parents[1]
@@ -69,10 +62,22 @@ def read_value(key: str, text: str, may_sweep: bool = False) -> Override:
 
 
 def parse(overrides: Sequence[str]) -> Settings:
-    return {
-        key: as_text(unquoted(text)) if key in TEXT_KEYS and text != "null" else read_value(key, text).value()
-        for key, text in map(split, overrides)
-    }
+    settings = {}
+    for override in overrides:
+        if override.startswith("~"):  # Hydra's way to remove what a preset says
+            key = override[1:].partition("=")[0]
+            settings[key] = schema_defaults(Config).get(key)
+        else:
+            key, text = split(override)
+            is_text = key in TEXT_KEYS and text != "null"
+            settings[key] = as_text(unquoted(text)) if is_text else read_value(key, text).value()
+    return settings
+
+
+def is_own_group(key: str, config_dir: str | None) -> bool:
+    """A folder of presets that only --config-dir has."""
+    group = key.partition("@")[0]
+    return bool(config_dir) and not presets(group, None) and bool(presets(group, config_dir))
 
 
 def presets(group: str, config_dir: str | None) -> dict[str, Path]:
@@ -111,13 +116,18 @@ def is_file(experiment: object) -> bool:
 
 
 def build(settings: Settings, config_dir: str | None = None) -> Config:
-    """A checked, frozen config from presets, then an experiment's file, then `settings`."""
+    """The checked, frozen config."""
+    return to_config(merged(settings, config_dir))
+
+
+def merged(settings: Settings, config_dir: str | None) -> Settings:
     settings, file = dict(settings), {}
     if is_file(settings.get("experiment")):
         file = kept_from_file(read_experiment(settings.pop("experiment")), settings, config_dir)
     values = spell_out_ffn(file, config_dir) | spell_out_ffn(settings, config_dir)
-    chosen = tuple((group, str(name)) for group in GROUPS if (name := values.pop(group, None)) is not None)
-    return to_config(composed(chosen, config_dir) | values)
+    groups = [*GROUPS, *(key for key in values if is_own_group(key, config_dir))]
+    chosen = tuple((group, str(name)) for group in groups if (name := values.pop(group, None)) is not None)
+    return composed(chosen, config_dir) | values
 
 
 def read_experiment(name: str) -> Settings:
@@ -133,9 +143,10 @@ def read_experiment(name: str) -> Settings:
 
 def ffn_preset(name: str, config_dir: str | None) -> Settings:
     """What `ffn=NAME` changes. A variant needs no file."""
-    if name not in presets("ffn", config_dir) or name in presets("ffn", None):
+    if (path := presets("ffn", config_dir).get(name)) is None:
         return {"ffn.name": name}
-    values, defaults = composed((("ffn", name),), config_dir), schema_defaults(Config)
+    is_shipped, defaults = path.is_relative_to(CONFIGS), schema_defaults(Config)
+    values = flatten({"ffn": read_yaml(path)}) if is_shipped else composed((("ffn", name),), config_dir)
     changed = {key: value for key, value in values.items() if key.startswith("ffn.") and value != defaults.get(key)}
     return {"ffn.name": defaults["ffn.name"]} | changed
 
@@ -143,8 +154,8 @@ def ffn_preset(name: str, config_dir: str | None) -> Settings:
 def composed(chosen: tuple[tuple[str, str], ...], config_dir: str | None) -> Settings:
     """What the chosen presets say, without the schema's defaults."""
     for group, name in chosen:
-        if name not in presets(group, config_dir):
-            raise unknown(group, name, presets(group, config_dir))
+        if name not in (known := presets(group.partition("@")[0], config_dir)):
+            raise unknown(group, name, known)
     return _compose(chosen, config_dir) if config_dir else _compose_shipped(chosen)
 
 
@@ -154,11 +165,15 @@ def _compose_shipped(chosen: tuple[tuple[str, str], ...]) -> Settings:
 
 
 def _compose(chosen: tuple[tuple[str, str], ...], config_dir: str | None) -> Settings:
-    overrides = [f"{group}={quoted(name)}" for group, name in chosen]
+    overrides = [f"{'+' * is_own_group(group, config_dir)}{group}={quoted(name)}" for group, name in chosen]
     if config_dir:
         overrides.append(f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).resolve()}')}]")
+    state = GlobalHydra.instance()
+    running, state.hydra = state.hydra, None  # a command is a Hydra app, and Hydra allows only one at a time
     try:
         with initialize_config_dir(str(CONFIGS), version_base="1.3"):
             return flatten(cast(Settings, OmegaConf.to_container(compose("presets", overrides))))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(f"Cannot compose the config: {first_line(error)}.") from None
+    finally:
+        GlobalHydra.instance().hydra = running

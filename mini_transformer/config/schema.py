@@ -6,18 +6,33 @@ A field without a default gets its value from a preset under configs/.
 import hashlib
 import json
 from copy import deepcopy
-from dataclasses import FrozenInstanceError, dataclass, field
+from dataclasses import MISSING as NO_DEFAULT
+from dataclasses import FrozenInstanceError, dataclass, field, fields, is_dataclass
 from fractions import Fraction
-from typing import Any, TypeVar
+from functools import cache, reduce
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field
 
 from mini_transformer.errors import InputError
 
 MAX_VOCAB = 2**20
+MISSING = "???"  # in a preset, a value that the user must give
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(gt=0)]
+Whole = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Switch = Literal["auto", "true", "false"]
+
 Settings = dict[str, Any]  # a dotted key with its value, or a group with the name of a preset
 
 
 class Section:
-    """A config, or a part of one. It can be edited until `checks.checked` has frozen it."""
+    """A config, or a part of one. It can be edited until `checks.changed` has frozen it."""
 
     _frozen = False
 
@@ -45,23 +60,23 @@ def editable(section: SectionT) -> SectionT:
 
 @dataclass(kw_only=True)
 class FFNConfig(Section):
-    name: str = "gelu"
-    module: str | None = None  # a module name or .py file that registers the user's own variants
+    name: Text = "gelu"
+    module: Text | None = None  # a module name or .py file that registers the user's own variants
     ratio: Any = 4  # a number, a fraction such as "8/3", or a list with one for each layer
-    match: str = "params"
-    hidden: int | None = None
-    multiple_of: int | None = None  # None: the coarsest of 64, 8 and 1 that matches within 1%
+    match: Literal["params", "flops", "none"] = "params"
+    hidden: Annotated[Count, Field(le=2**30)] | None = None
+    multiple_of: Count | None = None  # None: the coarsest of 64, 8 and 1 that matches within 1%
     bias: bool | None = None  # None: arch.bias
-    dropout: float | None = None  # on the FFN's output; None: model.dropout
-    hidden_dropout: float = 0.0
-    init: str | None = None  # own keeps the constructor's values; None: standard, unless those are part of a design
+    dropout: Rate | None = None  # on the FFN's output; None: model.dropout
+    hidden_dropout: Rate = 0.0
+    init: Literal["standard", "own"] | None = None  # None: standard, unless the constructor's values are a design
     shared: bool = False  # one FFN serves every layer
     layers: list[str] | None = None  # a variant for each layer, in place of `name`
     options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of the variant's __init__
-    expert: str = "swiglu"  # this and the next three are for ffn=moe
-    experts: int = 4
-    top_k: int = 2
-    balance: float = 0.001
+    expert: Text = "swiglu"  # this and the next three are for ffn=moe
+    experts: Annotated[Count, Field(le=1024)] = 4
+    top_k: Count = 2
+    balance: Amount = 0.001
 
     @property
     def label(self) -> str:
@@ -70,91 +85,91 @@ class FFNConfig(Section):
 
 @dataclass(kw_only=True)
 class ModelConfig(Section):
-    d_model: int
-    n_layers: int
-    n_heads: int
-    context: int
-    dropout: float = 0.0
+    d_model: Annotated[Count, Field(le=2**20)]
+    n_layers: Annotated[Count, Field(le=1024)]
+    n_heads: Count
+    context: Count
+    dropout: Rate = 0.0
 
 
 @dataclass(kw_only=True)
 class ArchConfig(Section):
-    norm: str
-    position: str
+    norm: Literal["rmsnorm", "layernorm"]
+    position: Literal["rotary", "learned"]
     qk_norm: bool
     tie_embeddings: bool
     bias: bool
-    init: str
+    init: Literal["fan_in", "gpt2", "local"]
     parallel: bool = False  # attention and FFN both read the block's input
     macaron: bool = False  # half an FFN before attention and half after, at the same total size
     local_mixing: bool = False  # part of each FFN's input comes from the two positions before
-    norm_position: str = "pre"
-    base_width: int | None = None  # turns muP on, relative to this d_model
+    norm_position: Literal["pre", "post", "sandwich"] = "pre"
+    base_width: Annotated[Count, Field(le=2**20)] | None = None  # turns muP on, relative to this d_model
 
 
 @dataclass(kw_only=True)
 class DataConfig(Section):
-    path: str | None = None
-    val_path: str | None = None
-    test_path: str | None = None
-    hub: str | None = None
-    subset: str | None = None  # the Hub dataset's configuration
+    path: Text | None = None
+    val_path: Text | None = None
+    test_path: Text | None = None
+    hub: Text | None = None
+    subset: Text | None = None  # the Hub dataset's configuration
     column: Any = "text"  # or a list of columns to join
     lines: bool = False  # rows are the lines of one document
-    encoding: str = "utf-8"
-    max_tokens: int | None = None  # in each split
-    val_fraction: float = 0.05
-    test_fraction: float = 0.05
-    cache_dir: str | None = None  # None: mini-transformer under $XDG_CACHE_HOME or ~/.cache
+    encoding: Text = "utf-8"
+    max_tokens: Count | None = None  # in each split
+    val_fraction: Positive = 0.05
+    test_fraction: Amount = 0.05
+    cache_dir: Text | None = None  # None: mini-transformer under $XDG_CACHE_HOME or ~/.cache
     read_as_format_1: bool | None = None  # None: only for a stored run or study that needs it
     split_copies: bool | None = None  # lets a document's copies fall in different splits; None: as above
 
 
 @dataclass(kw_only=True)
 class TokenizerConfig(Section):
-    kind: str
-    vocab_size: int | None = None
-    name: str | None = None  # a Hub id or a tokenizer.json; setting it selects kind=pretrained
+    kind: Literal["bpe", "char", "bytes", "pretrained"]
+    vocab_size: Annotated[Count, Field(le=MAX_VOCAB)] | None = None
+    name: Text | None = None  # a Hub id or a tokenizer.json; setting it selects kind=pretrained
 
 
 @dataclass(kw_only=True)
 class OptimConfig(Section):
-    name: str
-    lr: float
-    warmup: float = 0.05  # steps, or below 1 a fraction of the run
-    schedule: str = "wsd"
-    decay: float = 0.5  # the fraction of the run over which wsd decays
-    final_lr: float = 0.0  # as a fraction of lr
-    beta1: float = 0.9
-    beta2: float = 0.95
-    momentum: float = 0.9  # Muon's
-    weight_decay: float = 0.0
-    clip: float = 1.0
+    name: Literal["muon", "adamw"]
+    lr: Amount
+    warmup: Amount = 0.05  # steps, or below 1 a fraction of the run
+    schedule: Literal["wsd", "cosine", "constant"] = "wsd"
+    decay: Share = 0.5  # the fraction of the run over which wsd decays
+    final_lr: Share = 0.0  # as a fraction of lr
+    beta1: Rate = 0.9
+    beta2: Rate = 0.95
+    momentum: Rate = 0.9  # Muon's
+    weight_decay: Amount = 0.0
+    clip: Amount = 1.0
     adaptive_clip: bool = False
     skip_spikes: bool = False
-    z_loss: float = 0.0
+    z_loss: Amount = 0.0
 
 
 @dataclass(kw_only=True)
 class TrainConfig(Section):
-    steps: int = 500
-    batch_size: int = 8
-    micro_batch_size: int | None = None  # None: a process's whole share of the batch
-    eval_every: int = 100  # 0: at the end only
-    eval_tokens: int | None = None  # None: 32,768; 0: the whole split
+    steps: Annotated[Count, Field(le=10**9)] = 500
+    batch_size: Count = 8
+    micro_batch_size: Count | None = None  # None: a process's whole share of the batch
+    eval_every: Whole = 100  # 0: at the end only
+    eval_tokens: Whole | None = None  # None: 32,768; 0: the whole split
     eval_by_context: bool | None = None  # evaluate as format 1 did; None: only where a stored run or study did
-    checkpoint_every: int = 250  # 0: when stopped and at the end only
+    checkpoint_every: Whole = 250  # 0: when stopped and at the end only
     activation_checkpointing: bool = False
     diagnostics: bool = True
-    cuda_graph: str = "auto"
+    cuda_graph: Switch = "auto"
     deterministic: bool = True
 
 
 @dataclass(kw_only=True)
 class WandbConfig(Section):
-    mode: str = "disabled"
-    project: str = "mini-transformer"
-    group: str | None = None
+    mode: Literal["disabled", "offline", "online"] = "disabled"
+    project: Text = "mini-transformer"
+    group: Text | None = None
 
 
 @dataclass(kw_only=True)
@@ -167,13 +182,13 @@ class Config(Section):
     optim: OptimConfig
     train: TrainConfig = field(default_factory=TrainConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
-    seed: int = 0
-    device: str = "auto"
-    precision: str = "auto"
-    compile: str = "auto"
-    run_dir: str | None = None
+    seed: Annotated[Whole, Field(le=2**32 - 1)] = 0
+    device: Text = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: Switch = "auto"
+    run_dir: Text | None = None
     overwrite: bool = False
-    init_from: str | None = None  # a run folder whose final weights this run starts from
+    init_from: Text | None = None  # a run folder whose final weights this run starts from
     trust_code: bool = False  # a run folder given as the experiment may run its own code
 
     @property
@@ -221,6 +236,28 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def unflatten(settings: Settings) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, last = key.split(".")
+        reduce(lambda branch, section: branch.setdefault(section, {}), sections, tree)[last] = deepcopy(value)
+    return tree
+
+
+@cache
+def schema_defaults(schema: type) -> Settings:
+    """Every key of a schema, with MISSING where it has no default."""
+    defaults: Settings = {}
+    for part in fields(schema):
+        if isinstance(part.type, type) and is_dataclass(part.type):
+            defaults |= {f"{part.name}.{key}": value for key, value in schema_defaults(part.type).items()}
+        elif part.default_factory is not NO_DEFAULT:
+            defaults[part.name] = part.default_factory()
+        else:
+            defaults[part.name] = MISSING if part.default is NO_DEFAULT else part.default
+    return defaults
 
 
 def digest(*parts: object) -> str:

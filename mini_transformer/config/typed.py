@@ -1,24 +1,20 @@
-"""From YAML and dotted keys to a checked dataclass, through OmegaConf."""
+"""Settings as people write them: YAML, paths that stay text, and `${...}`."""
 
 import os
 import re
-from copy import deepcopy
-from dataclasses import asdict, fields, is_dataclass
-from functools import cache, reduce
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from mini_transformer.config.checks import changed
+from mini_transformer.config.checks import from_settings
 from mini_transformer.config.limits import require_small_yaml
-from mini_transformer.config.schema import Config, Settings, flatten
-from mini_transformer.errors import InputError, first_line, unknown
+from mini_transformer.config.schema import Config, Settings, flatten, schema_defaults, unflatten
+from mini_transformer.errors import InputError, first_line
 
-T = TypeVar("T")
-GROUPS = ("model", "arch", "data", "tokenizer", "optim", "experiment")
 # Hydra's grammar would trip over the spaces, accents, commas and brackets in these, so they are taken as typed.
 TEXT_KEYS = (
     *("data.path", "data.val_path", "data.test_path", "data.hub", "data.subset", "data.column", "data.cache_dir"),
@@ -80,75 +76,25 @@ def file_settings(tree: dict[str, Any]) -> Settings:
     return {key: as_text(value) if key in TEXT_KEYS else value for key, value in flatten(tree).items()}
 
 
-def unflatten(settings: Settings) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in settings.items():
-        *sections, last = key.split(".")
-        reduce(lambda branch, section: branch.setdefault(section, {}), sections, tree)[last] = deepcopy(value)
-    return tree
-
-
 def to_yaml(config: Config) -> str:
     return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
 
 
-@cache
-def schema_defaults(schema: type) -> Settings:
-    """Every key of a schema, with "???" where it has no default."""
-    defaults = cast(Settings, OmegaConf.to_container(OmegaConf.structured(schema)))
-    for section in fields(schema):
-        if isinstance(section.type, type) and is_dataclass(section.type):
-            defaults |= {f"{section.name}.{key}": value for key, value in schema_defaults(section.type).items()}
-            del defaults[section.name]
-    return defaults
-
-
-def require_key(key: str, schema: type, prefix: str = "") -> None:
-    keys = schema_defaults(schema)
-    if key in keys or key.startswith("ffn.options."):
-        return
-    choices = [prefix + known for known in keys]
-    if schema is Config:
-        choices += [*GROUPS, "ffn"]
-    raise unknown("key", prefix + key, choices)
-
-
-@cache
-def _blank(schema: type) -> DictConfig:
-    """To be copied, which is ten times as fast as making another."""
-    node = OmegaConf.structured(schema)
-    for section in fields(schema):
-        if is_dataclass(section.type):
-            node[section.name] = OmegaConf.structured(section.type)
-    return node
-
-
-def structure(schema: type[T], values: Settings, prefix: str = "") -> T:
-    """Check values against a fresh schema, which catches the keys that Hydra's `+` would let through."""
-    keys, node = schema_defaults(cast(Any, schema)), deepcopy(_blank(cast(Any, schema)))
-    for key, value in values.items():
-        require_key(key, schema, prefix)
-        option = key.startswith("ffn.options.")
-        if isinstance(value, float) and value.is_integer() and not option:
-            value = int(value)  # train.steps=1e3
-        if not option and (type(value), value) == (type(keys[key]), keys[key]):
-            continue  # the default, and updating is slow
-        try:
-            OmegaConf.update(node, key, value, merge=False)
-        except OmegaConfBaseException as error:
-            raise InputError(f"{prefix}{key}={value} is not valid: {first_line(error)}.") from None
+def expanded(settings: Settings, defaults: Settings) -> Settings:
+    """With each `${...}` replaced."""
+    if not (keys := [key for key, value in settings.items() if "${" in str(value)]):
+        return settings
     try:
-        return cast(T, OmegaConf.to_object(node))
-    except MissingMandatoryValue as error:
-        raise InputError(f"This config needs a value for {error.full_key}. Add {error.full_key}=...") from None
+        tree = OmegaConf.create(unflatten(defaults | settings))
+        values = OmegaConf.to_container(OmegaConf.create([f"${{{key}}}" for key in keys], tree), resolve=True)
     except OmegaConfBaseException as error:
-        raise InputError(f"{prefix}{error.full_key} is not valid: {first_line(error)}.") from None
+        raise InputError(f"Cannot expand {' or '.join(keys)}: {first_line(error)}.") from None
+    return settings | dict(zip(keys, cast(list, values)))
 
 
-def to_config(values: Settings) -> Config:
-    """The checked, frozen config with these values."""
-    config = structure(Config, values)
-    implied: Settings = {"compile": config.compile.lower(), "train.cuda_graph": config.train.cuda_graph.lower()}
-    if config.tokenizer.name and config.tokenizer.kind == "bpe":
-        implied |= {"tokenizer.kind": "pretrained", "tokenizer.vocab_size": None}
-    return changed(config, implied)
+def to_config(settings: Settings) -> Config:
+    """The checked, frozen config with these settings."""
+    settings = expanded(settings, schema_defaults(Config))
+    if settings.get("tokenizer.name") and settings.get("tokenizer.kind") == "bpe":
+        settings = settings | {"tokenizer.kind": "pretrained", "tokenizer.vocab_size": None}
+    return from_settings(settings)

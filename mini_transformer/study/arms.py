@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mini_transformer.config.checks import GROUPS
 from mini_transformer.config.compose import build, composed, is_file, parse, spell_out_ffn
-from mini_transformer.config.schema import Config, ModelConfig, Settings, flatten
-from mini_transformer.config.typed import GROUPS, file_settings, schema_defaults
+from mini_transformer.config.schema import Config, ModelConfig, Settings, flatten, schema_defaults
+from mini_transformer.config.typed import file_settings
 from mini_transformer.errors import InputError
 
 MAX_ARMS = 100

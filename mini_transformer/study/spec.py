@@ -1,25 +1,26 @@
 """What a study asks for: its YAML and overrides, as one checked config for each arm."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
+
+from mini_transformer.config.checks import validated
 from mini_transformer.config.compose import build, kept_from_file, presets
-from mini_transformer.config.schema import Config, Settings, flatten
-from mini_transformer.config.typed import TEXT_KEYS, literal, read_yaml, schema_defaults, structure
-from mini_transformer.console import say
+from mini_transformer.config.schema import Config, Count, Positive, Settings, Whole, flatten, schema_defaults
+from mini_transformer.config.typed import TEXT_KEYS, expanded, literal, read_yaml
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import MAX_ARMS, Arm, as_settings, make_arms, points, read_variants, rung
 from mini_transformer.study.start import why_not_local_start
 from mini_transformer.study.stored import COPIES, Stored, read_copy, read_stored
 
-MAX_SEEDS, MAX_RUNGS, MAX_WORKERS, MAX_EXTEND = 1000, 20, 10_000, 100
+MAX_RUNGS = 20
+Seeds = Annotated[Count, Field(le=1000)]
 AXES = ("grid", "across", "tune")  # the keys that hold lists of values
-FOLDED = {"recipe": "optimisers", "width": "ratios"}  # released names of studies, and those that took their place
 
 
 @dataclass(kw_only=True)
@@ -29,31 +30,31 @@ class StudyConfig:
     grid: Any = None  # keys with lists of values; every variant is run with every combination
     across: Any = None  # the same, but each combination is a cell with its own baseline
     ladder: list[int] | None = None  # widths, each a cell
-    tokens_per_param: float = 20.0  # on a ladder
-    tune_rungs: int | None = None  # with muP: how many of the lowest rungs are tuned; None: all
+    tokens_per_param: Positive = 20.0  # on a ladder
+    tune_rungs: Count | None = None  # with muP: how many of the lowest rungs are tuned; None: all
     baseline: str | None = None  # None: the first arm
     match: str | None = None  # ffn.match for every arm
     equal_flops: bool = False  # each arm gets the steps that make its training FLOPs the baseline's
     equal_time: bool = False  # the same in measured seconds
-    lrs: Any = None  # None: half, once and twice each arm's optim.lr
-    tuning: str | None = None  # fit; grid only names the search of a stored study
+    lrs: Annotated[list[Positive], Field(min_length=1)] | None = None  # None: half, once and twice each arm's optim.lr
+    tuning: Literal["fit", "grid"] | None = None  # grid only names the search of a stored study
     tune: Any = None  # keys with lists of values that are searched with the LR; each variant stays one arm
-    extend: int | None = None  # how many LRs an arm's search may add to `lrs`; None: 12
-    seeds: int = 5
-    max_seeds: int | None = None  # undecided arms get more seeds, up to this
-    margin: float | None = None  # in nats: the gap within which two arms are equivalent
+    extend: Annotated[Whole, Field(le=100)] | None = None  # how many LRs a search may add to `lrs`; None: 12
+    seeds: Seeds = 5
+    max_seeds: Seeds | None = None  # undecided arms get more seeds, up to this
+    margin: Positive | None = None  # in nats: the gap within which two arms are equivalent
     replicate: bool = False  # a win stands only if it repeats on fresh seeds, even without earlier challengers
-    scores: Any = None  # names of scores to report
+    scores: list[str] = field(default_factory=list)  # names of scores to report
     metric: str = "loss"  # the score that the verdicts are on
     command: Any = None  # another trainer's command line, with {variant}, {lr} and {seed}
     pattern: str | None = None  # its last match in a command's output is the result
-    files: Any = None  # further files that a command's result depends on
+    files: list[str] = field(default_factory=list)  # further files that a command's result depends on
     higher_is_better: bool | None = None  # of a command's result
     report: bool = True  # False: no page and no figures
     dir: str | None = None
-    workers: int | None = None
-    launcher: str = "local"
-    slurm: Any = None  # arguments for submitit's update_parameters
+    workers: Annotated[Count, Field(le=10_000)] | None = None
+    launcher: Literal["local", "slurm", "submitit_local"] = "local"
+    slurm: dict[str, Any] | None = None  # arguments for submitit's update_parameters
     dry_run: bool = False
 
 
@@ -155,7 +156,7 @@ def _commands(study: StudyConfig, variants: list[tuple[str, Settings]]) -> dict[
 
 def _refuse_set(study: StudyConfig, keys: tuple[str, ...], why: str) -> None:
     for key in keys:
-        if getattr(study, key) and getattr(study, key) != getattr(StudyConfig, key):
+        if getattr(study, key) and getattr(study, key) != schema_defaults(StudyConfig)[key]:
             raise InputError(f"study.{key} {why}.")
 
 
@@ -202,9 +203,6 @@ class StudyFile:
 
 def _read(name: str, config_dir: str | None, trust_code: bool) -> StudyFile:
     known = presets("study", config_dir)
-    if name in FOLDED and name not in known:
-        say(f"study={name} is another name for study={FOLDED[name]}.")
-        name = FOLDED[name]
     if name not in known and not name.lower().endswith((".yaml", ".yml")):
         raise InputError(f"{unknown('study', name, known)} For your own, give the path of a .yaml file.")
     path = known.get(name) or Path(name).expanduser()
@@ -238,19 +236,16 @@ def _study_config(own: Settings, typed: Settings) -> StudyConfig:
                 axis: values for axis, values in flatten(own["across"]).items() if axis not in flatten(value)
             }
     free_form = {key: own.pop(key, None) for key in ("variants", *AXES)}  # text, even with a ${ in it
-    study = replace(structure(StudyConfig, own, "study."), **free_form)
-    study.scores, study.files = _names("scores", study.scores), _names("files", study.files)
+    for key in "lrs", "scores", "files":  # a single value needs no brackets
+        if (value := own.pop(key, None)) is not None:
+            own[key] = value if isinstance(value, list) else [value]
+    study = replace(validated(StudyConfig, expanded(own, {}), "study."), **free_form)
     if isinstance(study.command, str) and study.command.startswith("["):  # a list, typed on the command line
         study.command = [word.strip().strip("'\"") for word in study.command.strip("[]").split(",")]
     _check_arms(study)
-    _check_numbers(study)
+    if study.max_seeds is not None and study.max_seeds < study.seeds:
+        raise InputError(f"study.max_seeds={study.max_seeds} must be at least study.seeds={study.seeds}.")
     return study
-
-
-def _names(key: str, given: object) -> list[str]:
-    if isinstance(given, dict):
-        raise InputError(f"study.{key} must be a list of names.")
-    return [str(name) for name in (given if isinstance(given, list) else [given]) if name is not None]
 
 
 def _check_arms(study: StudyConfig) -> None:
@@ -276,33 +271,9 @@ def _check_arms(study: StudyConfig) -> None:
             raise InputError("study.ladder and study.across both make cells. Run a ladder for each value instead.")
     if study.equal_flops and study.equal_time:
         raise InputError("study.equal_flops and study.equal_time both set the arms' steps. Choose one.")
-    if study.tune_rungs is not None and (study.tune_rungs < 1 or not study.ladder):
-        raise InputError("study.tune_rungs must be 1 or more, and needs study.ladder.")
+    if study.tune_rungs and not study.ladder:
+        raise InputError("study.tune_rungs needs study.ladder.")
 
 
 def _holds_lists(axes: object) -> bool:
     return isinstance(axes, dict) and all(isinstance(values, list) and values for values in flatten(axes).values())
-
-
-def _check_numbers(study: StudyConfig) -> None:
-    if study.lrs is not None:
-        study.lrs = study.lrs if isinstance(study.lrs, list) else [study.lrs]
-        if not study.lrs or not all(isinstance(lr, int | float) and 0 < lr < math.inf for lr in study.lrs):
-            raise InputError(f"study.lrs={study.lrs} must be a list of numbers above 0, such as [0.005,0.01,0.02].")
-    if not 1 <= study.seeds <= MAX_SEEDS:
-        raise InputError(f"study.seeds={study.seeds} must be a count from 1 to {MAX_SEEDS:,}.")
-    if study.max_seeds is not None and not study.seeds <= study.max_seeds <= MAX_SEEDS:
-        raise InputError(f"study.max_seeds={study.max_seeds} must be from study.seeds={study.seeds} to {MAX_SEEDS:,}.")
-    for key, value in ("margin", study.margin), ("tokens_per_param", study.tokens_per_param):
-        if value is not None and not 0 < value < math.inf:
-            raise InputError(f"study.{key}={value} must be a number above 0.")
-    if study.extend is not None and not 0 <= study.extend <= MAX_EXTEND:
-        raise InputError(f"study.extend={study.extend} must be a count from 0 to {MAX_EXTEND}.")
-    if study.workers is not None and not 1 <= study.workers <= MAX_WORKERS:
-        raise InputError(f"study.workers={study.workers} must be a count from 1 to {MAX_WORKERS:,}.")
-    if study.tuning not in (None, "fit", "grid"):
-        raise unknown("study.tuning", study.tuning, ("fit", "grid"))
-    if study.launcher not in ("local", "slurm", "submitit_local"):
-        raise unknown("study.launcher", study.launcher, ("local", "slurm", "submitit_local"))
-    if not isinstance(study.slurm, dict | None):
-        raise InputError("study.slurm must hold keys, such as study.slurm.partition=gpu.")

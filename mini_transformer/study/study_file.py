@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
+from mini_transformer.config.checks import GROUPS
 from mini_transformer.config.compose import is_file, kept_from_file, presets, read_experiment
 from mini_transformer.config.formats import FORMAT
 from mini_transformer.config.schema import Settings, digest
-from mini_transformer.config.typed import GROUPS
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import to_json, write_atomic, writing
 from mini_transformer.study.base import BasePlan

@@ -5,8 +5,7 @@ from contextlib import suppress
 from operator import attrgetter
 
 from mini_transformer.config.formats import FORMAT_1_VARIANTS
-from mini_transformer.config.schema import Config, DataConfig
-from mini_transformer.config.typed import schema_defaults
+from mini_transformer.config.schema import Config, DataConfig, schema_defaults
 from mini_transformer.console import warn
 from mini_transformer.data.formats import has_columns
 from mini_transformer.data.sources import local_files

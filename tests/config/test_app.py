@@ -19,6 +19,7 @@ def own_presets():
         "mine/ffn/wide.yaml": "name: swiglu\nratio: 8",
         "mine/experiment/keyed.yaml": "# @package _global_\nffn: {name: reglu, ratio: 3}",
         "file.yaml": "model: micro\nffn: {name: relu, ratio: 2}\noptim: {lr: 0.5}\ndata.path: ${HOME}/a",
+        "mine/recipe/long.yaml": "# @package _global_\ntrain: {steps: 7}",
         "a,b.txt": "",
     }
     for name, text in files.items():
@@ -40,6 +41,8 @@ def jobs(*argv):
         (["data.path=${HOME}\\x\\"], "data.path", "${HOME}\\x\\"),
         (["ffn=relu", "run_dir=out/${ffn.name}-${seed}"], "run_dir", "out/relu-0"),
         (["ffn=mine", "ffn.options.rank=8", "ffn.ratio=8/3"], "ffn.options", {"rank": 8}),
+        (["+recipe=long"], "train.steps", 7),
+        (["experiment=keyed", "~ffn.ratio"], "ffn.ratio", 4),
         (["ffn.ratio=2", "ffn=wide"], "ffn.ratio", 2),
         (["ffn=wide", "experiment=keyed"], "ffn.name", "swiglu"),
         (["ffn=gelu", "experiment=keyed"], "ffn.name", "gelu"),

@@ -18,7 +18,7 @@ DEEP = "[" * 2000 + "]" * 2000
 @pytest.mark.parametrize(
     ("command", "said"),
     [
-        ("study study=quick study.workers=1e9", "from 1 to 10,000"),
+        ("study study=quick study.workers=1e9", "limit of 10,000"),
         ("train -m seed=range(0,1000000000)", "limit of 10,000 jobs"),
         ("train -m seed=range(0,1000) optim.lr=range(0.001,1,0.001)", "limit of 10,000 jobs"),
         ("train -m ffn=range(0,1000000000)", "not a range"),

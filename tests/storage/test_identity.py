@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from helpers import ROOT, run, tokens
 from mini_transformer import GPT, InputError, PlainFFN, load_config, load_run, register_ffn
 from mini_transformer.config.formats import MEANT
-from mini_transformer.config.schema import Config
-from mini_transformer.config.typed import schema_defaults
+from mini_transformer.config.schema import Config, schema_defaults
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.identity import Identity, run_name
 from mini_transformer.variants.lookup import find_variants
@@ -177,7 +176,7 @@ def test_a_changed_default_renames_no_run_and_reuses_no_stale_one(tiny, make):
     old = run(make("train.steps=2"))
     shutil.copytree(ROOT / "mini_transformer", "mini_transformer")
     shutil.copytree(ROOT / "configs", "configs")
-    edit("mini_transformer/config/schema.py", "clip: float = 1.0", "clip: float = 0.1")
+    edit("mini_transformer/config/schema.py", "clip: Amount = 1.0", "clip: Amount = 0.1")
     later = f"""
 from pathlib import Path
 from mini_transformer import load_config

@@ -20,7 +20,7 @@ def spec(*overrides):
     return load_spec(parse(overrides))
 
 
-@pytest.mark.parametrize("name", ["quick", "optimisers", "recipe", "shazeer2020", "stability", "plain_blocks"])
+@pytest.mark.parametrize("name", ["quick", "optimisers", "shazeer2020", "stability", "plain_blocks"])
 @pytest.mark.parametrize("model", ["micro", "gpt2"])
 def test_shipped_studies_hold_at_every_size(name, model):
     study = spec(f"study={name}", f"model={model}")
@@ -73,10 +73,10 @@ def test_the_shipped_ladders():
 
 
 def test_released_spellings_of_the_shipped_studies():
-    assert spec("study=width", "study.baseline=ratio 2").baseline.label == "ratio 2"
+    assert spec("study=ratios", "study.baseline=ratio 2").baseline.label == "ratio 2"
     assert spec("study=quick", "study.seeds=8").config.max_seeds is None
-    assert spec("study=recipe", "study.baseline=relu optim=muon").baseline.label == "relu"
-    assert spec("study=recipe", "study.grid.optim=[muon]").arms[0].name == "relu optim=muon"
+    assert spec("study=optimisers", "study.baseline=relu optim=muon").baseline.label == "relu"
+    assert spec("study=optimisers", "study.grid.optim=[muon]").arms[0].name == "relu optim=muon"
 
 
 def test_typed_arms_keep_the_files_baseline_only_if_it_is_among_them():

@@ -162,6 +162,7 @@ def test_arms_are_timed_alike_if_only_one_can_have_a_graph(study, monkeypatch, c
     monkeypatch.setattr(warm_up, "why_no_graph", lambda _, check: check.blocker)
     monkeypatch.setattr(warm_up, "cuda_graph", lambda step: step)
     monkeypatch.setattr("mini_transformer.study.timing.ROUNDS", 1)
+    monkeypatch.setattr("mini_transformer.study.timing.MOST_SECONDS", 0)
     settings = "study.variants=[gelu,moe]", "train.cuda_graph=true", "study.equal_time=true", "study.seeds=1"
     found = study(*settings)
     assert "Timing both moe and gelu with train.cuda_graph=false." in capsys.readouterr().out
