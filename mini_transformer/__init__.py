@@ -12,13 +12,13 @@ _HOMES = {
     "PlainFFN": "model.ffn",
     "compare": "analysis.compare",
     "load_config": "config.compose",
-    "load_run": "training.load",
+    "load_run": "run.load",
     "load_study": "analysis.comparison",
     "register_ffn": "variants.registry",
-    "register_score": "variants.scores",
+    "register_score": "variants.registry",
     "run_custom_study": "analysis.custom_study",
     "run_study": "api",
-    "train": "training.run",
+    "train": "run.train",
 }
 __all__ = list(_HOMES)
 

@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.compat.earlier_search import keep_stored_lrs
 from mini_transformer.config.compose import parse
 from mini_transformer.errors import InputError
+from mini_transformer.migrate.search import keep_stored_lrs
 from mini_transformer.report.write import write_report
-from mini_transformer.storage.code import Code
-from mini_transformer.study.base import BasePlan
-from mini_transformer.study.command_plan import CommandPlan
 from mini_transformer.study.conduct import conduct
-from mini_transformer.study.neighbours import account_for_neighbours
-from mini_transformer.study.spec import Spec, load_spec
+from mini_transformer.study.plan_commands import plan_commands, show_commands
+from mini_transformer.study.seen import account_for_what_was_seen
+from mini_transformer.study.spec import load_study_spec
 
 
 class Conducted(NamedTuple):
@@ -36,30 +34,18 @@ def run_study(overrides: Sequence[str] = (), config_dir: str | None = None) -> C
 
 
 def conduct_study(overrides: Sequence[str], config_dir: str | None) -> Conducted:
-    spec = load_spec(parse(overrides), config_dir)
-    plan, codes = _plan_commands(spec) if spec.commands else _plan_training(spec)
+    spec = load_study_spec(parse(overrides), config_dir)
+    make_plan, show = plan_commands, show_commands
+    if not spec.has_commands:
+        from mini_transformer.study.plan_training import plan_training  # these import torch
+        from mini_transformer.study.preview import show_plan
+
+        make_plan, show = plan_training, show_plan
+    plan = make_plan(spec)
+    keep_stored_lrs(plan)
+    account_for_what_was_seen(plan)
+    show(plan)
     if spec.config.dry_run:
         return Conducted(None)
-    failures = conduct(plan, codes)
+    failures = conduct(plan)
     return Conducted(write_report([plan.folder], page=spec.config.report), failures)
-
-
-def _plan_commands(spec: Spec) -> tuple[BasePlan, list[Code]]:
-    plan = CommandPlan(spec)
-    keep_stored_lrs(plan)
-    account_for_neighbours(plan)
-    plan.show()
-    return plan, []
-
-
-def _plan_training(spec: Spec) -> tuple[BasePlan, list[Code]]:
-    from mini_transformer.study.plan import Plan  # these import torch
-    from mini_transformer.study.preview import show_estimate, show_plan
-
-    plan = Plan(spec)
-    keep_stored_lrs(plan)
-    account_for_neighbours(plan)
-    show_plan(plan)
-    if spec.config.dry_run:
-        show_estimate(plan)
-    return plan, plan.codes

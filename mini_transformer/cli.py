@@ -29,13 +29,12 @@ def train(argv: list[str]) -> int:
     modules: dict[str, Code] = {}  # so that saving a file midway changes no job of a sweep
 
     def job(config: Config, shares_run_dir: bool) -> Done:
-        from mini_transformer.training import run
-        from mini_transformer.variants.lookup import find_variants
+        from mini_transformer.run import train as run
 
         parent = run.RUNS
         if shares_run_dir and config.run_dir:  # the jobs get a folder each inside it
             parent, config = os.path.expanduser(config.run_dir), changed(config, {"run_dir": None})
-        loss = run.train(config, parent=parent, variants=find_variants(config, modules)).val_loss
+        loss = run.train(config, parent=parent, modules=modules).val_loss
         return Done(DIVERGED) if loss is None else Done(0, loss)
 
     return run_app(job, argv)
@@ -48,7 +47,7 @@ def params(argv: list[str]) -> int:
         from mini_transformer.data.tokenizer import planned_vocab_size
         from mini_transformer.fairness.accounting import build_on_meta, show_roles, show_sizes, sizes_of
         from mini_transformer.fairness.treatment import treatment_notes
-        from mini_transformer.training.unused import warn_of_unused_settings
+        from mini_transformer.run.unused import warn_of_unused_settings
 
         warn_of_unused_settings(config)
         model = build_on_meta(config, planned_vocab_size(config.tokenizer))
@@ -67,7 +66,7 @@ def prepare(argv: list[str]) -> int:
 
     def job(config: Config, _: bool) -> Done:
         from mini_transformer.data import cache
-        from mini_transformer.training.unused import warn_of_unused_settings
+        from mini_transformer.run.unused import warn_of_unused_settings
 
         warn_of_unused_settings(config)
         corpus = cache.prepare(config)
@@ -172,8 +171,8 @@ def diagnose(args: Args) -> int:
 
 def sample(args: Args) -> int:
     """Print text from a trained model."""
+    from mini_transformer.run.load import load_run
     from mini_transformer.sample import generate
-    from mini_transformer.training.load import load_run
 
     run = load_run(args.run_dir, args.trust_code)
     print(generate(run, args.prompt, args.tokens, args.temperature, args.top_k, args.seed))
@@ -183,7 +182,7 @@ def sample(args: Args) -> int:
 def export(args: Args) -> int:
     """Write a folder that transformers loads."""
     from mini_transformer.export import export_run
-    from mini_transformer.training.load import load_run
+    from mini_transformer.run.load import load_run
 
     say(f"Wrote a {export_run(load_run(args.run_dir, args.trust_code), args.out_dir)} to {args.out_dir}")
     return 0

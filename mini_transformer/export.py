@@ -13,8 +13,8 @@ from mini_transformer.errors import InputError
 from mini_transformer.fairness.build import GPT
 from mini_transformer.model.attention import ROTARY_BASE
 from mini_transformer.model.norm import EPS
+from mini_transformer.run.load import Run
 from mini_transformer.storage.files import write_atomic, writing
-from mini_transformer.training.load import Run
 
 Exported = tuple[dict[str, Any], dict[str, Tensor]]  # config.json, and the tensors
 PLAIN = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu", "relu2": "relu2", "linear": "linear"}

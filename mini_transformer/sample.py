@@ -7,7 +7,7 @@ import torch
 from mini_transformer.config.schema import derive_seed
 from mini_transformer.data.tokenizer import end_of_text
 from mini_transformer.errors import InputError
-from mini_transformer.training.load import Run
+from mini_transformer.run.load import Run
 
 
 @torch.no_grad()

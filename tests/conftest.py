@@ -13,8 +13,7 @@ from helpers import TINY  # noqa: E402
 from mini_transformer import load_config, run_study  # noqa: E402
 from mini_transformer.cli import main  # noqa: E402
 from mini_transformer.variants.imports import IMPORTER  # noqa: E402
-from mini_transformer.variants.registry import VARIANTS  # noqa: E402
-from mini_transformer.variants.scores import SCORERS  # noqa: E402
+from mini_transformer.variants.registry import REGISTRY  # noqa: E402
 
 
 def pytest_collection_modifyitems(config, items):
@@ -41,11 +40,10 @@ def own_cache(tmp_path_factory):
 def own_folder_and_registry(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    before = dict(VARIANTS)
+    before = dict(REGISTRY)
     yield
-    VARIANTS.clear()
-    VARIANTS.update(before)
-    SCORERS.clear()
+    REGISTRY.clear()
+    REGISTRY.update(before)
     IMPORTER.serve({}, {})
 
 

@@ -214,3 +214,24 @@ class Idle(GELU):
     def __init__(self, d_model, hidden, bias):
         super().__init__(d_model, hidden, bias)
         self.unused = nn.Parameter(torch.ones(3))
+
+
+@register_ffn("balanced")
+class Balanced(PlainFFN):
+    """Every rank must reach `after_step` as often as the others."""
+
+    def __init__(self, d_model, hidden, bias):
+        super().__init__(d_model, hidden, bias)
+        self.register_buffer("load", torch.zeros(hidden))
+        self.register_buffer("shift", torch.zeros(hidden))
+
+    def activation(self, x):
+        if self.training:
+            self.load += x.detach().flatten(0, -2).sum(0)
+        return F.gelu(x + self.shift)
+
+    def after_step(self):
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(self.load)
+        self.shift -= 1e-3 * self.load.tanh()
+        self.load.zero_()

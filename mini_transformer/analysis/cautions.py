@@ -48,7 +48,7 @@ def _about_our_runs(study: JudgedStudy) -> Iterator[str]:
     if study.split == "val":
         yield "There is no test split, so the table gives validation loss."
     compares_ffns = any(arm.config.ffn != study.baselines[arm.cell].config.ffn for arm in study.arms)
-    if compares_ffns and not study.record.metric.digest and not any(arm.lacks for arm in study.arms):
+    if compares_ffns and study.record.metric.is_loss and not any(arm.control_kind for arm in study.arms):
         yield "There is no control, so the runs may be too short for any FFN to matter. Add the arm linear to find out."
     if compares_ffns and all(arm.config.arch.local_mixing for arm in study.arms):
         yield "Local mixing can favour gated FFNs. Before you claim a gain for a plain GPT, confirm it without mixing."
@@ -116,7 +116,7 @@ def _about_options(arm: Outcome) -> Iterator[str]:
 
 def _about_local_mixing(arm: Outcome, base: Outcome) -> Iterator[str]:
     def has_it(arm: Outcome) -> bool:
-        return arm.config.arch.local_mixing and arm.lacks != "FFN"
+        return arm.config.arch.local_mixing and arm.control_kind != "FFN"
 
     if has_it(arm) != has_it(base):
         lacking = base if has_it(arm) else arm

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from numbers import Integral
 
 from mini_transformer.analysis.design import Design, DesignArm
-from mini_transformer.analysis.search import DIVERGED, FAILED, Run, Search, cliffs
+from mini_transformer.analysis.search import DIVERGED, FAILED, PlannedRun, Search, cliffs
 from mini_transformer.analysis.verdicts import MOST_SEEDS, Difference, look_counts, require_margin
 from mini_transformer.errors import InputError, unknown
 
@@ -46,9 +46,9 @@ def run_custom_study(
     return found
 
 
-def _carry_out(design: Design, train: Train, higher_is_better: bool) -> dict[Run, float]:
-    results: dict[Run, float] = {}
-    errors: dict[Run, Exception] = {}
+def _carry_out(design: Design, train: Train, higher_is_better: bool) -> dict[PlannedRun, float]:
+    results: dict[PlannedRun, float] = {}
+    errors: dict[PlannedRun, Exception] = {}
     while runs := design.next_runs(results):
         for run in runs:
             try:
@@ -87,7 +87,7 @@ def _looks(seeds: int, max_seeds: int | None) -> list[int]:
     return look_counts(seeds, max_seeds)
 
 
-def _as_loss(result: float | None, run: Run, higher_is_better: bool) -> float:
+def _as_loss(result: float | None, run: PlannedRun, higher_is_better: bool) -> float:
     if result is None:
         return DIVERGED
     try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from mini_transformer.analysis import tuning
 from mini_transformer.analysis.reasons import Evidence, withhold
-from mini_transformer.analysis.search import Choice, Results, Run, Search, failed_searches, regret, tuning_curves
+from mini_transformer.analysis.search import Choice, PlannedRun, Results, Search, failed_searches, regret, tuning_curves
 from mini_transformer.analysis.tuning import Regret
 from mini_transformer.analysis.verdicts import ALPHA, Difference, Losses, holds_over, judge, look_shares, sidak
 
@@ -53,26 +53,26 @@ class Design:
         """Before any replication."""
         return arm.is_searched * arm.search.runs_at_most() + bool(arm.timing_error) + self.looks[-1]
 
-    def next_runs(self, results: Results) -> list[Run]:
+    def next_runs(self, results: Results) -> list[PlannedRun]:
         """Those that can be made now, in any order. There are none when the study is over.
 
         They follow from the results alone, so a study that was stopped ends the same.
         """
-        seen: dict[Run, float] = {}
+        seen: dict[PlannedRun, float] = {}
         for wave in self._waves(seen):
             if missing := [run for run in wave if run not in results]:
                 return missing
             seen |= {run: results[run] for run in wave}
         return []
 
-    def _waves(self, seen: Results) -> Iterator[list[Run]]:
+    def _waves(self, seen: Results) -> Iterator[list[PlannedRun]]:
         """The caller adds each wave's results to `seen`, before it asks for the next."""
         choices: dict[str, Choice] = {}
         for rung in self._rungs():
             yield from self._tune(rung, seen, choices)
 
-        def run(arm: str, stage: str, seed: int) -> Run:
-            return Run(arm, stage, choices[arm].lr, seed, choices[arm].tuned)
+        def run(arm: str, stage: str, seed: int) -> PlannedRun:
+            return PlannedRun(arm, stage, choices[arm].lr, seed, choices[arm].tuned)
 
         going, seeds = list(choices), self.confirming_seeds
         halved = [run(arm.name, "halve", seeds[0]) for arm in self.arms if arm.timing_error and arm.name in choices]
@@ -95,7 +95,7 @@ class Design:
             rungs[heights[arm.name]].append(arm)
         return list(rungs.values())
 
-    def _tune(self, arms: list[DesignArm], seen: Results, choices: dict[str, Choice]) -> Iterator[list[Run]]:
+    def _tune(self, arms: list[DesignArm], seen: Results, choices: dict[str, Choice]) -> Iterator[list[PlannedRun]]:
         """Adds each arm's choice to `choices`. An arm with a failed run gets none, rather than a lesser search."""
         searches: dict[str, Search] = {}
         for arm in arms:
@@ -113,7 +113,7 @@ class Design:
 
         curves = tuning_curves(seen)
         while wave := [
-            Run(name, "tune", lr, self.tuning_seed, tuned)
+            PlannedRun(name, "tune", lr, self.tuning_seed, tuned)
             for name, search in searches.items()
             for lr, tuned in search.next_trials(curves[name])
         ]:
@@ -122,7 +122,7 @@ class Design:
             searches = {name: search for name, search in searches.items() if name not in failed}
         choices |= {name: search.choice(curves[name]) for name, search in searches.items()}
 
-    def _further_tuning(self, results: Results, choices: dict[str, Choice]) -> list[Run]:
+    def _further_tuning(self, results: Results, choices: dict[str, Choice]) -> list[PlannedRun]:
         """Where tuning holds an interval open more than the seeds do, one more run on each curve narrows it most.
 
         It tells how good the chosen LR is, and does not move it.
@@ -130,7 +130,7 @@ class Design:
         held = [name for name, gap in self._undecided(results).items() if gap.tuning_error**2 > gap.error**2 / 2]
         curves, names = tuning_curves(results), set(self._with_baselines(held)) - failed_searches(results)
         return [
-            Run(arm.name, "tune", lr, self.tuning_seed, choices[arm.name].tuned)
+            PlannedRun(arm.name, "tune", lr, self.tuning_seed, choices[arm.name].tuned)
             for arm in self.arms
             if arm.name in names and arm.is_searched
             if (lr := arm.search.further_lr(curves[arm.name], choices[arm.name]))

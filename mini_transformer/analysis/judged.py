@@ -1,7 +1,7 @@
 """The arms of a stored study, each judged against the baseline of its cell."""
 
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from mini_transformer.analysis.design import Design, DesignArm
@@ -62,13 +62,14 @@ class JudgedStudy:
 
     def _evidence(self, arm: Outcome) -> Evidence:
         """What only the built-in trainer knows. A control need not lose on a score."""
-        lacks = None if self.record.metric.digest else arm.lacks
+        control_kind = arm.control_kind if self.record.metric.is_loss else None
+        evidence = Evidence(arm.name, control_kind=control_kind, changed_file=arm.changed_file)
         ffn, theirs = arm.config.ffn, self.baselines[arm.cell].config.ffn
         if ffn.match == "none" or ffn.hidden != theirs.hidden or "none" in (ffn.layers or [ffn.name]):
-            return Evidence(arm.name, lacks=lacks)
+            return evidence
         size = None if ffn.hidden else 1 + arm.example.result.ffn_match_error
         ignores_width = any(IGNORES_WIDTH in note for note in arm.treatment.notes)
-        return Evidence(arm.name, lacks=lacks, size=size, ignores_width=ignores_width)
+        return replace(evidence, size=size, ignores_width=ignores_width)
 
     def _arms(self) -> list[Outcome]:
         places = {name: self.record.place(name) for name in self.record.arms}
@@ -117,7 +118,7 @@ class JudgedStudy:
     @property
     def metric_name(self) -> str:
         """What the verdicts are on."""
-        return self.record.metric.name if self.record.metric.digest else self.loss_name
+        return self.record.metric.name if not self.record.metric.is_loss else self.loss_name
 
     @property
     def untuned(self) -> list[Outcome]:

@@ -5,39 +5,35 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.config.formats import FORMAT, MEANT
 from mini_transformer.config.schema import Settings, digest
 from mini_transformer.errors import InputError
+from mini_transformer.migrate.records import DEFAULTS
+from mini_transformer.storage.fingerprint import Fingerprint, first_difference
 from mini_transformer.storage.folder import REPLACED, RunFolder
 from mini_transformer.storage.identity import decisive
 from mini_transformer.storage.records import StudyRecord, StudyRun
-from mini_transformer.storage.witness import Witness, first_difference
 
 
 def load_runs(roots: Sequence[Path], baseline: str | None = None) -> Comparison:
     folders, notes = _without_failed_arms(_find(roots))
-    settings = _told_apart_by_witness(folders)
+    settings = _told_apart_by_fingerprint(folders)
     keys = dict.fromkeys(key for found in settings for key in found)
     varying = [key for key in keys if len({digest(found.get(key)) for found in settings}) > 1]
     telling = _telling_keys(varying, settings)
 
     runs: dict[tuple[str, int], StudyRun] = {}
-    by_long_name = {}  # the names that format 1's reports gave, which --baseline still takes
     for folder, found in zip(folders, settings):
         config, ffn = folder.config, found["ffn"]
         several_sources = len({other["source"] for other in settings if other["ffn"] == ffn}) > 1
         source = [f"source={found['source']}"] if several_sources else []
-        tags = [_tag(key, found[key], telling) for key in telling if found.get(key) != MEANT[FORMAT].get(key)]
-        long_tags = [f"{key}={found.get(key)}" for key in varying if key not in ("ffn", "source")]
-        name = by_long_name[" ".join([ffn, *long_tags, *source])] = " ".join([ffn, *tags, *source])
+        tags = [_tag(key, found[key], telling) for key in telling if found.get(key) != DEFAULTS.get(key)]
+        name = " ".join([ffn, *tags, *source])
         if twin := runs.get((name, config.seed)):
             raise InputError(f"{twin.run_dir} and {folder.path} are the same run with the same seed. Leave one out.")
         runs[name, config.seed] = StudyRun(name, "confirm", config.seed, config.optim.lr, str(folder.path))
     seeds = Counter(name for name, _ in runs)
     names = list(seeds)
     record = StudyRecord("Runs", names[0], max(seeds.values()), names, list(runs.values()), notes=notes)
-    if baseline and baseline not in names:
-        baseline = by_long_name.get(baseline, baseline)
     return Comparison(record, Path(), baseline)
 
 
@@ -63,7 +59,7 @@ def _find(roots: Sequence[Path]) -> list[RunFolder]:
 def _settings(folder: RunFolder) -> Settings:
     identity, ignored = folder.identity, ("seed", "ffn.name", "ffn.layers", "train.eval_by_context")
     settings = {key: value for key, value in decisive(folder.config).items() if key not in ignored}
-    source = digest(identity.variant, identity.revisions)[:6]
+    source = digest(identity.variant)[:6]
     return {
         "ffn": folder.config.ffn.label,
         **settings,
@@ -73,16 +69,16 @@ def _settings(folder: RunFolder) -> Settings:
     }
 
 
-def _told_apart_by_witness(folders: list[RunFolder]) -> list[Settings]:
-    """Each run's settings. The same source is another variant if it computed something else, as from another file."""
-    all_settings, seen = [], defaultdict[str, list[Witness]](list)
+def _told_apart_by_fingerprint(folders: list[RunFolder]) -> list[Settings]:
+    """Each run's settings. The same source is another variant if it computed something else, as after an edit."""
+    all_settings, seen = [], defaultdict[str, list[Fingerprint]](list)
     for folder in folders:
         settings = _settings(folder)
-        if witness := folder.identity.witness:
+        if fingerprint := (folder.identity.maths or {}) | (folder.identity.ffn or {}):
             kinds = seen[digest(settings | {"optim.lr": None})]
-            if all(first_difference(kind, witness) for kind in kinds):
-                kinds.append(witness)
-            if number := [first_difference(kind, witness) for kind in kinds].index(None):
+            if all(first_difference(kind, fingerprint) for kind in kinds):
+                kinds.append(fingerprint)
+            if number := [first_difference(kind, fingerprint) for kind in kinds].index(None):
                 settings["source"] += f"-{number + 1}"
         all_settings.append(settings)
     return all_settings

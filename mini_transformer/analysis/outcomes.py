@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
-from mini_transformer.analysis.search import DIVERGED, FAILED, Run, tuning_curves
+from mini_transformer.analysis.search import DIVERGED, FAILED, PlannedRun, tuning_curves
 from mini_transformer.analysis.summary import Summary, summarise
 from mini_transformer.analysis.tuning import lr_sensitivity, open_side
 from mini_transformer.analysis.verdicts import Difference, Losses
 from mini_transformer.config.schema import Config
-from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.folder import CHANGED_MIDWAY, RunFolder
 from mini_transformer.storage.records import Result, Score, StepRow, StudyRun, Treatment
 
 JUDGED = ("confirm", "replicate")  # the stages whose runs a gap is taken from
@@ -20,7 +20,7 @@ def measured(folder: RunFolder, score: Score, split: str) -> float | None:
     result = folder.result
     if result is None or result.status != "finished":
         return None
-    return folder.scores.get(score) if score.digest else result[f"{split}_loss"]
+    return folder.scores.get(score) if not score.is_loss else result[f"{split}_loss"]
 
 
 def for_design(folder: RunFolder, stage: str, split: str, metric: Score) -> float:
@@ -28,7 +28,7 @@ def for_design(folder: RunFolder, stage: str, split: str, metric: Score) -> floa
     status = folder.status
     if status not in ("finished", "diverged"):
         return FAILED
-    if status == "finished" and metric.digest and metric not in folder.scores:  # its scorer raised an error
+    if status == "finished" and not metric.is_loss and metric not in folder.scores:  # its scorer raised an error
         return FAILED
     if (value := measured(folder, metric, "val" if stage == "tune" else split)) is None:
         return DIVERGED
@@ -54,8 +54,8 @@ class Trial(StudyRun):
         return self.metrics
 
     @property
-    def run(self) -> Run:
-        return Run(self.variant, self.stage, self.lr, self.seed, self.tuned)
+    def run(self) -> PlannedRun:
+        return PlannedRun(self.variant, self.stage, self.lr, self.seed, self.tuned)
 
     @property
     def status(self) -> str:
@@ -107,7 +107,7 @@ class Outcome:
         return [trial for trial in self.trials if trial.stage in JUDGED and not trial.ended]
 
     @property
-    def lacks(self) -> str | None:
+    def control_kind(self) -> str | None:
         """What a control does without."""
         if not self.example.result.params["ffn"]:
             return "FFN"
@@ -131,6 +131,11 @@ class Outcome:
     def refusal(self) -> str | None:
         """One run that saw its targets casts doubt on all of the arm's."""
         return next((trial.result.reason for trial in self.trials if trial.status == "refused"), None)
+
+    @property
+    def changed_file(self) -> str | None:
+        reads = [read for trial in self.trials if trial.ended for read in trial.folder.reads.items()]
+        return next((name for name, digest in reads if digest != dict(reads)[name] or digest == CHANGED_MIDWAY), None)
 
     @property
     def example(self) -> Trial:

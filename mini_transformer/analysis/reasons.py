@@ -19,13 +19,14 @@ class Evidence:
     open_side: str | None = None  # `lowest` or `highest`, if that LR of those tried was the best
     size: float | None = None  # over the size that it was to be matched to; None if nothing was to be matched
     ignores_width: bool = False
-    lacks: str | None = None  # what a control does without
+    control_kind: str | None = None  # what a control does without
     short_log: str | None = None  # a log that ends well before the others
+    changed_file: str | None = None  # a file that its code read, and that was not the same in all of its runs
 
 
 def withhold(found: dict[str, Difference], arms: dict[str, Evidence], baseline: str) -> dict[str, Difference]:
     """For the arms of one cell. An arm keeps its figures, which are then no more than a description of its runs."""
-    controls = [arms[name] for name in found if arms[name].lacks and not arms[baseline].lacks]
+    controls = [arms[name] for name in found if arms[name].control_kind and not arms[baseline].control_kind]
     unbeaten = [control for control in controls if found[control.name].verdict != "worse"]
     for name, difference in found.items():
         if reason := next(_reasons(difference, arms[name], arms[baseline], unbeaten), None):
@@ -41,6 +42,8 @@ def _reasons(found: Difference, arm: Evidence, baseline: Evidence, unbeaten: lis
                 f"{one.short_log} ends well before the other logs, so that run is lost. Finish it, or if runs are "
                 "meant to differ in length, give a pattern that matches only the final result."
             )
+        if one.changed_file:
+            yield f"{one.changed_file} changed while the runs of {one.name} were reading it. Repeat the study."
         if one.ignores_width:
             yield (
                 f"{one.name} ignores `hidden`, so its size cannot be matched. Build it from that width, "
@@ -60,7 +63,7 @@ def _reasons(found: Difference, arm: Evidence, baseline: Evidence, unbeaten: lis
             yield f"Every seed gives {one.name} the same result, so its noise is unknown. Make its runs use the seed."
     for control in unbeaten:
         yield (
-            f"{TOO_SHORT}: {baseline.name} does not beat {control.name}, which has no {control.lacks}. "
+            f"{TOO_SHORT}: {baseline.name} does not beat {control.name}, which has no {control.control_kind}. "
             "Train for longer, or on more seeds, before ranking FFNs."
         )
     for one in arm, baseline:

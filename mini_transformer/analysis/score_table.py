@@ -25,7 +25,7 @@ class ScoreRow:
 
 
 def score_rows(study: JudgedStudy) -> list[ScoreRow]:
-    scores = [*study.record.scores, Score()] if study.record.metric.digest else study.record.scores
+    scores = [*study.record.scores, Score()] if not study.record.metric.is_loss else study.record.scores
     return [row for score in scores for cell in study.baselines for row in _in_cell(study, score, cell)]
 
 

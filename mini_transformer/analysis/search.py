@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mini_transformer.analysis import tuning
-from mini_transformer.analysis.tuning import Curve, Regret
+from mini_transformer.analysis.tuning import LossByLR, Regret
 
 DIVERGED, FAILED = math.inf, math.nan  # as a run's result
 EXTEND = 12  # how many LRs a search may add to its grid, unless study.extend says otherwise
 MORE_OPTIONS = 4  # how many combinations it may add to those of study.tune
 
 
-class Run(NamedTuple):
+class PlannedRun(NamedTuple):
     arm: str
     stage: str  # tune, confirm, replicate, or halve for a run of half the steps
     lr: float
@@ -22,8 +22,8 @@ class Run(NamedTuple):
     tuned: str = ""  # the combination of the arm's options, if it has several
 
 
-Results = Mapping[Run, float]  # validation loss for tuning, and the loss that is judged for the rest
-Curves = dict[str, Curve]  # an arm's, by combination of options
+Results = Mapping[PlannedRun, float]  # validation loss for tuning, and the loss that is judged for the rest
+CurvesByOptions = dict[str, LossByLR]  # an arm's, by combination of options
 
 
 class Choice(NamedTuple):
@@ -57,10 +57,10 @@ class Search:
     def _grid(self, tuned: str) -> list[float]:
         return self.grids.get(tuned) or next(iter(self.grids.values()))
 
-    def _left(self, tuned: str, curve: Curve) -> int:
+    def _left(self, tuned: str, curve: LossByLR) -> int:
         return max(self._budget(self._grid(tuned)) - len(curve), 0)
 
-    def next_trials(self, curves: Curves) -> list[Choice]:
+    def next_trials(self, curves: CurvesByOptions) -> list[Choice]:
         """Empty once the search is over."""
         if not curves:
             return [Choice(lr, tuned) for tuned, grid in self.grids.items() for lr in grid]
@@ -74,17 +74,17 @@ class Search:
         room = len(self.grids) + MORE_OPTIONS - len(curves)
         return [Choice(lr, tuned) for tuned in untried[:room] for lr in self._grid(tuned)]
 
-    def further_lr(self, curves: Curves, choice: Choice) -> float | None:
+    def further_lr(self, curves: CurvesByOptions, choice: Choice) -> float | None:
         """Beside the chosen one, if the budget allows another run."""
         curve = curves[choice.tuned]
         return tuning.beside(curve, choice.lr) if self._left(choice.tuned, curve) else None
 
-    def choice(self, curves: Curves) -> Choice:
+    def choice(self, curves: CurvesByOptions) -> Choice:
         tuned = min(curves, key=lambda tuned: min(curves[tuned].values()))
         return self.settled or Choice(tuning.fitted_lr(curves[tuned]), tuned)
 
 
-def cliffs(results: Results) -> set[Run]:
+def cliffs(results: Results) -> set[PlannedRun]:
     """The tuning runs that raised an error at a higher LR than any that ended. They count as diverged."""
     highest: dict[tuple[str, str], float] = {}
     for run, loss in results.items():
@@ -98,16 +98,16 @@ def failed_searches(results: Results) -> set[str]:
     return {run.arm for run in results.keys() - cliffs(results) if run.stage == "tune" and math.isnan(results[run])}
 
 
-def tuning_curves(results: Results) -> dict[str, Curves]:
+def tuning_curves(results: Results) -> dict[str, CurvesByOptions]:
     """By arm, without the runs that failed."""
-    curves: dict[str, Curves] = defaultdict(dict)
+    curves: dict[str, CurvesByOptions] = defaultdict(dict)
     for run, loss in {**results, **dict.fromkeys(cliffs(results), DIVERGED)}.items():
         if run.stage == "tune" and not math.isnan(loss):
             curves[run.arm].setdefault(run.tuned, {})[run.lr] = loss
     return curves
 
 
-def regret(curves: Curves, choice: Choice, noise: float) -> Regret:
+def regret(curves: CurvesByOptions, choice: Choice, noise: float) -> Regret:
     """Of the options and of the LR. If the LR was given, the verdict is about that LR."""
     of_options = tuning.option_regret([min(curve.values()) for curve in curves.values()], noise)
     if len(curves.get(choice.tuned, {})) < 2:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-Curve = dict[float, float]  # validation loss by LR; inf for a run that diverged
+LossByLR = dict[float, float]  # validation loss by LR; inf for a run that diverged
 
 BRACKET = 1.7  # a minimum is bracketed once there is a run within so many doublings on each side
 LOOK_BELOW = 4  # doublings under the best LR. Above the real minimum, a curve can have a false one.
@@ -40,17 +40,17 @@ class Regret(NamedTuple):
     variance: float = 0.0
 
 
-def best_lr(curve: Curve) -> float:
+def best_lr(curve: LossByLR) -> float:
     """Of those tried. The lower LR wins a tie, as when all diverged."""
     return min(curve, key=lambda lr: (curve[lr], lr))
 
 
-def open_side(curve: Curve) -> str | None:
+def open_side(curve: LossByLR) -> str | None:
     """If the best LR is at an edge of those tried, which one: `lowest` or `highest`."""
     return {max(curve): "highest", min(curve): "lowest"}.get(best_lr(curve)) if len(curve) > 1 else None
 
 
-def next_lrs(curve: Curve) -> list[float]:
+def next_lrs(curve: LossByLR) -> list[float]:
     """The search brackets each minimum, looks well below the best, and then refines the fit. Empty when it is over."""
     best = best_lr(curve)
     lrs = list(_to_bracket(curve))
@@ -59,7 +59,7 @@ def next_lrs(curve: Curve) -> list[float]:
     return [lr for lr in dict.fromkeys(map(rounded, lrs or _to_refine(curve))) if lr not in curve]
 
 
-def _to_bracket(curve: Curve) -> Iterator[float]:
+def _to_bracket(curve: LossByLR) -> Iterator[float]:
     """A dip below the best run counts too, since its bottom may turn out to be lower."""
     lrs, best = sorted(curve), best_lr(curve)
     for lower, lr, higher in zip([None, *lrs], lrs, [*lrs[1:], None]):
@@ -73,7 +73,7 @@ def _to_bracket(curve: Curve) -> Iterator[float]:
                 yield math.sqrt(lr * neighbour)
 
 
-def _to_refine(curve: Curve) -> list[float]:
+def _to_refine(curve: LossByLR) -> list[float]:
     """On either side of the fitted LR, and never more than halfway to a cliff. The less explored side is first."""
     best, fitted, (_, cliff) = best_lr(curve), fitted_lr(curve), _near_the_best(curve)
     missing = NEAR_RUNS - sum(_doublings(lr, best) <= NEAR for lr in curve)
@@ -82,18 +82,18 @@ def _to_refine(curve: Curve) -> list[float]:
     return sorted(sides, key=lambda lr: -_room(lr, curve))[: max(missing, 0)]
 
 
-def beside(curve: Curve, chosen: float) -> float | None:
+def beside(curve: LossByLR, chosen: float) -> float | None:
     """The least explored LR within half a doubling of the chosen one. None once they are all too close to a run."""
     near = [rounded(chosen * 2**step) for step in np.linspace(-0.5, 0.5, 21)]
     untried = [lr for lr in near if min(curve) < lr < max(curve) and _room(lr, curve) > TOO_CLOSE]
     return max(untried, key=lambda lr: _room(lr, curve), default=None)
 
 
-def _room(lr: float, curve: Curve) -> float:
+def _room(lr: float, curve: LossByLR) -> float:
     return min(_doublings(lr, tried) for tried in curve)
 
 
-def fitted_lr(curve: Curve) -> float:
+def fitted_lr(curve: LossByLR) -> float:
     """The vertex of a parabola fitted to the runs near the best. It stays among the LRs that trained well."""
     best, (near, _) = best_lr(curve), _near_the_best(curve)
     if len(near) < 3:
@@ -113,7 +113,7 @@ def _doublings(first: float, second: float) -> float:
     return abs(math.log2(first / second))
 
 
-def _near_the_best(curve: Curve) -> tuple[Curve, float]:
+def _near_the_best(curve: LossByLR) -> tuple[LossByLR, float]:
     """The runs that a fit can use, and the first LR that is over a cliff, or inf. A diverged run is over a cliff."""
     best = best_lr(curve)
     up_to_best = sorted(lr for lr in curve if lr <= best and math.isfinite(curve[lr]))
@@ -130,7 +130,7 @@ def _near_the_best(curve: Curve) -> tuple[Curve, float]:
     return {lr: curve[lr] for lr in near}, cliff
 
 
-def lr_regret(curve: Curve, chosen: float, noise: float) -> Regret:
+def lr_regret(curve: LossByLR, chosen: float, noise: float) -> Regret:
     """Averaged over many candidate curves, each weighted by how well it explains the runs. `noise` is a run's sd."""
     return _lr_regret(tuple(curve.items()), chosen, noise)
 

@@ -17,13 +17,13 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer
 
-from mini_transformer.config.formats import FORMAT, read_json
 from mini_transformer.config.schema import Config, Settings, TokenizerConfig, digest
 from mini_transformer.console import progress, say, warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.sources import Source, local_source, training_source
 from mini_transformer.data.splits import Spool
 from mini_transformer.errors import InputError
+from mini_transformer.migrate.records import FORMAT, read_json
 from mini_transformer.storage.files import file_hash, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
 
@@ -131,7 +131,7 @@ def _intact(folder: Path) -> bool:
         meta = read_json(folder / "meta.json")
         if meta["fingerprint"] != _fingerprint(folder):
             return False
-        return meta["format"] == 1 or meta["checksum"] == _checksum(folder, meta)
+        return meta["checksum"] in (None, _checksum(folder, meta))
     except (OSError, KeyError, InputError):
         return False
 

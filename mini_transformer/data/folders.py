@@ -25,7 +25,6 @@ OUTPUT_SIGNS = (  # files that, together, show a folder to hold no text of the u
 )
 NOTES = re.compile(r"(readme|licen[cs]e|notice|citation|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 PLAIN = (".txt", ".md")
-FORMAT_1_SUFFIXES = (*PLAIN, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
 def walk(root: Path, leave_out: Callable[[Path], bool] = lambda _: False, follow_links: bool = False) -> list[Path]:
@@ -60,18 +59,14 @@ def _without_our_own(files: list[Path], root: Path) -> list[Path]:
     return [file for file in files if not is_ours(file)]
 
 
-def find_files(key: str, text: str, as_format_1: bool) -> tuple[dict[str, list[Path]], list[Path]]:
+def find_files(key: str, text: str) -> tuple[dict[str, list[Path]], list[Path]]:
     """The files of each split, and those that are passed over."""
     path = Path(os.path.expanduser(text))
     root = next(folder for folder in (path, *path.parents, Path()) if os.path.isdir(folder))  # what exists is literal
     is_glob = root != path
-    found = _expand(root, str(path.relative_to(root)), as_format_1) if is_glob else _files_in(root, as_format_1)
+    found = _expand(root, str(path.relative_to(root))) if is_glob else _files_in(root)
     if is_glob and not found:
         raise InputError(f"{key}={text}: no such file or folder, and no file matches it. Check the path.")
-    if as_format_1:
-        files = [file for file in found if _format_1_read(file) or file.suffix == path.suffix != ""]
-        return {"train": files}, sorted(set(found) - set(files))
-
     found = _without_our_own(found, root)
     asked = [file for file in found if suffix(file) in READERS or (is_glob and file.suffix == path.suffix != "")]
     content = [file for file in found if not NOTES.fullmatch(file.name) and _may_be_text(file)]
@@ -85,22 +80,16 @@ def find_files(key: str, text: str, as_format_1: bool) -> tuple[dict[str, list[P
     return splits, sorted(set(found) - read)
 
 
-def _expand(root: Path, pattern: str, as_format_1: bool) -> list[Path]:
+def _expand(root: Path, pattern: str) -> list[Path]:
     files = set()
     for name in glob.glob(pattern, root_dir=root, recursive=True):
         match = root / name
-        files.update(_files_in(match, as_format_1) if match.is_dir() else [match])
+        files.update(_files_in(match) if match.is_dir() else [match])
     return sorted(files)
 
 
-def _files_in(folder: Path, as_format_1: bool) -> list[Path]:
-    if as_format_1:
-        return walk(folder)
+def _files_in(folder: Path) -> list[Path]:
     return walk(folder, leave_out=_is_output, follow_links=True)
-
-
-def _format_1_read(file: Path) -> bool:
-    return suffix(file) in FORMAT_1_SUFFIXES and file.suffix.lower() != ".zst"
 
 
 def _may_be_text(file: Path) -> bool:

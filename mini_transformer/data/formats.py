@@ -34,16 +34,13 @@ def has_columns(path: Path) -> bool:
     return READERS.get(suffix(path), _plain) is not _plain
 
 
-def _encoding(config: DataConfig) -> Encoding:
+def encoding_of(config: DataConfig) -> Encoding:
     remedy = "If it is text, name its encoding with data.encoding (such as latin-1 or utf-16); if not, leave it out."
     return Encoding(config.encoding, remedy)
 
 
 def _plain(path: Path, config: DataConfig) -> Iterator[Document]:
-    blocks = decode(path, _encoding(config))
-    if config.read_as_format_1:
-        yield blocks
-        return
+    blocks = decode(path, encoding_of(config))
     empty = True
     for _, parts in itertools.groupby(_numbered(blocks), lambda part: part[0]):
         empty = False
@@ -77,7 +74,7 @@ def _separators(text: str, start: int) -> Iterator[re.Match[str]]:
 
 def _json_lines(path: Path, config: DataConfig) -> Iterator[Document]:
     def records() -> Iterator[tuple[str, Any]]:
-        for number, line in enumerate(decode(path, _encoding(config), by_line=True), 1):
+        for number, line in enumerate(decode(path, encoding_of(config), by_line=True), 1):
             if number == 1 and line.lstrip().startswith("[") and _is_one_array(path, config):
                 raise InputError(f"{path} holds one JSON array, and not a record on each line. Rename it to .json.")
             try:
@@ -91,7 +88,7 @@ def _json_lines(path: Path, config: DataConfig) -> Iterator[Document]:
 
 def _is_one_array(path: Path, config: DataConfig) -> bool:
     """Of a file that starts with a bracket. A list of chat turns on each line is JSON Lines."""
-    first, *rest = itertools.islice(filter(str.strip, decode(path, _encoding(config), by_line=True)), 2)
+    first, *rest = itertools.islice(filter(str.strip, decode(path, encoding_of(config), by_line=True)), 2)
     if rest:
         return not rest[0].lstrip().startswith("[") and not first.rstrip().endswith("]")
     return not re.search(r'"(role|from)"\s*:', first[:1000]) or bool(re.search(r'"(messages|conversations)"', first))
@@ -99,7 +96,7 @@ def _is_one_array(path: Path, config: DataConfig) -> bool:
 
 def _json(path: Path, config: DataConfig) -> Iterator[Document]:
     def records() -> Iterator[tuple[str, Any]]:
-        for line, value in json_values(path, _encoding(config), JSON):
+        for line, value in json_values(path, encoding_of(config), JSON):
             yield from ((f"line {line}", item) for item in _unwrapped(value, config, path))
 
     return from_records(records(), config, path)
@@ -116,19 +113,19 @@ def _unwrapped(value: Any, config: DataConfig, path: Path) -> list[Any]:
     rows = lists[0]
     records = [item for item in rows if isinstance(item, dict)]
     if names:
-        is_chat = any({"role", "from"} & set(item) for item in records) and not config.read_as_format_1
+        is_chat = any({"role", "from"} & set(item) for item in records)
         return [value] if is_chat else rows
     return rows if len(records) == len(rows) else [value]
 
 
 def _table(path: Path, config: DataConfig) -> Iterator[Document]:
-    table = Table(path, _encoding(config), lambda names: bool(find_columns(names, config, path)))
+    table = Table(path, encoding_of(config), lambda names: bool(find_columns(names, config, path)))
     if not table.header_line:
         return
     columns = find_columns(table.header, config, path)
     require_columns(table.header, columns, config, f"{path}, line {table.header_line},")
     places = [table.header.index(name) for name in columns.values()]
-    for _, row in table.rows(quotes_always_join=bool(config.read_as_format_1)):
+    for _, row in table.rows():
         yield "\n".join(filter(None, (row[place] for place in places)))
 
 

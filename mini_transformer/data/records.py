@@ -26,14 +26,14 @@ def find_column(names: Iterable[str], wanted: str, where: object) -> str | None:
 def wanted_columns(config: DataConfig) -> list[str]:
     if isinstance(config.column, list):
         return [str(name) for name in config.column]
-    listed = re.fullmatch(r"\[(.+)]", str(config.column)) if not config.read_as_format_1 else None
+    listed = re.fullmatch(r"\[(.+)]", str(config.column))
     return [name.strip(" '\"") for name in listed[1].split(",")] if listed else [str(config.column)]
 
 
 def find_columns(names: Collection[str], config: DataConfig, where: object) -> dict[str, str]:
     """Those of data.column that are among `names`, with their spelling there."""
     found = {wanted: name for wanted in wanted_columns(config) if (name := find_column(names, wanted, where))}
-    if not found and config.column == "text" and not config.read_as_format_1:
+    if not found and config.column == "text":
         return next(({"text": chat} for chat in CHAT_COLUMNS if chat in names), {})
     return found
 
@@ -94,7 +94,7 @@ def from_records(records: Iterable[tuple[str, Any]], config: DataConfig, source:
             if not found and count >= LOOK_AHEAD:
                 break
         unread = elsewhere.keys() - beside_text
-        if unread and found and not config.read_as_format_1:
+        if unread and found:
             key = min(unread)
             both = ",".join([*wanted_columns(config), key])
             raise InputError(

@@ -15,10 +15,12 @@ from mini_transformer.data import formats
 from mini_transformer.data.folders import SPLIT_NAMES, find_files, walk
 from mini_transformer.data.records import Document, from_records
 from mini_transformer.errors import InputError, first_line
+from mini_transformer.migrate import format_1_text
 from mini_transformer.reading.text import suffix
 from mini_transformer.storage.files import file_hash, write_atomic
 
 Splits = dict[str, Iterable[Document]]
+Reader = Callable[[Path, DataConfig], Iterator[Document]]
 NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 GENERATED = {"encodings", "pydoc_data"}  # machine-written tables, which would be a fifth of the text
 
@@ -44,11 +46,13 @@ def training_source(config: DataConfig, cache_dir: Path) -> Source:
 
 def local_source(key: str, text: str, config: DataConfig) -> Source:
     path = Path(os.path.expanduser(text))
-    if os.path.isfile(path):
-        return _file_source(text, {"train": [path]}, config)
     if any(os.path.isfile(path / marker) for marker in ("dataset_dict.json", "dataset_info.json")):
         return Source(text, _hashes(walk(path)), partial(_open_saved, path, config))
-    splits, skipped = find_files(key, text, bool(config.read_as_format_1))
+    if config.read_as_format_1:
+        return _file_source(text, {"train": format_1_text.files(text)}, config, format_1_text.read)
+    if os.path.isfile(path):
+        return _file_source(text, {"train": [path]}, config)
+    splits, skipped = find_files(key, text)
     source = _file_source(text, splits, config)
     source.skipped_files = skipped
     return source
@@ -58,7 +62,7 @@ def local_files(text: str) -> list[Path]:
     path = Path(os.path.expanduser(text))
     if os.path.isfile(path):
         return [path]
-    return [file for files in find_files("data.path", text, False)[0].values() for file in files]
+    return [file for files in find_files("data.path", text)[0].values() for file in files]
 
 
 def _hashes(files: list[Path]) -> list[tuple[str, str]]:
@@ -71,10 +75,10 @@ def _hashes(files: list[Path]) -> list[tuple[str, str]]:
     return hashes
 
 
-def _file_source(name: str, splits: dict[str, list[Path]], config: DataConfig) -> Source:
+def _file_source(name: str, splits: dict[str, list[Path]], config: DataConfig, read: Reader = formats.read) -> Source:
     def documents(files: list[Path]) -> Iterator[Document]:
         for path in files:
-            yield from formats.read(path, config)
+            yield from read(path, config)
 
     hashes = {split: _hashes(files) for split, files in splits.items()}
     if len(splits) > 1:

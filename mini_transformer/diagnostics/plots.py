@@ -30,7 +30,7 @@ MARKS = {
 }
 PROBES = {
     "dead_units": "Dead units",
-    "sparsity": "Sparsity",
+    "sparsity": "Values near zero",
     "gate_saturation": "Gate saturation",
     "max_activation": "Largest activation",
     "output_ratio": "Output RMS / stream RMS",

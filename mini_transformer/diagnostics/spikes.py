@@ -198,7 +198,7 @@ class SpikeDetector:
             if recent[again:]:
                 self._open(recent[again : again + 1], baseline)
                 return [new for step, loss in recent[again + 1 :] for new in self.update(step, loss, None, remeasure)]
-        elif event["kind"] == "spike" and (shelf := self._shelf_under_a_jump()):
+        elif event["kind"] == "spike" and (shelf := self._settled_level()):
             event["end_step"] = episode.rows[-4][0]
             self._close(episode.rows[:-3])
             self._open(episode.rows[-3:], shelf)
@@ -214,7 +214,7 @@ class SpikeDetector:
         line = level + max(JUMP_SD * max(noise, self.loss.noise), share_of_loss(FAR_SHARE, level))
         return len(rows) == 3 and all(loss > line for _, loss in rows)
 
-    def _shelf_under_a_jump(self) -> float | None:
+    def _settled_level(self) -> float | None:
         """The steady level that a spike has left, if the last three rows all jump from it."""
         episode = self.episode
         assert episode is not None

@@ -1,6 +1,7 @@
 """`GPT(config, vocab_size)`: the model that a config describes, with its FFNs matched and its weights drawn."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from mini_transformer.fairness.widths import BlockSpec, block_specs
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.shape import ModelShape
 from mini_transformer.variants.lookup import Variants, find_variants
+from mini_transformer.variants.patches import applied
 
 
 class GPT(Transformer):
@@ -33,22 +35,30 @@ class GPT(Transformer):
         if not vocab_size:
             raise InputError(f"With tokenizer={config.tokenizer.kind}, give the size: GPT(config, vocab_size).")
         variants = variants or find_variants(config)
-        specs = block_specs(config, vocab_size, variants, widths)
-        super().__init__(model_shape(config, vocab_size), _build_ffns(config, specs))
-        self.config, self.variants, self.specs = config, variants, specs
-        self.widths = [spec.hidden for spec in specs]
+        with variants.running():
+            specs = block_specs(config, vocab_size, variants, widths)
+            super().__init__(model_shape(config, vocab_size), _build_ffns(config, specs))
+            self.config, self.variants, self.specs = config, variants, specs
+            self.widths = [spec.hidden for spec in specs]
+            self._assign_roles()
+            if not self.tokens.weight.is_meta:
+                initialise(self, self.roles, self.ffns, config.seed, config.ffn.init)
+                if config.arch.init == "local":
+                    start_local(self, config.seed)
 
-        base_specs = specs
+    def _assign_roles(self) -> None:
+        config, base_specs = self.config, self.specs
         if config.arch.base_width not in (None, config.model.d_model):
             at_base_width = replace(config, model=replace(config.model, d_model=config.arch.base_width))
-            base_specs = block_specs(at_base_width, vocab_size, variants)
+            base_specs = block_specs(at_base_width, self.shape.vocab_size, self.variants)
         declared, self.unmatched_patterns = declared_roles({ffn.path: ffn.module for ffn in self.ffns})
-        self.roles = tensor_roles(self, config.arch, config.optim.name, specs, base_specs, declared)
-        if not self.tokens.weight.is_meta:
-            with variants.report_user_errors():
-                initialise(self, self.roles, self.ffns, config.seed, config.ffn.init)
-            if config.arch.init == "local":
-                start_local(self, config.seed)
+        self.roles = tensor_roles(self, config.arch, config.optim.name, self.specs, base_specs, declared)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.variants.patches:
+            return super().__call__(*args, **kwargs)
+        with applied(self.variants.patches):
+            return super().__call__(*args, **kwargs)
 
     @property
     def ffns(self) -> list[BuiltFFN]:
@@ -58,6 +68,11 @@ class GPT(Transformer):
             for spec in self.specs
             for path in _ffn_paths(spec.site.layer, self.shape.macaron)
         ]
+
+    @property
+    def own_modules(self) -> dict[str, nn.Module]:
+        """By their names in the model, those that may run the user's code."""
+        return {ffn.path: ffn.module for ffn in self.ffns} if self.variants.code else {}
 
     def tensors(self) -> dict[str, Tensor]:
         """What a saved model holds: `state_dict`, with a shared tensor under its first name only."""

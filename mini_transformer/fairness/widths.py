@@ -44,7 +44,7 @@ def block_specs(
     names = ffn.layers or [ffn.name] * model.n_layers
     specs = []
     traced: dict[object, BlockSpec] = {}  # layers that are alike are matched and traced once
-    with variants.report_user_errors():
+    with variants.running():
         for layer, (name, ratio) in enumerate(zip(names, config.ratios)):
             site = Site(variants.classes, ffn, model.d_model, config.ffn_bias, layer, model.n_layers, vocab_size)
             key = name, ratio, depends_on_layer and layer

@@ -52,7 +52,7 @@ class Attention(nn.Module):
             q, k = rotate(q, rotary), rotate(k, rotary)
         q, k, v = (part.type_as(v).transpose(1, 2) for part in (q, k, v))  # each (B, heads, T, head_dim)
         dropout = self.dropout if self.training else 0.0
-        if x.device.type == "cpu" and v.dtype.itemsize == 2:
+        if x.device.type == "cpu" and v.dtype != torch.float32:
             mixed = attend_by_products(q, k, v, dropout)
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)

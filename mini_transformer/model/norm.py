@@ -40,6 +40,6 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.type_as(self.weight)
-        if x.device.type == "cpu" and not torch.compiler.is_compiling():
+        if x.device.type == "cpu" and x.dtype == torch.float32 and not torch.compiler.is_compiling():
             return _CpuRMSNorm.apply(x, self.weight)
         return F.rms_norm(x, self.weight.shape, self.weight, EPS)

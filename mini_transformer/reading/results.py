@@ -17,7 +17,7 @@ WHOLE_LOG = 0.9  # a log is short if it has under this share of the longest one'
 
 
 @dataclass
-class Results:
+class RunValues:
     by_arm: dict[str, dict[int, float | None]] = field(default_factory=dict)  # by seed, or else by position
     cautions: list[str] = field(default_factory=list)
     short_logs: dict[str, str] = field(default_factory=dict)  # by arm, one that ends well before the others
@@ -27,12 +27,12 @@ def _plain(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def read_table(path: Path, by: str, value: str, seed: str | None) -> Results:
+def read_table(path: Path, by: str, value: str, seed: str | None) -> RunValues:
     table = Table(path, UTF8, lambda header: _plain(value) in map(_plain, header))
     if not table.header_line:
         raise InputError(f"{path} is empty.")
     wanted = [_column(table, name) for name in (by, value, seed) if name is not None]
-    results, seed_numbers = Results(), dict[object, int]()
+    results, seed_numbers = RunValues(), dict[object, int]()
     for line, cells in table.rows(quotes_always_join=True, short_rows=True):
         if not any(map(str.strip, cells)) or list(map(_plain, cells)) == list(map(_plain, table.header)):
             continue
@@ -81,9 +81,9 @@ def _number(cell: str, delimiter: str, where: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def read_logs(arms: list[str], pattern_text: str) -> Results:
+def read_logs(arms: list[str], pattern_text: str) -> RunValues:
     """Each of `arms` is NAME=GLOB."""
-    pattern, results = compile_pattern(pattern_text, "--pattern"), Results()
+    pattern, results = compile_pattern(pattern_text, "--pattern"), RunValues()
     owners: dict[Path, str] = {}
     logs: list[tuple[str, Path, Found]] = []
     for name, equals, files in (arm.partition("=") for arm in arms):

@@ -9,7 +9,7 @@ from mini_transformer.analysis.summary import Summary, summarise
 from mini_transformer.analysis.verdicts import Difference
 from mini_transformer.console import say, show_table, warn
 from mini_transformer.errors import InputError
-from mini_transformer.reading.results import Results
+from mini_transformer.reading.results import RunValues
 from mini_transformer.report.tables import verdict_columns
 
 
@@ -21,7 +21,7 @@ class Question:
     higher_is_better: bool
 
 
-def judge_results(results: Results, question: Question) -> tuple[list[Summary], list[str]]:
+def judge_results(results: RunValues, question: Question) -> tuple[list[Summary], list[str]]:
     """The rows of results.csv, and the cautions."""
     table = results.by_arm
     if len(table) < 2:
@@ -34,7 +34,7 @@ def judge_results(results: Results, question: Question) -> tuple[list[Summary], 
     return rows, [*results.cautions, *_cautions(results, rows, baseline, question)]
 
 
-def _cautions(results: Results, rows: list[Summary], baseline: str, question: Question) -> Iterator[str]:
+def _cautions(results: RunValues, rows: list[Summary], baseline: str, question: Question) -> Iterator[str]:
     for row in rows:
         if row.diverged:
             yield f"{row.variant}: {row.diverged} of {row.n + row.diverged} runs have no result, and count against it."

@@ -117,7 +117,7 @@ def loss_lr(study: Comparison) -> Figure | None:
     if len(lrs := study.lrs_tried) < 2:
         return None
     metric = study.record.metric
-    name = "Validation loss" if study.is_ours and not metric.digest else study.metric_name
+    name = "Validation loss" if study.is_ours and metric.is_loss else study.metric_name
     figure, axes = canvas(xlabel="Learning rate", ylabel=name, xscale="log")
     for arm in study.arms:
         trials = arm.lr_search

@@ -131,9 +131,7 @@ def _tuning(study: Comparison) -> Iterator[str]:
         choice = "the vertex of a parabola fitted to the runs near the best"
         if study.record.tuning == "grid":
             choice = "the best of those tried"
-        judged_on = (
-            "validation loss" if study.is_ours and not study.record.metric.digest else f"the {study.metric_name}"
-        )
+        judged_on = "validation loss" if study.is_ours and study.record.metric.is_loss else f"the {study.metric_name}"
         yield (
             f"{whose} learning rate was chosen on {judged_on}, with one seed, by the same search "
             f"({lrs[0]:g} to {lrs[-1]:g} were tried), as {choice}. The arms were then trained on fresh seeds."

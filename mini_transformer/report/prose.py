@@ -36,7 +36,7 @@ def headline(study: Comparison) -> str:
         answer = " ".join(f"{PHRASES[v]} {study.baseline.name}: {', '.join(names[v])}." for v in PHRASES if names[v])
     if not answer:
         answer = f"No verdict: that takes an arm beside {study.baseline.label}."
-    return f"On {study.metric_name}: {answer}" if study.record.metric.digest else answer
+    return f"On {study.metric_name}: {answer}" if not study.record.metric.is_loss else answer
 
 
 def withheld(study: JudgedStudy) -> list[str]:
@@ -142,12 +142,13 @@ def _first_estimate(found: Difference) -> str:
 
 def without_probes(study: Comparison) -> list[str]:
     """A sentence on the arms whose FFN was not probed, and one on those whose hidden layer could not be found."""
-    probes = {arm.name: arm.example.folder.probes for arm in study.arms if arm.lacks != "FFN" and arm.finished}
+    probes = {arm.name: arm.example.folder.probes for arm in study.arms if arm.control_kind != "FFN" and arm.finished}
     none = [name for name, rows in probes.items() if not rows]
     partly = [name for name, rows in probes.items() if rows and all(row["sparsity"] is None for row in rows)]
     sentences = [f"There are no probes of {', '.join(none)}."] if none else []
     if partly:
-        sentences.append(f"There are no probes of the hidden layer of {', '.join(partly)}, whose last matrix is bare.")
+        why = "whose output projection is not an nn.Module"
+        sentences.append(f"There are no probes of the hidden layer of {', '.join(partly)}, {why}.")
     return sentences
 
 

@@ -64,7 +64,9 @@ def main_table(study: Comparison) -> Grid:
         columns |= {"Parameters": lambda row: f"{row.params:,}", "FLOPs/token": lambda row: f"{row.flops_per_token:,}"}
     columns |= {"LR": lambda row: ", ".join(filter(None, [number(row.lr, "g"), row.tuned])), "Seeds": _seeds}
     rows = [arm.summary for arm in study.arms]
-    columns |= verdict_columns(study.metric_name if study.record.metric.digest else study.loss_name.capitalize(), rows)
+    columns |= verdict_columns(
+        study.metric_name if not study.record.metric.is_loss else study.loss_name.capitalize(), rows
+    )
     return list(columns), [[cell(row) for cell in columns.values()] for row in rows]
 
 

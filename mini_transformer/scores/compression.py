@@ -8,10 +8,10 @@ from torch import Tensor
 
 from mini_transformer.errors import InputError
 from mini_transformer.fairness.build import GPT
+from mini_transformer.run.load import Run
 from mini_transformer.scores.intercept import changing_activations
 from mini_transformer.training.evaluation import mean_loss
 from mini_transformer.training.hardware import pick_device
-from mini_transformer.training.load import Run
 
 GROUP = 32  # weights that share a scale in int4
 MORE_PERPLEXITY = 0.01

@@ -6,10 +6,11 @@ from pathlib import Path
 from mini_transformer.config.compose import build, parse
 from mini_transformer.config.schema import Settings
 from mini_transformer.errors import InputError
+from mini_transformer.run.load import Run, load_run
+from mini_transformer.run.text import rows_of_text
 from mini_transformer.scores.lookup import BUILT_IN, find_score
 from mini_transformer.storage.code import CODE_FOLDER, Code
-from mini_transformer.training.evaluation import rows_of_text
-from mini_transformer.training.load import Run, load_run
+from mini_transformer.variants.registry import of_kind
 from mini_transformer.variants.snapshot import snapshot_module
 
 DEFAULT = ["loss", "perplexity", "bits_per_byte"]
@@ -20,7 +21,8 @@ def evaluate_run(
 ) -> dict[str, float | None]:
     run, changes = load_run(path, trust_code), _data_settings(overrides)
     modules = [snapshot_module(module)] if module else []
-    if stored := _stored_scores(run, set(names) - set(BUILT_IN) - {n for code in modules for n in code.score_digests}):
+    given = of_kind("score", modules[0].names) if modules else []
+    if stored := _stored_scores(run, set(names) - {*BUILT_IN, *given}):
         modules.append(stored)
     scores = [find_score(name, modules) for name in dict.fromkeys(names or DEFAULT)]
     text = rows_of_text(run, changes) if changes else None
@@ -33,7 +35,7 @@ def evaluate_run(
             fresh.rows, fresh.on_other_text = text[0], not text[1]
         return fresh
 
-    return {found.score.name: found.measure(load) for found in scores}
+    return {found.score.name: found.measure(load()) for found in scores}
 
 
 def _data_settings(overrides: list[str]) -> Settings:
@@ -46,7 +48,7 @@ def _data_settings(overrides: list[str]) -> Settings:
 
 def _stored_scores(run: Run, wanted: set[str]) -> Code | None:
     """The run's copy of its ffn.module, if that registers a score which is still wanted."""
-    if not (code := run.code) or not wanted & set(code.score_digests):
+    if not (code := run.code) or not wanted & set(of_kind("score", code.names)):
         return None
     if not run.trust_code:
         code.require_own(run.path, run.path / CODE_FOLDER)

@@ -1,23 +1,21 @@
 """Scores by name, built in or a user's, and measuring them on a run."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.reading.direction import is_maximised
+from mini_transformer.run.load import Run
 from mini_transformer.scores.compression import int4, int8, sparsity
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.records import Result, Score
-from mini_transformer.training.load import Run
 from mini_transformer.variants.imports import located
-from mini_transformer.variants.scores import SCORERS, Scorer
+from mini_transformer.variants.lookup import Variants
+from mini_transformer.variants.registry import REGISTRY, Scorer, of_kind
 from mini_transformer.variants.seeding import seeded
-from mini_transformer.variants.snapshot import load_code, snapshot_scorer
-
-REVISION = "1"  # of the built-in scores. Raising it makes their cached values stale.
+from mini_transformer.variants.snapshot import snapshot_scorer
 
 
 def _loss(run: Run) -> float:
@@ -54,24 +52,21 @@ class FoundScore:
     score: Score
     code: Code | None = None
 
-    def measure(self, load: Callable[[], Run]) -> float | None:
-        """On a run of its own, since a score may change the model. The value is cached beside the run."""
-        run, name = load(), self.score.name
-        is_cached = not run.on_other_text and run.status == "finished"
-        if is_cached and self.score in run.scores:
-            return run.scores[self.score]
-        scorer = load_code(self.code).scorers[name] if self.code else BUILT_IN[name]
+    def measure(self, run: Run) -> float | None:
+        """On a run of its own, since a score may change the model. It may read anything, so no value is cached."""
+        name = self.score.name
+        scorer = _load(self.code, name) if self.code else BUILT_IN[name]
         try:
             with seeded(run.config.seed, "score"):
                 returned = scorer.function(run)
         except (Exception, SystemExit) as error:
             cause = str(error).rstrip(".") if isinstance(error, InputError) else located(error)
             raise InputError(f"The score {name} failed: {cause}.") from error
-        value = _as_number(name, returned)
-        if is_cached:
-            with suppress(InputError):  # the folder may be read-only
-                run.add_score(self.score, value)
-        return value
+        return _as_number(name, returned)
+
+
+def _load(code: Code, name: str) -> Scorer:
+    return Scorer(*Variants([key := f"score:{name}"], code).classes[key])
 
 
 def _as_number(name: str, returned: object) -> float | None:
@@ -85,14 +80,15 @@ def _as_number(name: str, returned: object) -> float | None:
 def find_score(name: str, modules: Iterable[Code], is_metric: bool = False) -> FoundScore:
     """Built in, or else from one of `modules`, or else registered by the running program."""
     if name in BUILT_IN:
-        return FoundScore(Score(name, REVISION, bool(BUILT_IN[name].higher_is_better)))
+        return FoundScore(Score(name, bool(BUILT_IN[name].higher_is_better)))
     modules = list(modules)
-    code = next((code for code in modules if name in code.score_digests), None)
-    if code is None and name not in SCORERS:
-        choices = dict.fromkeys([*BUILT_IN, *SCORERS, *(known for code in modules for known in code.score_digests)])
+    code = next((code for code in modules if name in of_kind("score", code.names)), None)
+    if code is None and name not in of_kind("score", REGISTRY):
+        registered = of_kind("score", [*REGISTRY, *(key for code in modules for key in code.names)])
+        choices = dict.fromkeys([*BUILT_IN, *registered])
         raise InputError(f"{unknown('score', name, choices)} For one of your own, name the file that registers it.")
     code = code or snapshot_scorer(name)
-    higher = load_code(code).scorers[name].higher_is_better
+    higher = _load(code, name).higher_is_better
     if is_metric:
         higher = is_maximised(name, higher, "give register_score higher_is_better=True or False")
-    return FoundScore(Score(name, code.score_digests[name], bool(higher)), code)
+    return FoundScore(Score(name, bool(higher)), code)

@@ -16,20 +16,21 @@ CODE_FOLDER = "ffn_code"
 
 @dataclass
 class Code:
-    digest: str  # of the source, or of the classes as they are in memory
-    module: str | None  # the ffn.module that it came from; None for classes taken from a running program
-    entry: str  # the file that gives the variants
+    digest: str  # of the source without its scores, or of the classes as they are in memory
+    entries: dict[str, str | None]  # the files to run, each with its ffn.module; None for a pickle of classes
     places: dict[str, str]  # where each source file was
-    values: dict[str, str]  # format 2's digest of each plain value that the files left at module level
     files: dict[str, bytes]  # by the path that imports find them at
-    names: list[str] = field(default_factory=list)  # the variants that `module` registers
-    score_digests: dict[str, str] = field(default_factory=dict)  # by the names of the scores that it registers
-    format_2_digest: str | None = None  # what that format would make of it today; it is not stored
+    names: list[str] = field(default_factory=list)  # what it registers
+    packages: list[str] = field(default_factory=list)  # the user's own that it imports, and may not hold whole
+
+    @property
+    def modules(self) -> list[str]:
+        """Empty for classes that were taken from a running program."""
+        return [module for module in self.entries.values() if module]
 
     @property
     def manifest(self) -> Settings:
-        stored = {key: value for key, value in vars(self).items() if key != "format_2_digest"}
-        return stored | {"files": list(self.files)}
+        return vars(self) | {"files": list(self.files)}
 
     def write(self, run: Path) -> None:
         for name, content in self.files.items():
@@ -49,17 +50,16 @@ class Code:
             raise InputError(f"The copy of the variant's code in {run} is damaged: {first_line(error)}.") from None
 
     @property
-    def seal(self) -> str:
+    def trust_hash(self) -> str:
         """Of the exact bytes, of what would be imported, and of the places that it would be imported from."""
         contents = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
-        return hashlib.sha256(
-            json.dumps([self.module, self.entry, self.places, contents], sort_keys=True).encode()
-        ).hexdigest()
+        parts = [*self.entries.values(), *self.entries, self.places, contents]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     @property
     def _mark(self) -> Path:
         state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
-        return state / "mini-transformer" / "own-code" / self.seal
+        return state / "mini-transformer" / "own-code" / self.trust_hash
 
     def mark_as_own(self) -> None:
         """The user has trained with this code. The mark is kept in their home, where no run folder can bring one."""
@@ -75,7 +75,7 @@ class Code:
             )
 
 
-def came_with(run: Path, file: Path) -> bool:
+def is_untrusted_path(run: Path, file: Path) -> bool:
     """For a run that only names its variant's file: whether that file may be the sender's, and not the user's."""
     home = run.resolve()
     if (home.parent.parent / "study.json").exists():

@@ -3,30 +3,33 @@
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from functools import cached_property
 from pathlib import Path
 
 from mini_transformer import __version__
-from mini_transformer.config.formats import FORMAT, read_json, restore
 from mini_transformer.config.schema import Config, Settings
 from mini_transformer.config.typed import to_yaml
 from mini_transformer.errors import InputError
+from mini_transformer.migrate.records import FORMAT, damaged, read_json, restore
 from mini_transformer.storage.code import CODE_FOLDER, Code
 from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
-from mini_transformer.storage.identity import Identity, differences, run_prefix
+from mini_transformer.storage.fingerprint import Fingerprint
+from mini_transformer.storage.identity import Identity
 from mini_transformer.storage.records import Event, Probe, Result, Score, StepRow
-from mini_transformer.storage.witness import Witness
 
 FAILURE = "failure.log"  # why the last attempt at the run raised an error or was killed
-WITNESS = "witness.json"  # of a user's variant, with its final weights
+FINAL_FINGERPRINT = "witness.json"  # of a user's variant, with its final weights
+READS = "reads.json"  # the files that a user's variant read
+CHANGED_MIDWAY = "changed midway"  # stands there for the digest of such a file
 SCORES = "scores.json"
 # All that a run writes, in the order in which it is removed.
 OWN_FILES = (
     *(FAILURE, "result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
-    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", WITNESS, SCORES, CODE_FOLDER),
+    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", FINAL_FINGERPRINT, READS, SCORES),
+    CODE_FOLDER,
 )
 REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
 
@@ -57,7 +60,11 @@ class RunFolder:
 
     @property
     def identity(self) -> Identity:
-        return Identity.of_stored(self.about, self.config)
+        about = self.about
+        try:
+            return Identity(**{part.name: about[part.name] for part in fields(Identity)})
+        except KeyError:
+            raise damaged(self.path / "run.json") from None
 
     @property
     def code(self) -> Code | None:
@@ -78,9 +85,15 @@ class RunFolder:
         return hidden if isinstance(hidden, list) else [hidden] * self.config.model.n_layers
 
     @property
-    def final_witness(self) -> Witness | None:
-        path = self.path / WITNESS
-        return read_json(path).get("witness") if path.exists() else None
+    def final_fingerprint(self) -> Fingerprint | None:
+        path = self.path / FINAL_FINGERPRINT
+        return read_json(path).get("ffn") if path.exists() else None
+
+    @property
+    def reads(self) -> dict[str, str | None]:
+        """A digest of each file that the user's code read. None is a file that it looked for in vain."""
+        path = self.path / READS
+        return read_json(path)["files"] if path.exists() else {}
 
     @property
     def scores(self) -> dict[Score, float | None]:
@@ -88,9 +101,12 @@ class RunFolder:
         path = self.path / SCORES
         return {Score(**row["score"]): row["value"] for row in read_json(path)["scores"]} if path.exists() else {}
 
-    def add_score(self, score: Score, value: float | None) -> None:
-        rows = [{"score": asdict(key), "value": found} for key, found in (self.scores | {score: value}).items()]
-        write_atomic(self.path / SCORES, to_json({"format": FORMAT, "scores": rows}, 1))
+    def write_scores(self, scores: dict[Score, float | None]) -> None:
+        rows = [{"score": asdict(score), "value": value} for score, value in scores.items()]
+        self.write_record(SCORES, {"scores": rows})
+
+    def write_record(self, name: str, record: Settings) -> None:
+        write_atomic(self.path / name, to_json({"format": FORMAT, **record}, 1))
 
     @property
     def status(self) -> str | None:
@@ -108,7 +124,7 @@ class RunFolder:
 
     def record_failure(self, reason: str) -> None:
         """So that a report on the folder knows of a seed that was lost."""
-        if self.is_claimed and not self.ended:
+        if (self.path / "run.json").exists() and not self.ended:
             with suppress(InputError):  # the failure may be a full disk
                 write_atomic(self.path / FAILURE, reason + "\n")
 
@@ -133,38 +149,29 @@ class RunFolder:
     def _own_files(self) -> list[Path]:
         return [path for pattern in OWN_FILES for path in self.path.glob(pattern)]
 
-    def differences(self, config: Config, identity: Identity) -> list[str]:
-        found = differences(self.config, self.identity, config, identity)
-        unwatched = self.about["format"] == 1 and self.ended and not self.config.train.diagnostics
-        if unwatched and config.train.diagnostics:  # that format then let a run end far above its best as finished
-            found.append("train.diagnostics is False there and True here")
-        return found
-
-    def claim(self, config: Config, identity: Identity, code: Code | None) -> None:
-        """Make this the folder of the given run, or refuse. The caller holds the lock."""
-        if self.is_claimed and self.failure and not self.checkpoints:  # it came to nothing, so the folder is free
+    def make_room(self, overwrite: bool) -> bool:
+        """Whether a new run can begin here. If not, the folder holds a run. The caller holds the lock."""
+        if self.is_claimed and self.failure and not self.checkpoints:  # it came to nothing
             self.discard()
         own = self._own_files()
         if own and not (self.path / "run.json").exists():
             raise InputError(f"{self.path} is not a run folder but holds a {own[0].name}. Choose another run_dir.")
-        if own and config.overwrite:
+        if own and overwrite:
             self._set_aside()
-        if config.overwrite or not own:
-            about = {"format": FORMAT, "version": __version__, "id": uuid.uuid4().hex[:12], **identity.stored()}
-            write_atomic(self.path / "run.json", to_json(about | {"code": code.manifest if code else None}, 2))
-        elif found := self.differences(config, identity):
-            raise InputError(
-                f"{self.path} holds a different run: {'; '.join(found)}. "
-                "Choose another run_dir, or add overwrite=true to replace it."
-            )
         for path in [path for pattern in OWN_FILES for path in self.path.glob(f".{pattern}*.partial")]:
             path.unlink()
-        if not self.ended:
-            (self.path / FAILURE).unlink(missing_ok=True)
-            stored = replace(config, run_dir=None, overwrite=False, trust_code=False)
-            write_atomic(self.path / "config.yaml", to_yaml(stored))
-            if code and self.about["format"] > 1 and not (self.path / CODE_FOLDER / code.entry).exists():
-                code.write(self.path)
+        return overwrite or not own
+
+    def begin(self, identity: Identity, code: Code | None) -> None:
+        about = {"version": __version__, "id": uuid.uuid4().hex[:12], **asdict(identity)}
+        self.write_record("run.json", about | {"code": code.manifest if code else None})
+
+    def prepare_to_train(self, config: Config, code: Code | None) -> None:
+        (self.path / FAILURE).unlink(missing_ok=True)
+        stored = replace(config, run_dir=None, overwrite=False, trust_code=False)
+        write_atomic(self.path / "config.yaml", to_yaml(stored))
+        if code and self.about["code"] and not all((self.path / CODE_FOLDER / name).exists() for name in code.entries):
+            code.write(self.path)
 
     def _set_aside(self) -> None:
         if (self.path / REPLACED / "run.json").exists() and not self.ended:
@@ -215,17 +222,3 @@ class RunFolder:
         (self.path / "result.json").unlink(missing_ok=True)
         self.rewrite("metrics.jsonl", metrics)
         self.rewrite("probes.jsonl", [row for row in self.probes if row["step"] <= step])
-
-
-def find_run(
-    parent: Path, config: Config, identity: Identity, replays: Callable[[RunFolder], bool] = lambda folder: True
-) -> RunFolder | None:
-    """This run, if `parent` has it. It is known by what it stores, since formats name their folders differently."""
-    for path in sorted(parent.glob(f"{run_prefix(config)}-*/config.yaml")):
-        folder = RunFolder(path.parent)
-        with suppress(InputError):  # a neighbour that is damaged, or of a later format
-            # Format 1 missed most edits to a user's code, so its results for such code are not reused.
-            unsure = folder.about["format"] == 1 and identity.variant and folder.ended
-            if not unsure and not folder.differences(config, identity) and replays(folder):
-                return folder
-    return None

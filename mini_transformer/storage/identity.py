@@ -1,14 +1,14 @@
 """A run's identity: all that decides its result. Nothing else hashes a config."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass
 
-from mini_transformer.config.formats import FORMAT_1_VARIANTS, MEANT
 from mini_transformer.config.schema import Config, Settings, digest, flatten
+from mini_transformer.migrate.records import ORIGINAL_DEFAULTS
 from mini_transformer.storage.files import slug
-from mini_transformer.storage.witness import Witness, first_difference
+from mini_transformer.storage.fingerprint import Fingerprint, first_difference
 
 # Keys that do not decide the result, or that a field of `Identity` stands for.
-INCIDENTAL = (
+IGNORED_KEYS = (
     *("data.", "tokenizer.", "wandb.", "ffn.module", "init_from", "device", "compile"),
     *("run_dir", "overwrite", "trust_code", "train.micro_batch_size", "train.eval_every", "train.checkpoint_every"),
     *("train.activation_checkpointing", "train.diagnostics", "train.cuda_graph", "train.deterministic"),
@@ -17,39 +17,23 @@ INCIDENTAL = (
 
 @dataclass(frozen=True)
 class Identity:
-    """What decides a result beside the config. The defaults are what format 1 meant."""
+    """What decides a result beside the config."""
 
-    data: str  # a fingerprint of the tokens
+    data: str  # a digest of the tokens
     tokenizer: str
-    variant: str | None  # a digest of the user's code; None for built-ins
-    revisions: dict[str, int] = field(default_factory=dict)  # of the built-in maths in use, where past the first
+    variant: str | None = None  # a digest of the user's source; None for built-ins
     init_from: str | None = None  # a digest of the starting weights
-    format_1_variant: str | None = field(default=None, compare=False)  # what that format would make of the code
-    format_2_variant: str | None = field(default=None, compare=False)
-    witness: Witness | None = field(default=None, compare=False)  # of the user's code, with its initial weights
+    maths: Fingerprint | None = None  # what this package's own code computes under the config
+    ffn: Fingerprint | None = None  # what the user's code computes, with its initial weights
 
-    def exact(self) -> Settings:
-        """The parts that are compared exactly, and name a run's folder."""
-        return {part.name: getattr(self, part.name) for part in fields(self) if part.compare}
-
-    def stored(self) -> Settings:
-        return self.exact() | {"witness": self.witness}
-
-    def is_of_the_code_of(self, stored: "Identity") -> bool:
-        """A run of format 2 has no witness, and is held to that format's digest."""
-        return stored.variant in (self.variant, self.format_2_variant or self.variant)
-
-    @classmethod
-    def of_stored(cls, about: Settings, config: Config) -> "Identity":
-        known = {key.name: about[key.name] for key in fields(cls) if key.name in about}
-        if about["format"] == 1 and {config.ffn.name, config.ffn.expert} <= set(FORMAT_1_VARIANTS):
-            known["variant"] = None
-        return cls(**known)
+    @property
+    def digests(self) -> list[str | None]:
+        return [self.data, self.tokenizer, self.variant, self.init_from]
 
 
 def decisive(config: Config) -> Settings:
     """The settings that decide a run's result."""
-    settings = {key: value for key, value in flatten(asdict(config)).items() if not key.startswith(INCIDENTAL)}
+    settings = {key: value for key, value in flatten(asdict(config)).items() if not key.startswith(IGNORED_KEYS)}
     ratios = config.ratios
     return settings | {
         "ffn.ratio": ratios[0] if len(set(ratios)) == 1 else ratios,
@@ -58,7 +42,7 @@ def decisive(config: Config) -> Settings:
 
 
 def _digest(settings: Settings, *more: object) -> str:
-    stated = {key: value for key, value in settings.items() if key not in MEANT[1] or value != MEANT[1][key]}
+    stated = {key: value for key, value in settings.items() if (key, value) not in ORIGINAL_DEFAULTS.items()}
     return digest({key: float(value) if type(value) is int else value for key, value in stated.items()}, *more)[:8]
 
 
@@ -68,7 +52,7 @@ def run_prefix(config: Config) -> str:
 
 
 def run_name(config: Config, identity: Identity) -> str:
-    return f"{run_prefix(config)}-{_digest(decisive(config), identity.exact())}"
+    return f"{run_prefix(config)}-{_digest(decisive(config), identity.digests)}"
 
 
 def study_name(name: str, shared: Config, data: str) -> str:
@@ -86,22 +70,20 @@ def text_key(config: Config) -> str:
 def differences(stored: Config, was: Identity, config: Config, identity: Identity) -> list[str]:
     """In words, how a stored run differs from the one asked for. Empty if they are the same."""
     old, new = decisive(stored), decisive(config)
-    if config.train.eval_by_context is None:
-        new["train.eval_by_context"] = old["train.eval_by_context"]
     if (was.data, was.tokenizer) != (identity.data, identity.tokenizer):
         for settings, source, known in (old, stored, was), (new, config, identity):
             settings |= flatten({"data": asdict(source.data), "tokenizer": asdict(source.tokenizer)})
             settings["the data fingerprint"] = f"{known.data}/{known.tokenizer}"
     if stored.ffn.label == config.ffn.label:
-        old["the revision of the built-in maths"] = was.revisions
-        new["the revision of the built-in maths"] = identity.revisions
-        if not identity.is_of_the_code_of(was) and (was.variant is None or was.variant != identity.format_1_variant):
-            old["the variant's source"], new["the variant's source"] = was.variant, identity.variant
+        old["the variant's source"], new["the variant's source"] = was.variant, identity.variant
     old["the weights of init_from"], new["the weights of init_from"] = was.init_from, identity.init_from
     found = [
         f"{key} is {old.get(key)} there and {new.get(key)} here" for key in old | new if old.get(key) != new.get(key)
     ]
-    if not found and was.witness and identity.witness is not None:
-        what = first_difference(was.witness, identity.witness)
-        return [f"with its initial weights, today's code does not reproduce {what}"] if what else []
-    return found
+    if found:
+        return found
+    if what := first_difference(was.maths or {}, identity.maths or {}):
+        return [f"mini-transformer's own code has changed, and does not reproduce {what}"]
+    if was.ffn and (what := first_difference(was.ffn, identity.ffn or {})):
+        return [f"with its initial weights, today's code does not reproduce {what}"]
+    return []

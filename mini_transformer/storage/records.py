@@ -4,8 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-from mini_transformer.config.formats import FORMAT, read_json
-from mini_transformer.errors import InputError
+from mini_transformer.migrate.records import FORMAT, damaged, read_json
 from mini_transformer.storage.files import to_json, write_atomic
 
 
@@ -87,7 +86,7 @@ IGNORES_WIDTH, NOT_MATCHED = "ignores `hidden`", "is not matched"  # by which tw
 
 @dataclass
 class Treatment:
-    """How a run treated its FFN's tensors. The defaults stand for format 1, which did not record it."""
+    """How a run treated its FFN's tensors, as far as it recorded that."""
 
     muon: str = ""  # the tensors that each optimiser got
     adamw: str = ""
@@ -144,13 +143,17 @@ class Score:
     """A number that a study measures on each run."""
 
     name: str = "loss"
-    digest: str = ""  # of its code, by which its values are cached; empty for what result.json holds
     higher_is_better: bool = False
+
+    @property
+    def is_loss(self) -> bool:
+        """Or a command's result. Both are in result.json, and any other score is measured afterwards."""
+        return self.name == "loss"
 
 
 @dataclass
 class StudyRecord:
-    """study.json. The defaults are what format 1 meant."""
+    """study.json."""
 
     name: str
     baseline: str  # its label
@@ -164,8 +167,9 @@ class StudyRecord:
     lr_search: dict[str, str] = field(default_factory=dict)  # a digest of each arm's
     carried_lr: list[str] = field(default_factory=list)  # arms that take their LR from the rung below
     changed_late: list[str] = field(default_factory=list)  # what was changed by hand after results had been seen
-    eval_by_context: bool = True
-    tuning: str = "grid"  # the search that chose the LRs: grid, fit, or today's bracket
+    eval_by_context: bool = False
+    precision: str | None = None  # what precision=auto means in this study
+    tuning: str = "bracket"  # the search that chose the LRs
     replicate_from: int | None = None  # the first seed on which winners are repeated
     notes: list[str] = field(default_factory=list)  # cautions that the runs alone would not show
     metric: Score = Score()  # what the verdicts are on
@@ -195,7 +199,7 @@ class StudyRecord:
             stored["scores"] = [Score(**score) for score in stored.get("scores", [])]
             return cls(**stored)
         except (KeyError, TypeError, AttributeError):
-            raise InputError(f"{path} is damaged, or not one of mini-transformer's. Restore or move it.") from None
+            raise damaged(path) from None
 
     def write(self, folder: Path) -> None:
         write_atomic(folder / "study.json", to_json({"format": FORMAT, **asdict(self)}, 1))

@@ -4,8 +4,8 @@ import hashlib
 import itertools
 from pathlib import Path
 
-from mini_transformer.config.formats import FORMAT, read_json
 from mini_transformer.errors import InputError
+from mini_transformer.migrate.records import FORMAT, has_unlisted_report, read_json
 from mini_transformer.storage.files import to_json, write_atomic, writing
 
 MANIFEST = ".report.json"
@@ -14,8 +14,11 @@ FIGURE_NAMES = (
     *("forest", "loss_tokens", "loss_flops", "loss_time", "loss_lr", "paired_curves", "parameter_share", "loss_share"),
     *("probes", "gap_by_cell", "ladder_loss", "ladder_multiplier"),
 )
-SINCE_FORMAT_3 = ("scores.csv", "scores.md", "scores.tex", *(f"figures/{name}.png" for name in FIGURE_NAMES))
-REPORT_FILES = (*TABLES, *SINCE_FORMAT_3, *(f"figures/{name}.pdf" for name in FIGURE_NAMES))
+REPORT_FILES = (
+    *TABLES,
+    *("scores.csv", "scores.md", "scores.tex"),
+    *(f"figures/{name}.{kind}" for name in FIGURE_NAMES for kind in ("png", "pdf")),
+)
 
 
 def _checksum(content: bytes) -> str:
@@ -26,13 +29,8 @@ def written(folder: Path) -> dict[str, list[str]]:
     """The report's files that are there, with the checksums that they may have."""
     present = [name for name in REPORT_FILES if (folder / name).is_file()]
     if (folder / MANIFEST).exists():
-        manifest = read_json(folder / MANIFEST)
-        # A file that the user added beside an earlier format's report is kept as an edited one is.
-        files = {name: [] for name in SINCE_FORMAT_3 if manifest["format"] < 3} | manifest["files"]
-        return {name: sums for name, sums in files.items() if name in present}
-    # Format 1 kept no list, so any of these may have been edited.
-    is_ours = "report.html" in present and b"mini-transformer report</title>" in (folder / "report.html").read_bytes()
-    return {name: [] for name in present} if is_ours or (folder / "study.json").exists() else {}
+        return {name: sums for name, sums in read_json(folder / MANIFEST)["files"].items() if name in present}
+    return {name: [] for name in present} if has_unlisted_report(folder) else {}
 
 
 def _write_manifest(folder: Path, files: dict[str, list[str]]) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +35,20 @@ class Point:
         return Point(self.settings, {key: tag for key, tag in self.tags.items() if key not in keys})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arm:
     """With `study.tune`, there is one of these for each combination that an arm tries, and all have its name."""
 
     title: str  # as the study's author wrote it
     own: Settings  # what the author set under that title
-    point: Point
-    cell_point: Point
-    tuned_point: Point
     config: Config
-    resize: bool  # change d_model to have the baseline's non-embedding parameters
-    ignored: dict[str, str]  # shared keys that it does not get, each with the setting of its own that decides instead
+    point: Point = Point({}, {})
+    cell_point: Point = Point({}, {})
+    tuned_point: Point = Point({}, {})
+    resize: bool = False  # change d_model to have the baseline's non-embedding parameters
+    # The shared keys that it does not get, each with the setting of its own that decides instead.
+    ignored: dict[str, str] = field(default_factory=dict)
+    lrs: list[float] = field(default_factory=list)  # where its search starts; with one value there is no search
 
     @property
     def label(self) -> str:
@@ -64,9 +66,12 @@ class Arm:
     def tuned(self) -> str:
         return self.tuned_point.name
 
-    @property
-    def lr_is_in_name(self) -> bool:
-        return "optim.lr" in self.point.settings | self.cell_point.settings
+    def starting_lrs(self, lr: float, given: list[float] | None) -> list[float]:
+        """`lr` is its optim.lr, and `given` is study.lrs."""
+        is_in_its_name = "optim.lr" in self.point.settings | self.cell_point.settings
+        if is_in_its_name or (given is not None and "optim.lr" in self.own):
+            return [lr]
+        return [lr / 2, lr, lr * 2] if given is None else sorted(set(map(float, given)))
 
     def sets(self, key: str) -> bool:
         """For itself, and not as one of a cell or of the whole study."""
@@ -163,7 +168,7 @@ def make_arms(
             config = build(kept | settings, config_dir)
         except InputError as error:
             raise InputError(f"In the arm '{name}': {error}") from None
-        arms.append(Arm(title, own, point, cell, option, config, resize, ignored))
+        arms.append(Arm(title, own, config, point, cell, option, resize, ignored))
     return arms
 
 

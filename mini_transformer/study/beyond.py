@@ -8,29 +8,28 @@ from dataclasses import replace
 from mini_transformer.analysis.reasons import SIZE_TOLERANCE
 from mini_transformer.config.checks import changed
 from mini_transformer.errors import InputError
-from mini_transformer.fairness.accounting import measure
-from mini_transformer.study.arms import Point, tag
-from mini_transformer.study.sizing import SizedArm
-from mini_transformer.training.identify import identify
+from mini_transformer.run.spec import RunSpec
+from mini_transformer.study.arms import Arm, Point, tag
+from mini_transformer.study.training import Training
 
 
-def arms_beyond(best: SizedArm, known: list[SizedArm]) -> Iterator[SizedArm]:
+def arms_beyond(best: Arm, task: Training, known: list[Arm]) -> Iterator[tuple[Arm, Training]]:
     """`known` are all of one arm's combinations. A new one must build and run, at the same size and cost."""
     settings, tags = best.tuned_point.settings, best.tuned_point.tags
     for key in tags:
         if not re.fullmatch(r"(ffn|ffn\.options|optim)\.\w+", key) or (value := _next_value(key, best, known)) is None:
             continue
         with suppress(InputError):
-            config = changed(best.config, {key: value})
-            sizes = measure(config, best.corpus.meta["vocab_size"], best.variants)
+            run = task.spec.changed({key: value})
             point = Point(settings | {key: value}, tags | {key: tag(key, value, [])})
-            identity = identify(config, best.corpus, best.variants)
-            arm = replace(best, tuned_point=point, config=config, sizes=sizes, identity=identity)
-            if identity.witness != {} and _costs_the_same(arm, best):
-                yield arm
+            if run.sizes and run.identity.ffn != {} and _costs_the_same(run, task.spec):
+                yield (
+                    replace(best, tuned_point=point, config=changed(best.config, {key: value})),
+                    replace(task, spec=run),
+                )
 
 
-def _next_value(key: str, best: SizedArm, known: list[SizedArm]) -> float | None:
+def _next_value(key: str, best: Arm, known: list[Arm]) -> float | None:
     """The last step again, as a factor if the values are above 0. Whole numbers stay whole."""
     values, edge = [arm.tuned_point.settings[key] for arm in known], best.tuned_point.settings[key]
     if not all(type(value) in (int, float) for value in values) or len(values := sorted(set(values))) < 2:
@@ -44,7 +43,7 @@ def _next_value(key: str, best: SizedArm, known: list[SizedArm]) -> float | None
     return None if value in values or has_changed_sign else value
 
 
-def _costs_the_same(arm: SizedArm, best: SizedArm) -> bool:
+def _costs_the_same(arm: RunSpec, best: RunSpec) -> bool:
     assert arm.sizes and best.sizes
     changes = arm.sizes.params["ffn"] / max(best.sizes.params["ffn"], 1) - 1, arm.run_flops / best.run_flops - 1
     return abs(changes[0]) <= SIZE_TOLERANCE and changes[1] <= SIZE_TOLERANCE

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mini_transformer.errors import InputError, Interrupted, first_line
-from mini_transformer.study.base import BaseJob
+from mini_transformer.study.job import Job
 from mini_transformer.study.spec import StudyConfig
 from mini_transformer.study.workers import Ended, Progress, run_job
 
@@ -37,7 +37,7 @@ class SlurmTask:
     keeps_gpus: bool = False  # submitit's local executor would hide all of this machine's
     visible_gpus: str | None = None
 
-    def __call__(self, job: BaseJob) -> Ended:
+    def __call__(self, job: Job) -> Ended:
         if self.keeps_gpus and self.visible_gpus is None:
             os.environ.pop(VISIBLE_GPUS, None)
         elif self.keeps_gpus:
@@ -51,7 +51,7 @@ class SlurmTask:
                 signal.raise_signal(signal.SIGUSR2)
             sys.exit(128 + stop.signum)
 
-    def checkpoint(self, job: BaseJob) -> Any:
+    def checkpoint(self, job: Job) -> Any:
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self, job)
@@ -71,7 +71,7 @@ class Cluster:
             import submitit
         except ImportError:
             raise InputError('study.launcher needs submitit. In the clone, run: pip install ".[slurm]"') from None
-        self.pending: dict[Any, BaseJob] = {}
+        self.pending: dict[Any, Job] = {}
         self.slurm = study.launcher == "slurm"
         self.missing: set[Any] = set()  # from the queue, at the last check
         self.checked_at = time.monotonic()
@@ -89,7 +89,7 @@ class Cluster:
         limit = re.search(r"MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config") or "") if self.slurm else None
         self.array_size = max(int(limit[1]), 1) if limit else 1000
 
-    def run(self, jobs: list[BaseJob]) -> Progress:
+    def run(self, jobs: list[Job]) -> Progress:
         for start in range(0, len(jobs), self.array_size):
             array = jobs[start : start + self.array_size]
             try:

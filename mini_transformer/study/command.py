@@ -1,5 +1,6 @@
 """One run of another trainer: its command line, its process, and its folder."""
 
+import glob
 import math
 import os
 import re
@@ -7,21 +8,19 @@ import shlex
 import subprocess
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
 
 import psutil
 
-from mini_transformer.analysis.search import Run
-from mini_transformer.config.formats import FORMAT
+from mini_transformer.analysis.search import PlannedRun
+from mini_transformer.config.schema import digest
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, Interrupted
 from mini_transformer.reading.pattern import last_number
 from mini_transformer.signals import on_stop_signal
-from mini_transformer.storage.files import file_hash, locked, to_json, write_atomic
-from mini_transformer.storage.folder import FAILURE
-from mini_transformer.study.base import BaseJob
+from mini_transformer.storage.files import file_hash, locked, slug
+from mini_transformer.storage.folder import FAILURE, RunFolder
 
 PLACEHOLDER = re.compile(r"\{(variant|lr|seed)\}")
 SHELL_SYNTAX = re.compile(r"\|\|?|&&?|;|\d?[<>]+(&\d)?")
@@ -44,7 +43,7 @@ def split_command(command: object) -> list[str]:
     return words
 
 
-def filled_in(words: list[str], run: Run) -> list[str]:
+def filled_in(words: list[str], run: PlannedRun) -> list[str]:
     values = {"variant": run.arm, "lr": repr(run.lr), "seed": str(run.seed)}
     return [PLACEHOLDER.sub(lambda found: values[found[1]], word) for word in words]
 
@@ -72,49 +71,62 @@ def _stamp(path: str) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class CommandJob(BaseJob):
-    arguments: list[str]
+class Command:
+    words: list[str]
     pattern: re.Pattern[str]
-    files: list[WatchedFile]
+    files: list[WatchedFile]  # that it names, or study.files lists
+    listed: list[str]  # the paths of the latter
+    name: str = ""  # how the name of its folder begins
+    cost: int = 1
+    process_key: object = None
 
-    def carry_out(self, threads: int | None, gpu: int | None) -> None:
-        path = self.folder.path
-        with locked(path, wait=True):
-            if self.is_done():
+    def for_run(self, run: PlannedRun) -> "Command":
+        words, listed = filled_in(self.words, run), [file.path for file in self.files if file.path in self.listed]
+        what = digest(words, self.pattern.pattern, listed)[:8]
+        return replace(self, words=words, name=f"{slug(run.arm)}-lr{run.lr:g}-s{run.seed}-{what}")
+
+    def made(self, folder: RunFolder) -> bool:
+        """A file that did not exist when the run was made is not held against it, since it may be its output."""
+        if not folder.path.name.startswith(self.name) or not folder.ended:
+            return False
+        return folder.about["files"].items() <= self._digests.items()
+
+    @property
+    def _digests(self) -> dict[str, str]:
+        return {file.path: file.digest for file in self.files}
+
+    def find(self, runs: Path) -> RunFolder | None:
+        return next(filter(self.made, map(RunFolder, sorted(runs.glob(f"{glob.escape(self.name)}-*")))), None)
+
+    def new_folder(self, runs: Path) -> RunFolder:
+        return RunFolder(runs / f"{self.name}-{digest([file.digest for file in self.files])[:6]}")
+
+    def is_done(self, folder: RunFolder) -> bool:
+        return folder.ended
+
+    def carry_out(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
+        with locked(folder.path, wait=True):
+            if folder.ended:
                 return
-            (path / FAILURE).unlink(missing_ok=True)
-            self._require_same_files()
-            files = {file.path: file.digest for file in self.files}
-            about = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "command": self.arguments, "files": files}
-            write_atomic(path / "run.json", to_json(about, 2))
-            if status := self._run():
-                self._fail(f"its command ended with status {status}")
-            self._require_same_files()
-            try:
-                value, _ = last_number(self.pattern, self._output())
-            except ValueError as error:
-                self._fail(str(error))
+            (folder.path / FAILURE).unlink(missing_ok=True)
+            folder.write_record(
+                "run.json", {"id": uuid.uuid4().hex[:12], "command": self.words, "files": self._digests}
+            )
+            value = self._measure(folder.path / OUTPUT)
             if not math.isfinite(value):
-                warn(f"{self} gave {value}. {self._end_of_output()}")
+                warn(f"`{shlex.join(self.words)}` gave {value}. {_end_of(folder.path / OUTPUT)}")
             ending = "finished" if math.isfinite(value) else "diverged"
-            result = {"format": FORMAT, "status": ending, "val_loss": value, "test_loss": value, "events": {}}
-            write_atomic(path / "result.json", to_json(result, 2))
+            folder.write_record("result.json", {"status": ending, "val_loss": value, "test_loss": value, "events": {}})
 
-    def _run(self) -> int:
-        def stop(signum: int) -> None:
-            raise Interrupted(signum)
-
-        with (self.folder.path / OUTPUT).open("wb") as log, on_stop_signal(stop):
-            try:
-                process = psutil.Popen(self.arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT)
-            except OSError as error:
-                raise InputError(f"Cannot run {self.arguments[0]}: {error.strerror}.") from None
-            try:
-                return int(process.wait())
-            except Interrupted:
-                with on_stop_signal(lambda _: None):
-                    _end_with_children(process)
-                raise
+    def _measure(self, log: Path) -> float:
+        self._require_same_files()
+        if status := _run(self.words, log):
+            raise InputError(f"its command ended with status {status}.\n  {_end_of(log)}")
+        self._require_same_files()
+        try:
+            return last_number(self.pattern, log.read_text("utf-8", "replace"))[0]
+        except ValueError as error:
+            raise InputError(f"{error}.\n  {_end_of(log)}") from None
 
     def _require_same_files(self) -> None:
         for file in self.files:
@@ -123,24 +135,35 @@ class CommandJob(BaseJob):
                     f"{file.path} has changed since the study began. If it is an output, put {{seed}} in its name."
                 )
 
-    def _output(self) -> str:
-        return (self.folder.path / OUTPUT).read_text("utf-8", "replace")
+    def fraction_done(self, folder: RunFolder) -> float:
+        return 0.0
 
-    def _end_of_output(self) -> str:
-        lines = self._output().rstrip().splitlines()[-LINES_SHOWN:]
-        shown = "".join(f"\n    {line[:300]}" for line in lines)
-        return f"Its output, in {self.folder.path / OUTPUT}, ends:{shown}" if lines else "It printed nothing."
-
-    def _fail(self, cause: str) -> NoReturn:
-        raise InputError(f"{cause}.\n  {self._end_of_output()}")
-
-    def record_failure(self, reason: str) -> None:
-        with suppress(InputError):
-            write_atomic(self.folder.path / FAILURE, reason + "\n")
-
-    def outcome(self) -> str:
-        result = self.folder.result
+    def outcome(self, folder: RunFolder) -> str:
+        result = folder.result
         return "diverged" if result is None or result.val_loss is None else f"{result.val_loss:.6g}"
+
+
+def _end_of(log: Path) -> str:
+    lines = log.read_text("utf-8", "replace").rstrip().splitlines()[-LINES_SHOWN:]
+    shown = "".join(f"\n    {line[:300]}" for line in lines)
+    return f"Its output, in {log}, ends:{shown}" if lines else "It printed nothing."
+
+
+def _run(words: list[str], log: Path) -> int:
+    def stop(signum: int) -> None:
+        raise Interrupted(signum)
+
+    with log.open("wb") as file, on_stop_signal(stop):
+        try:
+            process = psutil.Popen(words, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT)
+        except OSError as error:
+            raise InputError(f"Cannot run {words[0]}: {error.strerror}.") from None
+        try:
+            return int(process.wait())
+        except Interrupted:
+            with on_stop_signal(lambda _: None):
+                _end_with_children(process)
+            raise
 
 
 def _end_with_children(process: psutil.Process) -> None:

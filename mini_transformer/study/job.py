@@ -1,87 +1,61 @@
-"""One run of the built-in trainer, with its scores."""
+"""One run of a study, as it is sent to a worker, whichever trainer makes it."""
 
-import os
+import math
+import time
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
-import torch
+from mini_transformer.analysis.search import PlannedRun
+from mini_transformer.storage.folder import RunFolder
 
-from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Config
-from mini_transformer.console import warn
-from mini_transformer.data.batches import evaluation_splits
-from mini_transformer.data.cache import Corpus
-from mini_transformer.errors import InputError
-from mini_transformer.scores.lookup import FoundScore
-from mini_transformer.storage.code import Code
-from mini_transformer.storage.records import Score
-from mini_transformer.storage.witness import Witness, first_difference
-from mini_transformer.study.base import BaseJob
-from mini_transformer.training.load import Run
-from mini_transformer.training.replay import first_witness
-from mini_transformer.training.run import train
-from mini_transformer.variants.lookup import Variants, variants_from_code
-from mini_transformer.variants.registry import names_in_use
+
+class Task(Protocol):
+    """What an arm does: `Training` with the built-in trainer, or another trainer's `Command`."""
+
+    @property
+    def cost(self) -> int:
+        """Of one run, in any unit."""
+
+    @property
+    def process_key(self) -> object:
+        """Two runs may share a process only if they have the same."""
+
+    def for_run(self, run: PlannedRun) -> "Task":
+        """With its LR and seed. The methods below are for such a task."""
+
+    def made(self, folder: RunFolder) -> bool:
+        """Whether a stored run is this one."""
+
+    def find(self, runs: Path) -> RunFolder | None: ...
+
+    def new_folder(self, runs: Path) -> RunFolder: ...
+
+    def is_done(self, folder: RunFolder) -> bool: ...
+
+    def carry_out(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
+        """Raises an error if the run fails."""
+
+    def fraction_done(self, folder: RunFolder) -> float: ...
+
+    def outcome(self, folder: RunFolder) -> str:
+        """In words, once it has ended."""
 
 
 @dataclass(frozen=True)
-class Job(BaseJob):
-    config: Config
-    corpus: Corpus
-    code: Code | None  # as it was when the study started
-    witness: Witness | None  # what that code computed then
-    scores: list[FoundScore]
-    metric: Score
+class Job:
+    run: PlannedRun
+    task: Task
+    folder: RunFolder
 
-    def carry_out(self, threads: int | None, gpu: int | None) -> None:
-        if threads:
-            torch.set_num_threads(threads)
-        if not super().is_done():  # a run that was refused says so again
-            self._train(self.config if gpu is None else changed(self.config, {"device": f"cuda:{gpu}"}))
-        if self.folder.status == "finished":
-            self._measure_scores()
+    def seconds_since_output(self) -> float:
+        """Since anything was written to its folder."""
+        with suppress(OSError, ValueError):
+            return time.time() - max(path.stat().st_mtime for path in self.folder.path.iterdir())
+        return math.inf
 
-    def _train(self, config: Config) -> None:
-        """Waits for a folder that is in use: a run left over from a study that was killed may still be saving."""
-        if self.witness:
-            now = first_witness(config, self.corpus.meta["vocab_size"], self._variants())
-            if what := first_difference(self.witness, now or {}):
-                raise InputError(f"Its code has stopped reproducing {what} since the study began. Has a file changed?")
-        train(config, corpus=self.corpus, wait=True, plots=False, variants=self._variants())
-
-    def _variants(self) -> Variants:
-        return variants_from_code(names_in_use(self.config.ffn), self.code)
-
-    def _measure_scores(self) -> None:
-        def load() -> Run:
-            run = Run(self.folder.path, variants=self._variants())
-            run.rows = evaluation_splits(self.corpus, run.config)
-            return run
-
-        for found in self.scores:
-            try:
-                found.measure(load)
-            except InputError as error:
-                if found.score == self.metric:
-                    raise
-                warn(f"{self.run.arm}: {error}")
-
-    def is_done(self) -> bool:
-        if self.folder.status == "finished":
-            return {found.score for found in self.scores} <= set(self.folder.scores)
-        return super().is_done()
-
-    def fraction_done(self) -> float:
-        """From the last row of the run's log, which works for a run on another machine too."""
-        try:
-            with (self.folder.path / "metrics.jsonl").open("rb") as file:
-                file.seek(max(file.seek(0, os.SEEK_END) - 1024, 0))
-                return int(file.read().rpartition(b'{"step": ')[2].partition(b",")[0]) / self.config.train.steps
-        except (OSError, ValueError):
-            return 0.0
-
-    def outcome(self) -> str:
-        result = self.folder.result
-        if result is None or result.val_loss is None:
-            return "diverged"
-        value = self.folder.scores.get(self.metric)
-        return f"validation loss {result.val_loss:.4f}" + ("" if value is None else f", {self.metric.name} {value:.4f}")
+    def __str__(self) -> str:
+        run = self.run
+        details = filter(None, [run.stage, run.tuned, run.lr and f"lr {run.lr:g}", f"seed {run.seed}"])
+        return f"{run.arm} ({', '.join(map(str, details))})"

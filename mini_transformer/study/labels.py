@@ -11,7 +11,7 @@ from mini_transformer.errors import InputError
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import Arm
 from mini_transformer.variants.lookup import Variants, find_variants, registered_by
-from mini_transformer.variants.registry import VARIANTS, is_built_in, is_control, names_in_use
+from mini_transformer.variants.registry import REGISTRY, is_built_in, is_control, names_in_use, of_kind
 
 NAMES_FFN = {"ffn", "ffn.name", "ffn.layers"}
 
@@ -32,8 +32,10 @@ def _with_its_ffn(arm: Arm, shared: Settings, modules: dict[str, Code]) -> Arm:
         raise InputError(f"The arm '{arm.name}' names an FFN, but ffn.layers would replace it. Set ffn.layers by arm.")
     if stated:
         return arm
-    registered = registered_by(ffn.module, modules) if ffn.module else VARIANTS
-    name = _from_title(arm, [*filter(is_built_in, VARIANTS), *registered], bool(NAMES_FFN & set(shared)))
+    registered = registered_by(ffn.module, modules) if ffn.module else REGISTRY
+    name = _from_title(
+        arm, of_kind("ffn", [*filter(is_built_in, REGISTRY), *registered]), bool(NAMES_FFN & set(shared))
+    )
     return replace(arm, config=changed(arm.config, {"ffn.name": name}))
 
 

@@ -5,7 +5,7 @@ import os
 import psutil
 import torch
 
-from mini_transformer.study.base import Share
+from mini_transformer.study.workers import Share
 from mini_transformer.training.hardware import SMALL_MODEL, pick_device
 
 RUNS_PER_GPU = 4  # for small models

@@ -1,36 +1,15 @@
 """Making arms comparable: the same parameters, the tokens of a rung, or the same training FLOPs."""
 
 import math
-from dataclasses import dataclass
 
 from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config
-from mini_transformer.data.cache import Corpus
-from mini_transformer.fairness.accounting import Sizes, build_on_meta, measure, sizes_of
+from mini_transformer.fairness.accounting import build_on_meta, measure, sizes_of
 from mini_transformer.fairness.widths import fit_parameters
-from mini_transformer.storage.identity import Identity
+from mini_transformer.run.spec import RunSpec
 from mini_transformer.study.arms import Arm
+from mini_transformer.study.spec import StudySpec
 from mini_transformer.variants.lookup import Variants
-
-
-@dataclass(frozen=True)
-class SizedArm(Arm):
-    """An arm with its code, its text and its sizes."""
-
-    variants: Variants
-    corpus: Corpus
-    identity: Identity
-    notes: list[str]  # on how its FFN is treated
-    sizes: Sizes | None  # None for a variant that crashes. Its runs will fail and say why, and the other arms go on.
-
-    @property
-    def step_flops(self) -> int:
-        """Of training, which is three times the forward pass."""
-        return 3 * self.sizes.flops["total"] * self.config.tokens_per_step if self.sizes else 0
-
-    @property
-    def run_flops(self) -> int:
-        return self.step_flops * self.config.train.steps
 
 
 def resized(config: Config, variants: Variants, target: int) -> Config:
@@ -49,14 +28,15 @@ def resized(config: Config, variants: Variants, target: int) -> Config:
     return changed(config, {"ffn.hidden": hidden})
 
 
-def rung_steps(arm: SizedArm, baseline: SizedArm, arms: list[SizedArm], tokens_per_param: float) -> int:
+def rung_steps(spec: StudySpec, runs: dict[Arm, RunSpec], arm: Arm) -> int:
     """Every arm of a rung gets the tokens that its baseline's blocks and head call for."""
+    baseline = runs[spec.baseline_of(arm)]
     assert baseline.sizes
-    head = baseline.config.model.d_model * baseline.corpus.meta["vocab_size"]
-    tokens = tokens_per_param * (baseline.sizes.params["non_embedding"] + head)
-    whole_steps_for_all = math.lcm(*(other.config.tokens_per_step for other in arms))
+    head = baseline.config.model.d_model * baseline.vocab_size
+    tokens = spec.config.tokens_per_param * (baseline.sizes.params["non_embedding"] + head)
+    whole_steps_for_all = math.lcm(*(run.config.tokens_per_step for run in runs.values()))
     return max(round(tokens / whole_steps_for_all), 1) * whole_steps_for_all // arm.config.tokens_per_step
 
 
-def equal_flops_steps(arm: SizedArm, baseline: SizedArm) -> int:
-    return max(round(baseline.run_flops / arm.step_flops), 1)
+def equal_flops_steps(spec: StudySpec, runs: dict[Arm, RunSpec], arm: Arm) -> int:
+    return max(round(runs[spec.baseline_of(arm)].run_flops / runs[arm].step_flops), 1)

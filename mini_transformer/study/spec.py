@@ -59,7 +59,7 @@ class StudyConfig:
 
 
 @dataclass
-class Spec:
+class StudySpec:
     config: StudyConfig
     shared: Config
     arms: list[Arm]
@@ -68,8 +68,12 @@ class Spec:
     settings: Settings  # those that give `shared`
     config_dir: str | None
     stored: Stored  # if the study was read from the folder of an earlier one
-    commands: dict[str, Settings]  # for another trainer: each arm's settings, and then `arms` is empty
     random_start: str | None = None  # why the arms do not get the arch.init=local that was set for all
+
+    @property
+    def has_commands(self) -> bool:
+        """Whether another trainer makes the runs."""
+        return "command" in self.arms[0].own
 
     def baseline_of(self, arm: Arm) -> Arm:
         return next(other for other in self.arms if (other.label, other.cell) == (self.config.baseline, arm.cell))
@@ -79,7 +83,7 @@ class Spec:
         return self.baseline_of(self.arms[0])
 
 
-def load_spec(overrides: Settings, config_dir: str | None = None) -> Spec:
+def load_study_spec(overrides: Settings, config_dir: str | None = None) -> StudySpec:
     typed_study = {key.removeprefix("study."): value for key, value in overrides.items() if key.startswith("study.")}
     typed = {key: value for key, value in overrides.items() if key.partition(".")[0] != "study"}
     file = StudyFile()
@@ -110,7 +114,8 @@ def load_spec(overrides: Settings, config_dir: str | None = None) -> Spec:
         if unused := [key for key in shared if key not in ("seed", "optim.lr", "trust_code")]:
             notes.append(f"These settings have no effect on another trainer's command: {', '.join(unused)}.")
         study.baseline = _baseline(study, {name: name for name in commands}, typed_study)
-        return Spec(study, shared_config, [], {}, notes, shared, config_dir, file.stored, commands)
+        arms = [Arm(name, own, shared_config) for name, own in commands.items()]
+        return StudySpec(study, shared_config, arms, {}, notes, shared, config_dir, file.stored)
     _refuse_set(study, ("pattern", "files", "higher_is_better"), "needs study.command")
 
     cells = [rung(shared_config.model, width) for width in study.ladder] if study.ladder else points(study.across)
@@ -128,10 +133,11 @@ def load_spec(overrides: Settings, config_dir: str | None = None) -> Spec:
     for name in file.stored.pickles:
         register_again(read_copy(file.folder, name))
     arms = choose_ffns(arms, shared, modules)
+    arms = [replace(arm, lrs=arm.starting_lrs(arm.config.optim.lr, study.lrs)) for arm in arms]
     notes += _overridden_settings(arms, shared, typed)
     labels = {name: arm.label for arm in arms for name in (arm.label, arm.name)}
     study.baseline = _baseline(study, labels, typed_study)
-    return Spec(study, shared_config, arms, modules, notes, shared, config_dir, file.stored, {}, random_start)
+    return StudySpec(study, shared_config, arms, modules, notes, shared, config_dir, file.stored, random_start)
 
 
 def _commands(study: StudyConfig, variants: list[tuple[str, Settings]]) -> dict[str, Settings]:

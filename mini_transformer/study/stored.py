@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mini_transformer.config.formats import FORMAT, read_json
 from mini_transformer.config.schema import Settings
 from mini_transformer.errors import InputError
+from mini_transformer.migrate.records import FORMAT, read_json
 from mini_transformer.storage.code import Code
 
 STUDY_FILE, COPIES = "study.yaml", "study_code"
@@ -58,7 +58,7 @@ def sealed(path: Path, stored: Stored) -> Code:
     """The file with its copies of code, as something that can be marked as the user's own."""
     inside = [file for name in stored.folders for file in sorted((path.parent / COPIES / name).rglob("*"))]
     files = {file.relative_to(path.parent).as_posix(): file.read_bytes() for file in (path, *inside) if file.is_file()}
-    return Code("", None, STUDY_FILE, {}, {}, files)
+    return Code("", {STUDY_FILE: None}, {}, files)
 
 
 def read_copy(study_folder: Path, name: str) -> Code:

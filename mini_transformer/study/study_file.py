@@ -9,24 +9,24 @@ import yaml
 
 from mini_transformer.config.checks import GROUPS
 from mini_transformer.config.compose import is_file, kept_from_file, presets, read_experiment
-from mini_transformer.config.formats import FORMAT
 from mini_transformer.config.schema import Settings, digest
+from mini_transformer.migrate.records import FORMAT
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import to_json, write_atomic, writing
-from mini_transformer.study.base import BasePlan
-from mini_transformer.study.spec import Spec, StudyConfig
+from mini_transformer.study.plan import Plan
+from mini_transformer.study.spec import StudyConfig, StudySpec
 from mini_transformer.study.stored import COPIES, HEADER, STUDY_FILE, Stored, has_study_file, sealed
 
 OF_THIS_MACHINE = ("dir", "workers", "launcher", "slurm", "dry_run", "report")
 
 
-def write_study_file(plan: BasePlan, codes: list[Code]) -> None:
+def write_study_file(plan: Plan) -> None:
     """A study.yaml that the user wrote is left as it is."""
     path, record, spec = plan.folder / STUDY_FILE, plan.record(), plan.spec
     if path.exists() and not has_study_file(plan.folder):
         return
     stored = Stored(
-        text=plan.fingerprints,
+        text=plan.texts,
         timed_steps=record.timed_steps,
         timing_errors=record.timing_errors,
         arms=record.arms,
@@ -34,7 +34,7 @@ def write_study_file(plan: BasePlan, codes: list[Code]) -> None:
         presets=_copy_presets(spec.config_dir, plan.folder),
     )
     stored.modules = {module: _copy(code, plan.folder) for module, code in spec.modules.items()}
-    stored.pickles = sorted({_copy(code, plan.folder) for code in codes if not code.module})
+    stored.pickles = sorted({_copy(code, plan.folder) for code in plan.codes if not code.modules})
 
     defaults = asdict(StudyConfig())
     tree = {key: value for key, value in asdict(plan.study).items() if value not in (defaults[key], [])}
@@ -47,7 +47,7 @@ def write_study_file(plan: BasePlan, codes: list[Code]) -> None:
     sealed(path, stored).mark_as_own()
 
 
-def _overrides(spec: Spec, eval_by_context: bool) -> Settings:
+def _overrides(spec: StudySpec, eval_by_context: bool) -> Settings:
     settings = {key: value for key, value in spec.settings.items() if key != "trust_code"}
     if is_file(settings.get("experiment")):
         file = read_experiment(settings.pop("experiment"))
@@ -67,7 +67,7 @@ def _with_absolute_paths(value: Any, key: str = "") -> Any:
 
 
 def _copy(code: Code, study_folder: Path) -> str:
-    name = code.seal[:12]
+    name = code.trust_hash[:12]
     code.write(study_folder / COPIES / name)
     write_atomic(study_folder / COPIES / name / "code.json", to_json({"format": FORMAT, "code": code.manifest}, 1))
     return name

@@ -13,7 +13,7 @@ from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Settings
 from mini_transformer.console import say
 from mini_transformer.fairness.build import GPT
-from mini_transformer.study.sizing import SizedArm
+from mini_transformer.run.spec import RunSpec
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.warm_up import warm_up
@@ -28,18 +28,18 @@ class Timing(NamedTuple):
     error: float  # the standard error of their log
 
 
-def equal_time_steps(arm: SizedArm, baseline: SizedArm, threads: int) -> Timing:
+def equal_time_steps(arm: RunSpec, baseline: RunSpec, names: tuple[str, str], threads: int) -> Timing:
     threads_before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         with Hardware(baseline.config).activate():
-            ours, theirs = _trainers_alike(arm, baseline)
+            ours, theirs = _trainers_alike(arm, baseline, names)
             ratio, error = time_ratio(partial(_seconds, ours), partial(_seconds, theirs))
     finally:
         torch.set_num_threads(threads_before)
     steps = max(round(baseline.config.train.steps / ratio), 1)
     say(
-        f"A step of {arm.name} takes {ratio:.3f} times as long as one of {baseline.name}, "
+        f"A step of {names[0]} takes {ratio:.3f} times as long as one of {names[1]}, "
         f"with a standard error of {error:.1%}, so it gets {steps:,} steps."
     )
     return Timing(steps, error)
@@ -58,7 +58,7 @@ def time_ratio(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[
                 return math.exp(statistics.fmean(blocks)), error
 
 
-def _trainers_alike(arm: SizedArm, baseline: SizedArm) -> tuple[Trainer, Trainer]:
+def _trainers_alike(arm: RunSpec, baseline: RunSpec, names: tuple[str, str]) -> tuple[Trainer, Trainer]:
     """If only one can be compiled or captured, neither is. That would outweigh any difference between their FFNs."""
     ours, theirs = warmed_up_trainer(arm, {}), warmed_up_trainer(baseline, {})
     off: Settings = {}
@@ -69,21 +69,21 @@ def _trainers_alike(arm: SizedArm, baseline: SizedArm) -> tuple[Trainer, Trainer
     if not off:
         return ours, theirs
     del ours, theirs
-    say(f"Timing both {arm.name} and {baseline.name} with {' '.join(f'{key}=false' for key in off)}.")
+    say(f"Timing both {names[0]} and {names[1]} with {' '.join(f'{key}=false' for key in off)}.")
     return warmed_up_trainer(arm, off), warmed_up_trainer(baseline, off)
 
 
-def warmed_up_trainer(arm: SizedArm, changes: Settings) -> Trainer:
+def warmed_up_trainer(arm: RunSpec, changes: Settings) -> Trainer:
     config = changed(arm.config, changes)
-    with arm.variants.report_user_errors():
-        model = GPT(config, arm.corpus.meta["vocab_size"], arm.variants)
+    with arm.variants.running():
+        model = GPT(config, arm.vocab_size, arm.variants)
         trainer = Trainer(config, Hardware(config), arm.corpus.tokens("train"), model)
         warm_up(trainer)
     return trainer
 
 
 def _seconds(trainer: Trainer) -> float:
-    with trainer.model.variants.report_user_errors():
+    with trainer.model.variants.running():
         began = time.perf_counter()
         metrics = [trainer.train_step(1) for _ in range(STEPS_A_ROUND)]
         metrics[-1].grad_norm.cpu()  # waits for the device

@@ -1,4 +1,4 @@
-"""Runs side by side on this machine. A worker process takes one run after another."""
+"""Runs side by side on this machine. A worker process takes one run after another, while they have the same code."""
 
 import gc
 import multiprocessing
@@ -18,7 +18,16 @@ import psutil
 
 from mini_transformer.console import console, warned
 from mini_transformer.errors import InputError
-from mini_transformer.study.base import BaseJob, Share
+from mini_transformer.study.job import Job
+
+
+class Share(NamedTuple):
+    """How the runs share this machine."""
+
+    workers: int = 1
+    threads: int = 1  # for each run. It decides the rounding, so all runs get the same.
+    gpus: int = 0  # that the workers are spread over
+    preload: tuple[str, ...] = ()  # modules to import once, for all workers
 
 
 class Ended(NamedTuple):
@@ -27,15 +36,15 @@ class Ended(NamedTuple):
 
 
 # Each second or so: the runs that have ended, and those that are running.
-Progress = Iterator[tuple[list[tuple[BaseJob, Ended]], list[BaseJob]]]
+Progress = Iterator[tuple[list[tuple[Job, Ended]], list[Job]]]
 SECONDS_TO_SAVE = 20
 
 
-def run_job(job: BaseJob, threads: int | None = None, gpu: int | None = None) -> Ended:
+def run_job(job: Job, threads: int | None = None, gpu: int | None = None) -> Ended:
     failure = None
     warned.clear()
     try:
-        job.carry_out(threads, gpu)
+        job.task.carry_out(job.folder, threads, gpu)
     except InputError as error:
         failure = str(error)
     except Exception:
@@ -50,6 +59,7 @@ def _serve(pipe: Connection, threads: int, gpu: int | None, environment: dict[st
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
     gc.freeze()  # or each full collection would walk all of torch
+    os.environ.clear()  # the fork server's is that of the first study
     os.environ.update(environment)
     os.dup2(2, 1)  # what a variant prints must not enter the output of --json
     console.quiet = True
@@ -64,8 +74,14 @@ class Workers:
     def __init__(self, share: Share) -> None:
         self.share = share
         self.slots: dict[int, tuple[Any, Connection]] = {}  # each a process, and the pipe to it
+        self.keys: dict[int, object] = {}  # the `process_key` of the runs that each has taken
 
-    def _pipe(self, slot: int) -> Connection:
+    def _pipe(self, slot: int, key: object) -> Connection:
+        if self.keys.setdefault(slot, key) != key:
+            self.keys[slot], (process, pipe) = key, self.slots.pop(slot)
+            pipe.close()
+            process.kill()
+            process.join()
         if slot not in self.slots or not self.slots[slot][0].is_alive():
             context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
             context.set_forkserver_preload(list(self.share.preload))
@@ -82,13 +98,14 @@ class Workers:
             self.slots[slot] = process, ours
         return self.slots[slot][1]
 
-    def run(self, jobs: list[BaseJob]) -> Progress:
-        queue, busy = list(jobs), dict[int, BaseJob]()
+    def run(self, jobs: list[Job]) -> Progress:
+        queue, busy = list(jobs), dict[int, Job]()
         while queue or busy:
             for slot in range(self.share.workers):
                 if queue and slot not in busy:
-                    busy[slot] = queue.pop(0)
-                    self._pipe(slot).send(busy[slot])
+                    same_code = (i for i, job in enumerate(queue) if job.task.process_key == self.keys.get(slot))
+                    job = busy[slot] = queue.pop(next(same_code, 0))
+                    self._pipe(slot, job.task.process_key).send(job)
             ready = wait([self.slots[slot][1] for slot in busy], timeout=1)
             ended = [slot for slot in busy if self.slots[slot][1] in ready]
             yield [(busy.pop(slot), self._answer(slot)) for slot in ended], list(busy.values())

@@ -21,6 +21,7 @@ from mini_transformer.state import TORCHS_OWN, state_restored
 from mini_transformer.variants.imports import IMPORTER
 
 READS_VALUES = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+KEEPS_STATE = "keeps state in Python, such as a counter"
 NOT_STATE = TORCHS_OWN | {"_abc_impl"}
 DRAWS = torch.rand, torch.randn, torch.randint, torch.randperm  # on the CPU, unless they are given a device
 
@@ -123,5 +124,5 @@ def check_capture(model: GPT) -> CaptureCheck:
         elif host.draws or seen.draws_on - {device.type}:
             check.blocker = f"ffn={spec.ffn} draws random numbers on the CPU. Give its draws device=x.device"
         elif passes[1] != passes[2]:
-            check.blocker = f"ffn={spec.ffn} keeps state in Python, such as a counter"
+            check.blocker = f"ffn={spec.ffn} {KEEPS_STATE}"
     return check

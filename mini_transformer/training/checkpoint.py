@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from mini_transformer.config.formats import FORMAT
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, first_line
+from mini_transformer.migrate.records import FORMAT
 from mini_transformer.storage.files import write_atomic
 from mini_transformer.storage.folder import RunFolder
 

@@ -1,78 +1,39 @@
-"""A stored run's loss, measured again."""
+"""The evaluation loop, for a run that is training and for one that is stored."""
 
-from pathlib import Path
-
-import numpy as np
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Config, Settings
-from mini_transformer.data.batches import Rows, evaluation_fingerprint, evaluation_rows, evaluation_splits
-from mini_transformer.data.cache import SPLITS, Corpus, prepare
-from mini_transformer.errors import InputError
-from mini_transformer.storage.folder import RunFolder
+from mini_transformer.data.batches import Rows
+from mini_transformer.model.gpt import Transformer
 from mini_transformer.training.hardware import DTYPES
 
 BATCH_TOKENS = 4096
-SOURCE_KEYS = ("data.path", "data.hub", "data.subset", "data.val_path", "data.test_path")
-
-
-def _corpus(run: RunFolder, changes: Settings) -> Corpus:
-    """With the run's own tokenizer where the text or the tokenizer's source may not give it again."""
-    config: Config = run.config
-    if config.data.cache_dir and not Path(config.data.cache_dir).is_dir():
-        changes = {"data.cache_dir": None} | changes
-    if config.init_from or config.tokenizer.name or any(key in changes for key in SOURCE_KEYS):
-        changes = changes | {"init_from": str(run.path)}
-    return prepare(changed(config, changes))
-
-
-def _is_own(run: RunFolder, splits: dict[str, Rows]) -> bool:
-    return run.result is None or evaluation_fingerprint(splits) == run.result.data["eval_fingerprint"]
-
-
-def own_rows(run: RunFolder) -> dict[str, Rows]:
-    """The inputs and targets that the run was evaluated on, by split."""
-    try:
-        splits = evaluation_splits(_corpus(run, {}), run.config)
-    except InputError as error:
-        raise InputError(f"{run.path} needs its text to be evaluated. {error}") from None
-    if not _is_own(run, splits):
-        raise InputError(
-            f"The text of {run.path} is no longer what it was trained on. Restore it, or give its place as data.path."
-        )
-    return splits
-
-
-def rows_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Rows], bool]:
-    """For other `data.` settings, and whether they give the run's own text. Other text is all held out."""
-    if {"data.path", "data.hub"} & set(changes):
-        changes = dict.fromkeys(SOURCE_KEYS) | changes
-    corpus = _corpus(run, changes)
-    if run.result and _is_own(run, splits := evaluation_splits(corpus, run.config)):
-        return splits, True
-    tokens = np.concatenate([corpus.tokens(split) for split in SPLITS])
-    if len(tokens) < 2:
-        raise InputError("Too little text: a loss needs at least two tokens.")
-    return dict.fromkeys(("val", "test"), evaluation_rows(tokens, run.config)), False
 
 
 @torch.no_grad()
-def mean_loss(model: nn.Module, rows: Rows, precision: str) -> float:
-    """`model(inputs)` gives logits. It is left in the mode that it had."""
-    inputs, targets = map(torch.from_numpy, rows)
-    device, was_training = next(model.parameters(), inputs).device, model.training
-    size, total = max(BATCH_TOKENS // inputs.shape[1], 1), 0.0
-    model.eval()
+def target_losses(model: nn.Module, rows: Rows, batch_size: int) -> Tensor:
+    """The loss of each target, and 0 where it is -1. `model` is any module from tokens to logits."""
+    device = next(model.parameters(), torch.empty(0)).device
+    inputs, targets = (torch.from_numpy(part).to(device).split(batch_size) for part in rows)
+    losses = []
+    for x, y in zip(inputs, targets):
+        if isinstance(model, Transformer):  # which need not hold all the logits at once
+            losses.append(model(x, y)[0])
+        else:
+            losses.append(F.cross_entropy(model(x).float().mT, y, ignore_index=-1, reduction="none"))
+    return torch.cat(losses)
+
+
+def stored_losses(model: nn.Module, rows: Rows, precision: str) -> Tensor:
+    """The same in evaluation mode and in float64, on the CPU. The model is left in the mode that it had."""
+    device, was_training, mixed = next(model.parameters(), torch.empty(0)).device, model.training, precision != "fp32"
     try:
-        for batch, wanted in zip(inputs.split(size), targets.split(size)):
-            with torch.autocast(device.type, DTYPES[precision] if precision != "fp32" else None, precision != "fp32"):
-                logits = model(batch.to(device))
-            losses = nn.functional.cross_entropy(
-                logits.flatten(0, 1).float(), wanted.flatten().to(device), ignore_index=-1, reduction="none"
-            )
-            total += losses.cpu().double().sum().item()
+        with torch.autocast(device.type, DTYPES[precision] if mixed else None, mixed):
+            return target_losses(model.eval(), rows, max(BATCH_TOKENS // rows[0].shape[1], 1)).cpu().double()
     finally:
         model.train(was_training)
-    return total / int((targets >= 0).sum())
+
+
+def mean_loss(model: nn.Module, rows: Rows, precision: str) -> float:
+    return float(stored_losses(model, rows, precision).sum()) / int((rows[1] >= 0).sum())

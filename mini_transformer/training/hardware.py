@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import psutil
@@ -72,7 +72,7 @@ def _named_device(name: str) -> torch.device:
     return torch.device(kind, number) if kind == "cuda" else torch.device(kind)
 
 
-def native_precision(device: torch.device) -> str:
+def native_precision(device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
     """Emulated 16-bit arithmetic is slower than fp32, so it is used only on request."""
     if device.type == "cuda":
         major = torch.cuda.get_device_capability(device)[0]

@@ -16,8 +16,10 @@ from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Event, Probe, StepRow
 from mini_transformer.training import checkpoint
 from mini_transformer.training.optim import learning_rate
+from mini_transformer.training.python_state import CannotBeSaved
 from mini_transformer.training.step import StepMetrics, Trainer
 from mini_transformer.training.tracking import Tracker
+from mini_transformer.training.warm_up import warm_up
 from mini_transformer.training.watch import Watcher
 
 PATIENCE = 1000  # steps far above the best loss, or a fifth of the run if that is more, before it is given up
@@ -36,18 +38,24 @@ class Loop:
         patience = max(PATIENCE, self.config.train.steps // 5)
         self.monitor = Monitor(watcher.remeasure, patience, enabled=self.config.train.diagnostics)
         self.step = 0  # the last one whose metrics have been read
+        self.saved_step = 0
         self.stopped_by = 0  # a signal's number
         self.watch_seconds = 0.0  # spent on detectors and probes
 
-    def resume(self) -> None:
-        if state := checkpoint.load_latest(self.folder, self.trainer.tensors()):
-            self.step = state["step"]
+    def start(self) -> None:
+        """From the last checkpoint, if there is one."""
+        state = checkpoint.load_latest(self.folder, self.trainer.tensors())
+        if state:
+            self.step = self.saved_step = state["step"]
             self.monitor.load_state_dict(state["monitor"])
             if state["scaler"]:
                 self.trainer.scaler.load_state_dict(state["scaler"])
             say(f"Resuming from step {self.step:,}.")
         self.processes.on_main(lambda: self.folder.rewind(self.step))
         self.processes.on_main(self.log_events)
+        warm_up(self.trainer)
+        if state:  # only now, since the passes of the warm-up may have advanced a counter
+            self.trainer.python_state.load(state.get("python", ""))
 
     def run(self, tracker: Tracker, signals: list[int]) -> None:
         """Trains to the last step, unless the run diverges or a stop signal appears in `signals`."""
@@ -176,7 +184,23 @@ class Loop:
         tensors = self.trainer.tensors()
         if not all(tensor.isfinite().all() for name, tensor in tensors.items() if name.startswith("model.")):
             return  # the next loss will end the run; this is not a state to come back to
+        if (python := self.python_state()) is None:
+            return
         self.folder.append("metrics.jsonl", [], durable=True)
         state = {"step": self.step, "scaler": self.trainer.scaler.state_dict(), "monitor": self.monitor.state_dict()}
+        state |= python
         checkpoint.save(self.folder.path / f"checkpoint-{self.step:08d}.safetensors", tensors, state)
         checkpoint.prune(self.folder, self.step, 2, self.monitor.trouble_from)
+        self.saved_step = self.step
+
+    def python_state(self) -> dict[str, str] | None:
+        """To be saved beside the tensors. None if it cannot be."""
+        try:
+            saved = self.trainer.python_state.save()
+        except CannotBeSaved as name:
+            self.watcher.note(
+                f"{name} changes in training, and cannot be saved. So a stopped run starts again, and a loaded model "
+                "lacks that state. Keep it in a buffer, or in plain numbers."
+            )
+            return None
+        return {"python": saved} if saved else {}

@@ -1,7 +1,8 @@
 """Data parallelism: how the processes that torchrun starts share a batch, and agree."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -65,3 +66,16 @@ class Processes:
         if isinstance(outcome[0], InputError):
             raise outcome[0]
         return outcome[0]
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Hides the other processes, from code that only some of them run."""
+    group = dist.GroupMember.WORLD
+    hidden = {name: os.environ.pop(name) for name in ("RANK", "WORLD_SIZE") if name in os.environ}
+    dist.GroupMember.WORLD = None
+    try:
+        yield
+    finally:
+        dist.GroupMember.WORLD = group
+        os.environ.update(hidden)

@@ -14,9 +14,11 @@ from mini_transformer.data.batches import training_batch
 from mini_transformer.fairness.build import GPT
 from mini_transformer.model.caller import after_step_methods
 from mini_transformer.state import state_restored
+from mini_transformer.training.evaluation import target_losses
 from mini_transformer.training.guard import Guard
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.optim import Optimizer, learning_rate
+from mini_transformer.training.python_state import PythonState
 from mini_transformer.wrapping import wrap_for_training
 
 
@@ -45,6 +47,7 @@ class Trainer:
         self.after_step_methods = after_step_methods(model)
         self.replay: Callable[[Tensor, Tensor], StepMetrics] | None = None  # `update`, as a captured graph
         self.held_by_graph: list[object] = []
+        self.python_state = PythonState(model)
 
     def train_step(self, step: int) -> StepMetrics:
         batch, lr = self.inputs(step)
@@ -101,15 +104,14 @@ class Trainer:
             return nullcontext()
         return self.wrapped.no_sync()
 
-    @torch.no_grad()
     def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The summed loss of each row. The processes share the rows out."""
-        hardware, processes = self.hardware, self.processes
-        sums, size = torch.zeros(len(inputs), device=hardware.device), processes.micro_batch
-        with self.observing(), hardware.autocast():
-            for start in range(processes.rank * size, len(inputs), processes.world * size):
-                rows = slice(start, start + size)
-                sums[rows] = self.model(hardware.put(inputs[rows]), hardware.put(targets[rows]))[0].sum(1)
+        """The summed loss of each row. The processes share the batches out."""
+        processes, size = self.processes, self.processes.micro_batch
+        ours = np.arange(len(inputs)) // size % processes.world == processes.rank
+        sums = torch.zeros(len(inputs), device=self.hardware.device)
+        with self.observing(), self.hardware.autocast():
+            if ours.any():
+                sums[ours] = target_losses(self.model, (inputs[ours], targets[ours]), size).sum(1)
         return processes.sum(sums).cpu().double().numpy()
 
     @contextmanager

@@ -34,6 +34,7 @@ def _try_gradients(trainer: Trainer) -> None:
     try:
         wrap_for_training(trainer.model, compiled=hardware.compiled, recompute=recompute)
         with trainer.ffn_state_restored():
+            trainer.seed(1, 0)
             trainer.gradients(trainer.inputs(1)[0])
         return
     except Exception as error:

@@ -28,8 +28,9 @@ class Watcher:
 
     def note(self, text: str) -> None:
         """A warning about the variant, which the result keeps for the report."""
-        warn(text)
-        self.notes.append(text)
+        if text not in self.notes:
+            warn(text)
+            self.notes.append(text)
 
     def loss(self, split: str) -> float:
         inputs, targets = self.rows[split]

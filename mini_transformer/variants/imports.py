@@ -8,7 +8,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -17,13 +17,10 @@ from types import ModuleType
 import torch
 
 from mini_transformer.errors import first_line
-from mini_transformer.storage.code import Code
 
 FOLDER = "ffn_module"  # the package that a .py file and its siblings appear in
-LIBRARIES = tuple(
-    str(path) + os.sep
-    for path in (sysconfig.get_path("stdlib"), Path(__file__).parents[1], Path(torch.__file__).parent)
-)
+PACKAGE = str(Path(__file__).parents[1]) + os.sep
+LIBRARIES = PACKAGE, sysconfig.get_path("stdlib") + os.sep, os.path.dirname(torch.__file__) + os.sep
 
 
 def is_users(file: str) -> bool:
@@ -31,10 +28,8 @@ def is_users(file: str) -> bool:
     return not file.startswith((*LIBRARIES, "<frozen", "<eval")) and not re.search(r"(site|dist)-packages", file)
 
 
-def import_name(code: Code) -> str:
-    """Of the module that ffn.module names."""
-    assert code.module
-    return f"{FOLDER}.{Path(code.entry).stem}" if code.module.endswith(".py") else code.module
+def import_name(entry: str, module: str) -> str:
+    return f"{FOLDER}.{Path(entry).stem}" if module.endswith(".py") else module
 
 
 def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
@@ -51,7 +46,7 @@ def located(error: BaseException) -> str:
     return f"{frames[-1].filename}, line {frames[-1].lineno}: {what}" if frames else what
 
 
-def _root_of(top: str, beside: Path | None, installed_too: bool) -> Path | None:
+def _root_of(top: str, beside: Path, installed_too: bool) -> Path | None:
     """The folder that the top-level module `top` is in, if it is the user's."""
     if top in sys.stdlib_module_names or top in ("__main__", "mini_transformer", ""):
         return None
@@ -60,46 +55,60 @@ def _root_of(top: str, beside: Path | None, installed_too: bool) -> Path | None:
     homes = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
     if homes and not is_users(homes[0]) and not installed_too:
         return None
-    if beside and ((beside / f"{top}.py").is_file() or (beside / top).is_dir()):
+    if (beside / f"{top}.py").is_file() or (beside / top).is_dir():
         return beside
     return Path(homes[0]).absolute().parent if homes else None
 
 
-class Sources:
-    """Source files with all of the user's own that they import, wherever in the file the import stands."""
+def _imports(node: ast.AST, in_functions_too: bool) -> Iterator[ast.Import | ast.ImportFrom]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Import | ast.ImportFrom):
+            yield child
+        elif in_functions_too or not isinstance(child, ast.FunctionDef):
+            yield from _imports(child, in_functions_too)
 
-    def __init__(self, beside: Path | None) -> None:
+
+class Sources:
+    """Source files with the user's own that they import.
+
+    A package may be a library of any size. So one that lies elsewhere is only named, and in one that lies beside the
+    entry, an import inside a function is not followed.
+    """
+
+    def __init__(self, beside: Path) -> None:
         self.beside = beside
         self.files: dict[str, bytes] = {}
         self.places: dict[str, str] = {}
+        self.packages: set[str] = set()
 
-    def add_module(self, name: str, root: Path | None = None, installed_too: bool = False) -> str | None:
+    def add_module(self, name: str, root: Path | None = None, is_entry: bool = False) -> str | None:
         """Adds a module and its parents. Returns its file's key, if it has one."""
         parts, key = name.split("."), None
-        root = root or _root_of(parts[0], self.beside, installed_too)
-        if root is None:
+        if (folder := root or _root_of(parts[0], self.beside, installed_too=is_entry)) is None:
             return None
+        if parts[0] and (folder / parts[0]).is_dir():
+            self.packages.add(parts[0])
+            if not (root or is_entry or folder == self.beside or any(f"{parts[0]}/" in key for key in self.files)):
+                return None
         for depth in range(1, len(parts) + 1):
             stem = "/".join(parts[:depth])
-            key = next((key for key in (f"{stem}/__init__.py", f"{stem}.py") if (root / key).is_file()), None)
+            key = next((key for key in (f"{stem}/__init__.py", f"{stem}.py") if (folder / key).is_file()), None)
             if key:
-                self.add_file(key, root / key, root)
+                self.add_file(key, folder / key, folder, is_entry and depth == len(parts))
         return key
 
-    def add_file(self, key: str, path: Path, root: Path) -> None:
+    def add_file(self, key: str, path: Path, root: Path, is_entry: bool = False) -> None:
         if key in self.files:
             return
         self.files[key], self.places[key] = path.read_bytes(), str(path)
         package = key.split("/")[:-1]
-        for node in ast.walk(ast.parse(self.files[key], path)):
+        for node in _imports(ast.parse(self.files[key], path), in_functions_too=is_entry or not package):
             if isinstance(node, ast.Import):
                 names, relative = [alias.name for alias in node.names], False
-            elif isinstance(node, ast.ImportFrom):
+            else:
                 start = package[: len(package) + 1 - node.level] if node.level else []
                 base, relative = [*start, *filter(None, [node.module])], node.level > 0
                 names = [".".join([*base, alias.name]) for alias in node.names]  # each may be a module
-            else:
-                continue
             for name in names:
                 self.add_module(name, root if relative or name.split(".")[:1] == package[:1] else None)
 

@@ -1,12 +1,12 @@
-"""FFN variants by name, and how one is built."""
+"""What has been registered by name, and how an FFN is built."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -19,9 +19,18 @@ from mini_transformer.variants.imports import located
 from mini_transformer.variants.seeding import seeded
 from mini_transformer.variants.signature import RECIPE, SUPPLIED, Builder, Signature
 
-Variant = TypeVar("Variant", bound=Builder)
-Classes = dict[str, Builder]
-VARIANTS: Classes = {**DENSE_FFNS, "moe": MixtureOfExperts}
+Variant = TypeVar("Variant", bound=Callable[..., object])
+Classes = dict[str, Any]  # an FFN by its name, and anything else by "KIND:NAME"
+BUILT_IN_FFNS: Classes = {**DENSE_FFNS, "moe": MixtureOfExperts}
+REGISTRY: Classes = dict(BUILT_IN_FFNS)
+
+
+BUILT_IN_SCORES = ("loss", "int8", "int4", "sparsity", "perplexity", "bits_per_byte", "tokens_per_second")
+
+
+class Scorer(NamedTuple):
+    function: Callable[[Any], object]  # from a loaded run to a number
+    higher_is_better: bool | None = None  # None: it was not said
 
 
 def register_ffn(name: str) -> Callable[[Variant], Variant]:
@@ -34,14 +43,34 @@ def register_ffn(name: str) -> Callable[[Variant], Variant]:
             raise InputError(f"'{name}' is a built-in FFN. Register yours under another name.")
         if isinstance(builder, nn.Module) or not callable(builder):
             raise InputError(f"ffn={name} must be a class or a function, since every layer builds its own module.")
-        VARIANTS[name] = builder
+        REGISTRY[name] = builder
         return builder
 
     return register
 
 
+def register_score(name: str, higher_is_better: bool | None = None) -> Callable[[Variant], Variant]:
+    """Decorates a function from a loaded run to a number, for `study.scores`, `study.metric` and `evaluate`."""
+    if not isinstance(name, str):
+        raise InputError('register_score needs a name: write @register_score("accuracy").')
+    if name in BUILT_IN_SCORES:
+        raise InputError(f"'{name}' is a built-in score. Register yours under another name.")
+
+    def register(function: Variant) -> Variant:
+        REGISTRY[f"score:{name}"] = Scorer(function, higher_is_better)
+        return function
+
+    return register
+
+
+def of_kind(kind: str, keys: Iterable[str]) -> list[str]:
+    """The names among these keys of the registry, for a kind such as `ffn` or `score`."""
+    parts = (key.partition(":") if ":" in key else ("ffn", "", key) for key in keys)
+    return [name for its_kind, _, name in parts if its_kind == kind]
+
+
 def is_built_in(name: str) -> bool:
-    return name in VARIANTS and VARIANTS[name].__module__.startswith("mini_transformer.")
+    return name in BUILT_IN_FFNS
 
 
 def names_in_use(config: FFNConfig) -> list[str]:

@@ -1,6 +1,5 @@
 """A snapshot of a user's code, as a `Code`, and getting its classes back from one."""
 
-import ast
 import dis
 import hashlib
 import io
@@ -18,15 +17,15 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from mini_transformer.compat.format_2_values import module_values
 from mini_transformer.config.schema import digest
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, VariantError, first_line
 from mini_transformer.storage.code import Code
 from mini_transformer.variants.imports import IMPORTER, Sources, import_name, is_users, located
-from mini_transformer.variants.registry import VARIANTS, Classes
-from mini_transformer.variants.scores import SCORERS, Scorer, split_source
+from mini_transformer.variants.patches import Patches, taken_back
+from mini_transformer.variants.registry import REGISTRY, Classes
 from mini_transformer.variants.seeding import seeded
+from mini_transformer.variants.source import normalised, source_digest
 
 PICKLE = f"classes.{sys.implementation.cache_tag}.pickle"  # bytecode runs only on the Python that made it
 # The snapshots that classes were registered from. Pickling such a class again would give it another digest.
@@ -35,7 +34,7 @@ RESTORED: dict[frozenset, Code] = {}
 
 class Loaded(NamedTuple):
     classes: Classes
-    scorers: dict[str, Scorer]
+    patches: Patches
     imported: list[ModuleType]
 
 
@@ -48,74 +47,65 @@ def sources_of(module: str) -> Code:
             entry: str | None = path.stem.replace(".", "_") + ".py"
             sources.add_file(str(entry), path, path.parent)
         else:
-            entry = sources.add_module(module, installed_too=True)
+            entry = sources.add_module(module, is_entry=True)
     except (OSError, SyntaxError, ValueError) as error:
         raise VariantError(f"Cannot load ffn.module={module}: {located(error)}.") from None
     if entry is None:
         raise InputError(f"Cannot load ffn.module={module}: there is no such module. Give a name, or a .py file.")
-    return Code("", str(path) if module.endswith(".py") else module, entry, sources.places, {}, sources.files)
+    entries: dict[str, str | None] = {entry: str(path) if module.endswith(".py") else module}
+    return Code("", entries, sources.places, sources.files, packages=sorted(sources.packages))
 
 
 def snapshot_module(module: str) -> Code:
     code = sources_of(module)
-    sources = Sources(Path(code.places[code.entry]).parent)
+    (entry,) = code.entries
+    sources = Sources(Path(code.places[entry]).parent if module.endswith(".py") else Path.cwd())
     sources.files, sources.places = dict(code.files), dict(code.places)
     loaded = load_code(code)
     sources.add_imported(loaded.imported)
+    code.packages = sorted({*code.packages, *sources.packages})
     if sources.files != code.files:
         code.files, code.places = sources.files, sources.places
         loaded = load_code(code)
     code.names = list(loaded.classes)
-    without_scores, parts = split_source(code.files[code.entry])  # so that adding a score trains nothing
-    code.digest = digest(_normalised_sources(code) | {"": without_scores})
-    for name, scorer in loaded.scorers.items():
-        own_part = parts.get(getattr(scorer.function, "__name__", ""), list(parts.values()))
-        code.score_digests[name] = digest(code.digest, own_part)
-    code.format_2_digest = digest(_normalised_sources(code), module_values(code))
+    code.digest = source_digest(code, [name for name in code.names if not name.startswith("score:")])
     return code
-
-
-def _normalised_sources(code: Code) -> dict[str, str]:
-    """Each source file whole, without its comments and layout. The entry may be renamed."""
-    return {"" if key == code.entry else key: ast.unparse(ast.parse(code.files[key])) for key in code.places}
 
 
 def load_code(code: Code) -> Loaded:
     """Runs it afresh, so that no run sees what another left in a module."""
     IMPORTER.serve(code.files, code.places)
-    if code.module:
-        return _import_module(code)
-    unpickled = pickle.loads(code.files[code.entry])
-    if code.score_digests:
-        return Loaded({}, {name: Scorer(*scorer) for name, scorer in unpickled.items()}, [])
-    return Loaded(unpickled, {}, [])
+    if not code.modules:
+        unpickled = pickle.loads(code.files[PICKLE])
+        return Loaded(dict(zip(code.names or unpickled, unpickled.values())), {}, [])
+    modules, registered = set(sys.modules), dict(REGISTRY)
+    with taken_back() as patches:
+        for entry, module in code.entries.items():
+            _import(entry, str(module), code)
+    imported = [sys.modules[new] for new in set(sys.modules) - modules if isinstance(sys.modules[new], ModuleType)]
+    classes = {key: value for key, value in REGISTRY.items() if registered.get(key) is not value}
+    return Loaded(classes, patches, imported)
+
+
+def _import(entry: str, module: str, code: Code) -> None:
+    if module.endswith(".py") and (folder := os.path.dirname(code.places[entry])) not in sys.path:
+        sys.path.append(folder)
+    try:
+        with torch.device("cpu"), seeded(0, "ffn.module"):
+            import_module(import_name(entry, module))
+    except (Exception, SystemExit) as error:
+        raise VariantError(f"Cannot load ffn.module={module}: {located(error)}.") from error
 
 
 def register_again(code: Code) -> None:
     """What a program had registered when the snapshot was taken."""
     if PICKLE not in code.files:
-        raise InputError(f"This code is the bytecode of another Python ({code.entry}). Use that one, or name a file.")
-    loaded = load_code(code)
-    VARIANTS.update(loaded.classes)
-    SCORERS.update(loaded.scorers)
-    RESTORED[frozenset(loaded.classes.items())] = code
-
-
-def _import_module(code: Code) -> Loaded:
-    assert code.module
-    if code.module.endswith(".py"):
-        folder = os.path.dirname(code.places[code.entry])
-        if folder not in sys.path:
-            sys.path.append(folder)
-    modules, variants, scorers = set(sys.modules), dict(VARIANTS), dict(SCORERS)
-    try:
-        with torch.device("cpu"), seeded(0, "ffn.module"):
-            import_module(import_name(code))
-    except (Exception, SystemExit) as error:
-        raise VariantError(f"Cannot load ffn.module={code.module}: {located(error)}.") from error
-    imported = [sys.modules[new] for new in set(sys.modules) - modules if isinstance(sys.modules[new], ModuleType)]
-    classes = {key: cls for key, cls in VARIANTS.items() if variants.get(key) is not cls}
-    return Loaded(classes, {key: new for key, new in SCORERS.items() if scorers.get(key) is not new}, imported)
+        raise InputError(
+            f"This code is the bytecode of another Python ({min(code.entries)}). Use that one, or name a file."
+        )
+    classes = load_code(code).classes
+    REGISTRY.update(classes)
+    RESTORED[frozenset(classes.items())] = code
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -127,7 +117,7 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
 
-class _Fingerprinter(_Pickler):
+class _DigestPickler(_Pickler):
     """Leaves out which cell or file the code was typed in, and notes what its functions import when they run."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -157,19 +147,18 @@ def snapshot_classes(classes: Classes) -> Code:
         return _pickled(classes, {cls.__module__ for cls in classes.values()})
     except pickle.PicklingError as error:
         warn(f"ffn={', '.join(classes)} cannot be copied ({error}), so its runs are never reused.")
-        return Code(uuid.uuid4().hex[:16], None, PICKLE, {}, {}, {})
+        return Code(uuid.uuid4().hex[:16], {PICKLE: None}, {}, {})
 
 
 def snapshot_scorer(name: str) -> Code:
     """The same for a score."""
+    scorer = REGISTRY[key := f"score:{name}"]
     try:
-        code = _pickled({name: tuple(SCORERS[name])}, {SCORERS[name].function.__module__})
+        return _pickled({key: tuple(scorer)}, {scorer[0].__module__})
     except pickle.PicklingError as error:
         raise InputError(
             f"The score {name} cannot be copied ({error}). Put it in a file that ffn.module names."
         ) from None
-    code.score_digests = {name: code.digest}
-    return code
 
 
 def _pickled(named: dict, homes: set[str]) -> Code:
@@ -181,7 +170,7 @@ def _pickled(named: dict, homes: set[str]) -> Code:
     }
     own = [sys.modules[name] for name, file in files.items() if file and (name in homes or is_users(file))]
     pickled, marked = io.BytesIO(), io.BytesIO()
-    seen = _Fingerprinter(marked)
+    seen = _DigestPickler(marked)
     with ExitStack() as stack:
         for module in own:
             if module.__name__ in sys.modules and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
@@ -192,10 +181,11 @@ def _pickled(named: dict, homes: set[str]) -> Code:
             seen.dump(named)
         except Exception as error:
             raise pickle.PicklingError(first_line(error)) from None
-    sources = Sources(None)
+    sources = Sources(Path.cwd())
     for name in sorted(seen.imports):
         sources.add_module(name)
-    code = Code("", None, PICKLE, sources.places, {}, sources.files | {PICKLE: pickled.getvalue()})
+    files_and_pickle = sources.files | {PICKLE: pickled.getvalue()}
+    code = Code("", {PICKLE: None}, sources.places, files_and_pickle, list(named), sorted(sources.packages))
     texts = [text for text in seen.texts if text not in seen.file_names]
-    code.digest = digest(_normalised_sources(code), marked.getvalue().hex(), texts)
+    code.digest = digest(normalised(code), marked.getvalue().hex(), texts)
     return code

@@ -14,7 +14,7 @@ def found(*names, path="texts"):
     for name in names:
         Path("texts", name).parent.mkdir(parents=True, exist_ok=True)
         Path("texts", name).write_text("some text\n")
-    return {split: [file.name for file in files] for split, files in find_files("data.path", path, False)[0].items()}
+    return {split: [file.name for file in files] for split, files in find_files("data.path", path)[0].items()}
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock, 
 from helpers import run, scramble, tokens
 from mini_transformer import GPT
 from mini_transformer.model import moe
-from mini_transformer.variants.registry import VARIANTS
+from mini_transformer.variants.registry import REGISTRY
 
-every_variant = pytest.mark.parametrize("name", list(VARIANTS))
+every_variant = pytest.mark.parametrize("name", list(REGISTRY))
 
 
 def build_ffn(config, hidden):

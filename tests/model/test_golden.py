@@ -1,4 +1,4 @@
-"""A stored run of a built-in is reused for as long as its declared revision stands, so the maths must stand too."""
+"""The built-ins give the losses that they gave when they were released."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,7 @@ import pytest
 
 from helpers import ROOT
 from mini_transformer import load_config, train
-from mini_transformer.variants.registry import VARIANTS
-from mini_transformer.variants.revisions import REVISIONS
+from mini_transformer.variants.registry import REGISTRY
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_losses.json").read_text())
 SETTINGS = [
@@ -19,9 +18,7 @@ SETTINGS = [
 RECIPES = "arch=modern optim=muon", "arch=gpt2 optim=adamw optim.weight_decay=0.1"
 
 
-@pytest.mark.parametrize("name", list(VARIANTS))
-def test_the_loss_is_that_of_the_declared_revision(name):
-    """If a change to the maths is meant, raise the revision in variants/revisions.py, and record both here."""
+@pytest.mark.parametrize("name", list(REGISTRY))
+def test_the_loss_is_as_released(name):
     losses = [train(load_config([*SETTINGS, f"ffn={name}", *r.split()]), plots=False).test_loss for r in RECIPES]
-    assert REVISIONS.get(name, 1) + REVISIONS.get("training", 1) - 1 == GOLDEN[name]["revision"]
-    assert losses == pytest.approx(GOLDEN[name]["losses"], abs=5e-5)
+    assert losses == pytest.approx(GOLDEN[name], abs=5e-5)

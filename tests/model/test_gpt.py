@@ -14,7 +14,7 @@ from mini_transformer.model.ffn import SwiGLU
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.norm import RMSNorm
 from mini_transformer.model.shape import ModelShape
-from mini_transformer.variants.registry import VARIANTS
+from mini_transformer.variants.registry import REGISTRY
 
 
 def assert_same_with_gradients(fast, plain, leaves):
@@ -32,7 +32,7 @@ def leaf(*shape):
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])
 def test_every_variant_starts_from_the_same_weights_outside_the_ffn(make, arch):
     relu = GPT(make("ffn=relu", f"arch={arch}"), 257).state_dict()
-    for name in VARIANTS:
+    for name in REGISTRY:
         torch.manual_seed(len(name))
         for key, weight in GPT(make(f"ffn={name}", f"arch={arch}"), 257).state_dict().items():
             assert ".ffn." in key or torch.equal(weight, relu[key])

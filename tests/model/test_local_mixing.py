@@ -47,7 +47,7 @@ def test_the_report_says_that_it_is_another_model_and_which_arms_lack_it(study):
     Path("s.yaml").write_text("variants: {gelu:, linear:, none:, plain: {arch.local_mixing: false}}")
     found = study("study=s.yaml", MIXING)
     assert "It uses local mixing" in prose.methods(found)
-    assert [arm.lacks for arm in found.arms] == [None, "nonlinearity", "FFN", None]
+    assert [arm.control_kind for arm in found.arms] == [None, "nonlinearity", "FFN", None]
     lacking = [caution.split()[4] for caution in found.cautions if "no local mixing" in caution]
     assert lacking == ["none", "plain"]
     assert not any("favour" in caution for caution in found.cautions)

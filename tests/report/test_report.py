@@ -138,10 +138,10 @@ def test_unequal_conditions_are_flagged(make):
         assert said in cautions
 
 
-def test_loose_runs_get_short_names_and_keep_their_long_ones(make):
+def test_loose_runs_get_short_names(make):
     for change in "ffn=relu", "ffn.shared=true", "optim=adamw", "optim=muon":
         run(make(change, "train.steps=1"))
-    found = load_runs([Path("runs")], "gelu ffn.shared=False optim.name=muon optim.lr=0.01")
+    found = load_runs([Path("runs")], "gelu optim=muon")
     assert {arm.name for arm in found.arms} == {
         "relu optim=muon",
         "gelu shared=True optim=muon",

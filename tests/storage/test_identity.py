@@ -1,7 +1,6 @@
 """A result belongs to the code and settings that it names."""
 
 import shutil
-import subprocess
 import sys
 from copy import deepcopy
 from dataclasses import FrozenInstanceError
@@ -11,14 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import ROOT, run, tokens
+from helpers import run, tokens
 from mini_transformer import GPT, InputError, PlainFFN, load_config, load_run, register_ffn
-from mini_transformer.config.formats import MEANT
 from mini_transformer.config.schema import Config, schema_defaults
+from mini_transformer.migrate.records import DEFAULTS_BY_FORMAT
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.identity import Identity, run_name
 from mini_transformer.variants.lookup import find_variants
-from mini_transformer.variants.revisions import REVISIONS
 
 FILES = {
     "mine/own.py": """import functools, importlib, json, os, pathlib
@@ -141,54 +138,9 @@ def test_a_class_that_cannot_be_copied_is_never_reused(make, capsys):
     assert "never reused" in capsys.readouterr().out
 
 
-def test_a_built_in_follows_its_revision_and_not_its_source(make, monkeypatch):
-    first = run(make("train.steps=1"))
-    assert (first.about["variant"], first.about["revisions"]) == (None, {})
-    monkeypatch.setitem(REVISIONS, "relu", 2)
-    assert run(make("train.steps=1")).path == first.path
-    for name in "gelu", "training":
-        monkeypatch.setitem(REVISIONS, name, 2)
-        assert run(make("train.steps=1")).path != first.path
-        with pytest.raises(InputError, match="revision of the built-in maths"):
-            run(make("train.steps=1", f"run_dir={first.path}"))
-
-
-def test_names_are_pinned():
-    """If this fails, stored runs have been renamed: see config/formats.py."""
-    identity = Identity("tokens", "tokenizer", None)
-    settings = (
-        ["train.eval_by_context=false"],
-        ["ffn=swiglu", "optim=nanogpt", "arch=gpt2", "train.eval_by_context=false"],
-    )
-    assert [run_name(load_config(overrides), identity) for overrides in settings] == [
-        "gelu-4x128-lr0.01-s0-a6f89ec5",
-        "swiglu-4x128-lr0.001-s0-a60902c0",
-    ]
-
-
 def test_every_key_with_a_default_has_a_stored_meaning():
     with_default = {key for key, value in schema_defaults(Config).items() if value != "???"} - {"ffn.options"}
-    assert set(MEANT[1]) == with_default
-
-
-def test_a_changed_default_renames_no_run_and_reuses_no_stale_one(tiny, make):
-    """A later release is a copy of the package with another default."""
-    old = run(make("train.steps=2"))
-    shutil.copytree(ROOT / "mini_transformer", "mini_transformer")
-    shutil.copytree(ROOT / "configs", "configs")
-    edit("mini_transformer/config/schema.py", "clip: Amount = 1.0", "clip: Amount = 0.1")
-    later = f"""
-from pathlib import Path
-from mini_transformer import load_config
-from mini_transformer.storage.folder import RunFolder, find_run
-from mini_transformer.storage.identity import run_name
-old, config = RunFolder({str(old.path)!r}), load_config({[*tiny, "train.steps=2"]})
-print(config.optim.clip, run_name(old.config, old.identity), find_run(Path("runs"), config, old.identity))
-config.optim.clip = 1.0
-print(find_run(Path("runs"), config, old.identity).path.name)
-"""
-    said = subprocess.check_output([sys.executable, "-c", later], text=True)
-    assert said.split() == ["0.1", old.path.name, "None", old.path.name]
+    assert set(DEFAULTS_BY_FORMAT[1]) == with_default
 
 
 def test_a_checked_config_is_frozen_and_the_callers_is_not(make):

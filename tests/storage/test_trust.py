@@ -45,9 +45,7 @@ def test_its_code_runs_only_with_trust_code(theirs, cli):
     assert load_run("run", trust_code=True).model and Path("ran").exists() and cli("sample", "run")[0] == 2
 
 
-@pytest.mark.parametrize(
-    "change", [("ffn_code/own.py", '"ran"', '"harm"'), ("run.json", '"module": "', '"module": "x')]
-)
+@pytest.mark.parametrize("change", [("ffn_code/own.py", '"ran"', '"harm"'), ("run.json", '/own.py"', '/other.py"')])
 def test_a_copy_of_ones_own_code_that_was_changed_is_not_ones_own(make, change):
     Path("own.py").write_text(SOURCE)
     run(make("ffn=theirs", "ffn.module=own.py", "run_dir=run", "train.steps=2"))

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from mini_transformer.analysis.design import Run
+from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.config.compose import parse
 from mini_transformer.study import cluster
-from mini_transformer.study.plan import Plan
-from mini_transformer.study.spec import load_spec
+from mini_transformer.study.plan_training import plan_training
+from mini_transformer.study.spec import load_study_spec
 
 COMMANDS = {
     "srun": "",
@@ -31,13 +31,15 @@ def plan(tiny, monkeypatch):
     monkeypatch.setattr(cluster, "QUEUE_SECONDS", 0)
     monkeypatch.setattr(cluster.time, "sleep", lambda _: None)
     beyond_this_node = "device=cuda", "compile=true", "train.batch_size=1e9"
-    return Plan(load_spec(parse([*tiny, *beyond_this_node, "study.variants=[relu]", "study.launcher=slurm"])))
+    return plan_training(
+        load_study_spec(parse([*tiny, *beyond_this_node, "study.variants=[relu]", "study.launcher=slurm"]))
+    )
 
 
 def test_a_suspended_job_is_awaited_a_preempted_one_is_not_and_arrays_fit(plan):
-    jobs = [plan.job(Run("relu", "confirm", 0.01, seed)) for seed in (1, 2, 3, 4)]
+    jobs = [plan.job(PlannedRun("relu", "confirm", 0.01, seed)) for seed in (1, 2, 3, 4)]
     ended = [
-        [job.config.seed for job, end in outcomes if "left the queue" in end.error]
+        [job.run.seed for job, end in outcomes if "left the queue" in end.error]
         for outcomes, _ in cluster.Cluster(plan.study, plan.folder).run(jobs)
     ]
     assert ended[:5] == [[], [2], [], [], [1]] and sorted(sum(ended, [])) == [1, 2, 3, 4]
@@ -53,7 +55,7 @@ def test_a_plan_says_when_slurm_is_asked_for_no_gpu(tiny, cli):
         ["device=auto", "study.slurm.gres=gpu"],
     ):
         assert "no GPU" not in cli(*command, *meant)[1]
-    assert load_spec({"study": "ladder_gpu"}).config.slurm == {"gpus_per_node": 1}
+    assert load_study_spec({"study": "ladder_gpu"}).config.slurm == {"gpus_per_node": 1}
 
 
 def test_submitits_local_executor_leaves_the_gpus_visible(cli, monkeypatch):

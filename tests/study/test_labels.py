@@ -7,13 +7,13 @@ import pytest
 from helpers import WRITTEN
 from mini_transformer import InputError
 from mini_transformer.config.compose import parse
-from mini_transformer.study.plan import Plan
-from mini_transformer.study.spec import load_spec
+from mini_transformer.study.plan_training import plan_training
+from mini_transformer.study.spec import load_study_spec
 
 
 def spec(text, *overrides):
     Path("s.yaml").write_text(text)
-    return load_spec(parse(["study=s.yaml", *overrides]))
+    return load_study_spec(parse(["study=s.yaml", *overrides]))
 
 
 @pytest.mark.parametrize(
@@ -78,8 +78,8 @@ def test_names_stay_as_typed():
 
 
 def test_a_grid_of_lrs_trains_at_those_lrs(tiny):
-    plan = Plan(spec("variants: [relu]\ngrid: {optim.lr: [0.01, 0.1]}", *tiny))
-    assert {arm.name: plan.lrs(arm) for arm in plan.spec.arms} == {"relu lr=0.01": [0.01], "relu lr=0.1": [0.1]}
+    plan = plan_training(spec("variants: [relu]\ngrid: {optim.lr: [0.01, 0.1]}", *tiny))
+    assert {arm.name: arm.lrs for arm in plan.spec.arms} == {"relu lr=0.01": [0.01], "relu lr=0.1": [0.1]}
 
 
 @pytest.mark.parametrize(

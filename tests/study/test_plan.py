@@ -8,16 +8,16 @@ from helpers import ROOT
 from mini_transformer import load_config
 from mini_transformer.config.compose import parse
 from mini_transformer.fairness.accounting import measure
-from mini_transformer.study.plan import Plan
-from mini_transformer.study.preview import show_plan
+from mini_transformer.study.plan_training import plan_training
+from mini_transformer.study.preview import run_of, show_plan
 from mini_transformer.study.sizing import resized
-from mini_transformer.study.spec import load_spec
+from mini_transformer.study.spec import load_study_spec
 from mini_transformer.study.timing import time_ratio
 from mini_transformer.variants.lookup import find_variants
 
 
 def spec(*overrides):
-    return load_spec(parse(overrides))
+    return load_study_spec(parse(overrides))
 
 
 @pytest.mark.parametrize("name", ["quick", "optimisers", "shazeer2020", "stability", "plain_blocks"])
@@ -44,26 +44,26 @@ def test_arms_from_names_overrides_and_a_grid(tiny):
     Path("s.yaml").write_text(
         "variants:\n  relu:\n  mine: {ffn: swiglu, ffn.bias: true}\ngrid:\n  ffn.ratio: [2, 8/3]\n"
     )
-    plan = Plan(spec("study=s.yaml", *tiny))
+    plan = plan_training(spec("study=s.yaml", *tiny))
     arms = plan.spec.arms
     assert [arm.name for arm in arms] == ["relu ratio=2", "relu ratio=8/3", "mine ratio=2", "mine ratio=8/3"]
     assert (arms[3].config.ffn.name, arms[3].config.ffn.bias, arms[3].config.ratios[0]) == ("swiglu", True, 8 / 3)
-    assert arms[3].config.model.d_model == 32 and plan.lrs(arms[3]) == [0.005, 0.01, 0.02]
+    assert arms[3].config.model.d_model == 32 and arms[3].lrs == [0.005, 0.01, 0.02]
 
 
 def test_equal_flops_gives_a_cheaper_arm_more_steps_on_each_rung(tiny):
-    plan = Plan(spec("study=ratios", *tiny, "study.ladder=[16,32]", "study.tokens_per_param=4"))
+    plan = plan_training(spec("study=ratios", *tiny, "study.ladder=[16,32]", "study.tokens_per_param=4"))
     for arm in plan.arms:
-        base, ratio = plan.baseline_of(arm), 0 if arm.label == "none" else arm.config.ratios[0]
+        base, ratio = plan.spec.baseline_of(arm), 0 if arm.label == "none" else arm.config.ratios[0]
         d, layers = arm.config.model.d_model, arm.config.model.n_layers
         rest = layers * (4 * d * d + 2 * 16 * d) + 257 * d  # multiply-adds of attention, its scores and the head
         cost = (rest + layers * 2 * ratio * d * d) / (rest + layers * 8 * d * d)
-        assert arm.config.train.steps == round(base.config.train.steps / cost)
+        assert run_of(plan, arm).config.train.steps == round(run_of(plan, base).config.train.steps / cost)
 
 
 def test_the_plan_warns_if_any_arm_of_a_cell_would_repeat_its_text(tiny, capsys):
     arms = "study.variants=[gelu,none,relu]", "study.across.optim=[adamw]"
-    show_plan(Plan(spec(*arms, *tiny, "train.steps=1500", "study.equal_flops=true")))
+    show_plan(plan_training(spec(*arms, *tiny, "train.steps=1500", "study.equal_flops=true")))
     assert "will repeat their data: optim=adamw" in "".join(capsys.readouterr())
 
 
@@ -85,7 +85,8 @@ def test_typed_arms_keep_the_files_baseline_only_if_it_is_among_them():
 
 
 def test_matching_on_flops(tiny):
-    sizes = {arm.name: arm.sizes for arm in Plan(spec("study.variants=[gelu,moe]", "study.match=flops", *tiny)).arms}
+    plan = plan_training(spec("study.variants=[gelu,moe]", "study.match=flops", *tiny))
+    sizes = {arm.name: run_of(plan, arm).sizes for arm in plan.arms}
     assert sizes["moe"].flops["total"] == pytest.approx(sizes["gelu"].flops["total"], rel=0.01)
     assert sizes["moe"].params["ffn"] > 1.9 * sizes["gelu"].params["ffn"]
 
@@ -118,7 +119,7 @@ def test_a_dry_run_estimates_and_writes_nothing(cli, tiny):
 def test_a_study_keeps_to_omp_num_threads(tiny, monkeypatch):
     for threads in 1, 3:
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
-        assert Plan(spec("study.variants=[relu]", "study.workers=1", *tiny)).share.threads == threads
+        assert plan_training(spec("study.variants=[relu]", "study.workers=1", *tiny)).share.threads == threads
 
 
 RELEASED_QUICK = """variants: [relu, gelu, swiglu, linear]
@@ -165,7 +166,7 @@ def test_no_shipped_study_has_local_mixing():
 def test_the_local_start_is_for_all_arms_or_for_none(tiny, capsys, settings, starts, said):
     study = spec("study=quick", "study.variants=[gelu]", settings, *tiny)
     assert {arm.config.arch.init for arm in study.arms} == starts
-    show_plan(Plan(study))
+    show_plan(plan_training(study))
     out = " ".join(capsys.readouterr().out.split())
     assert ("The arms start at random" in out) == bool(said) and (said or "") in out
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from helpers import rows
 from mini_transformer import PlainFFN, register_ffn, run_study
-from mini_transformer.variants.registry import VARIANTS
+from mini_transformer.variants.registry import REGISTRY
 
 SLOW = """
 import time
@@ -36,12 +36,14 @@ def test_moved_and_without_its_runs_or_sources_it_gives_the_same_table(tiny, cli
     assert steps[0] == 8 and steps[2] < 8 and first.arms[0].config.arch.parallel
     assert first.arms[1].stage("halve")[0].result.steps == steps[1] // 2 and first.results[1]["tuning_error"] > 0
 
-    monkeypatch.delattr("mini_transformer.study.plan.equal_time_steps")  # from here on, nothing may be timed again
+    monkeypatch.delattr(
+        "mini_transformer.study.plan_training.equal_time_steps"
+    )  # from here on, nothing may be timed again
     assert run_study(settings, "mine").runs == first.runs
     shutil.move(first.folder, "elsewhere/sent")
     for folder in "mine", "elsewhere/sent/runs":
         shutil.rmtree(folder)
-    del VARIANTS["typed"], VARIANTS["slow"]
+    del REGISTRY["typed"], REGISTRY["slow"]
     monkeypatch.chdir("elsewhere")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
     assert "--trust-code" in cli("study", "study=sent/study.yaml")[2]

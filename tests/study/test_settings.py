@@ -8,14 +8,14 @@ import pytest
 from helpers import WRITTEN
 from mini_transformer import InputError
 from mini_transformer.config.compose import parse
-from mini_transformer.study.plan import Plan
-from mini_transformer.study.preview import show_plan
-from mini_transformer.study.spec import load_spec
+from mini_transformer.study.plan_training import plan_training
+from mini_transformer.study.preview import run_of, show_plan
+from mini_transformer.study.spec import load_study_spec
 
 
 def spec(text, *overrides):
     Path("s.yaml").write_text(text)
-    return load_spec(parse(["study=s.yaml", *overrides]))
+    return load_study_spec(parse(["study=s.yaml", *overrides]))
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_a_shared_setting_that_goes_against_no_preset_stays():
 
 
 def test_an_arm_keeps_its_own_steps_under_equal_flops(tiny):
-    plan = Plan(spec("variants: {gelu:, none:, long: {train.steps: 33}}\nequal_flops: true", *tiny))
-    base, none, long = (arm.config.train.steps for arm in plan.arms)
+    plan = plan_training(spec("variants: {gelu:, none:, long: {train.steps: 33}}\nequal_flops: true", *tiny))
+    base, none, long = (run_of(plan, arm).config.train.steps for arm in plan.arms)
     assert (base, long) == (20, 33) and none > 20 and "long keeps its own train.steps" in plan.record().notes[0]
 
 
@@ -74,7 +74,7 @@ def test_resize_is_read_as_a_flag():
 
 def test_the_plan_shows_what_differs_and_what_does_not(tiny, capsys):
     arms = "{gelu:, adamw: {optim: adamw}, same: {ffn.hidden: 128}}"
-    show_plan(Plan(spec(f"variants: {arms}\nacross: {{train.eval_every: [5, 10]}}", *tiny)))
+    show_plan(plan_training(spec(f"variants: {arms}\nacross: {{train.eval_every: [5, 10]}}", *tiny)))
     out = capsys.readouterr().out
     assert "optim.name=adamw" in out and "gelu eval_every=5 and same eval_every=5 resolve to the same run" in out
     assert "adamw eval_every=5 and adamw eval_every=10 resolve to the same run" in out

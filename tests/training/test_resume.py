@@ -12,8 +12,8 @@ import pytest
 
 from helpers import ROOT, WRITTEN, finish, record, run, start, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run, train
-from mini_transformer.config.formats import FORMAT
 from mini_transformer.errors import Interrupted
+from mini_transformer.migrate.records import FORMAT
 from mini_transformer.storage.files import locked
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.training.hardware import Hardware
@@ -27,7 +27,7 @@ def stop_at(config, step, signum=signal.SIGINT):
     real = Trainer.train_step
 
     def train_step(self, number):
-        if number == step:
+        if number == step and self.config.model == config.model:  # and not the fingerprint's miniature
             os.kill(os.getpid(), signum)
         return real(self, number)
 

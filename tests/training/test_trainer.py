@@ -108,7 +108,13 @@ def torchrun(*overrides):
 
 
 def test_two_ranks_match_one_process(make, tiny):
-    settings = WRITTEN, "ffn.layers=[moe,idle]", "train.micro_batch_size=1", "model.dropout=0.1"
+    settings = (
+        WRITTEN,
+        "model.n_layers=3",
+        "ffn.layers=[moe,idle,balanced]",
+        "train.micro_batch_size=1",
+        "model.dropout=0.1",
+    )
     out = finish(torchrun(*tiny, *settings, "data.cache_dir=cache"))
     assert out.count("Preparing") <= 1 and out.count("Finished") == 1
     (two,) = map(RunFolder, Path("runs").iterdir())

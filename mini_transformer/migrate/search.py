@@ -7,20 +7,21 @@ from mini_transformer.analysis.design import DesignArm
 from mini_transformer.analysis.search import Choice, Search
 from mini_transformer.errors import InputError
 from mini_transformer.storage.records import StudyRecord
-from mini_transformer.study.base import BasePlan
-from mini_transformer.study.history import has_ended, records_in
+from mini_transformer.study.ledger import has_ended
+from mini_transformer.study.plan import Plan
 
 EARLIER_EXTEND = 2  # what those searches meant by a study.extend that was not given
 
 
-def keep_stored_lrs(plan: BasePlan) -> None:
+def keep_stored_lrs(plan: Plan) -> None:
     """A study that has changed, or that had not yet chosen its LRs, is tuned as a new one is."""
-    if plan.study.tuning == "grid" and not any(record.tuning == "grid" for _, record in records_in(plan.folder)):
+    searches = [entry.record.tuning for entry in plan.ledger.entries if entry.home == plan.folder.absolute()]
+    if plan.study.tuning == "grid" and "grid" not in searches:
         raise InputError(
             "study.tuning=grid gives false verdicts, and serves only to resume a study that used it. "
             "Remove it, or add study.tuning=fit."
         )
-    earlier = StudyRecord.read(plan.folder)
+    earlier = plan.ledger.earlier
     if not earlier or earlier.tuning == plan.tuning or plan.study.tuning not in (None, earlier.tuning):
         return
     todays_extend = plan.extend
@@ -33,11 +34,11 @@ def keep_stored_lrs(plan: BasePlan) -> None:
         plan.extend = todays_extend
 
 
-def _is_unchanged(plan: BasePlan, earlier: StudyRecord) -> bool:
+def _is_unchanged(plan: Plan, earlier: StudyRecord) -> bool:
     new, confirmed = plan.record(), {run.variant for run in earlier.runs if run.stage == "confirm"}
     if (set(new.arms), new.metric) != (confirmed, earlier.metric) or earlier.lr_search not in ({}, new.lr_search):
         return False
-    return all(plan.arm_that_makes(run, plan.folder) for run in earlier.runs if has_ended(run, plan.folder))
+    return all(plan.find_arm(run, plan.folder) for run in earlier.runs if has_ended(run, plan.folder))
 
 
 def _settled(arm: DesignArm, earlier: StudyRecord) -> DesignArm:

@@ -1,14 +1,18 @@
-"""Earlier releases read or split some texts differently. A run that one began goes on with the tokens that it had."""
+"""Earlier formats read or split some texts differently. A run that one began goes on with the tokens that it had."""
 
+import itertools
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config
 from mini_transformer.console import warn
 from mini_transformer.data.cache import EARLIER_READINGS, Corpus, prepare
 from mini_transformer.errors import InputError
+from mini_transformer.storage.files import slug
 from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.identity import decisive, study_name
 
 
 def corpus_of_stored_runs(config: Config, stored: Iterable[RunFolder]) -> Corpus | None:
@@ -35,3 +39,27 @@ def corpus_of_stored_runs(config: Config, stored: Iterable[RunFolder]) -> Corpus
                 )
             return corpus
     return None
+
+
+def unfinished_runs(config: Config, namesakes: list[RunFolder]) -> list[RunFolder]:
+    """Those that `config` may go on from, before its text has been read."""
+    found = []
+    for folder in namesakes:
+        with suppress(InputError):
+            inherited = {key: decisive(folder.config)[key] for key in ("precision", "train.eval_by_context")}
+            if config.run_dir or (not folder.ended and decisive(folder.config) == decisive(config) | inherited):
+                found.append(folder)
+    return found
+
+
+def runs_of_studies(given: str | None, name: str, shared: Config) -> list[RunFolder]:
+    """A run of each stored study that this one may be, before its text has been read."""
+    folders = [Path(given).expanduser()] if given else Path("studies").glob(f"{slug(name)}-*")
+    runs = []
+    for folder in folders:
+        for path in itertools.islice(folder.glob("runs/*/config.yaml"), 1):
+            run = RunFolder(path.parent)
+            with suppress(InputError):
+                if given or folder.name == study_name(name, shared, run.identity.data):
+                    runs.append(run)
+    return runs

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from operator import attrgetter
 
-from mini_transformer.config.formats import FORMAT_1_VARIANTS
 from mini_transformer.config.schema import Config, DataConfig, schema_defaults
 from mini_transformer.console import warn
 from mini_transformer.data.formats import has_columns
 from mini_transformer.data.sources import local_files
 from mini_transformer.data.tokenizer import BYTE_VOCAB
 from mini_transformer.errors import InputError
+from mini_transformer.model.ffn import DENSE_FFNS
 
 
 def warn_of_unused_settings(config: Config) -> None:
@@ -31,7 +31,7 @@ def unused_settings(config: Config) -> Iterator[str]:
 def _without_effect(config: Config) -> Iterator[tuple[list[str], str]]:
     """Keys that are not read in this config, and why."""
     ffn, optim = config.ffn, config.optim
-    if set(ffn.layers or [ffn.name]) <= set(FORMAT_1_VARIANTS) - {"moe"}:  # a user's variant may read any `ffn` key
+    if set(ffn.layers or [ffn.name]) <= set(DENSE_FFNS):  # a user's variant may read any `ffn` key
         yield ["ffn.expert", "ffn.experts", "ffn.top_k", "ffn.balance"], "without ffn=moe"
     if ffn.hidden:
         yield ["ffn.ratio", "ffn.multiple_of"], f"on the width, since ffn.hidden={ffn.hidden} gives it"

@@ -1,98 +1,112 @@
-"""`train`: checks, data, the run folder, then the loop."""
+"""`train`: the spec, its folder, then the loop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from mini_transformer.compat.format_1_roles import format_1_roles
-from mini_transformer.config.checks import checked
+from mini_transformer.config.checks import changed, checked
 from mini_transformer.config.schema import Config
 from mini_transformer.console import console, say, warn
-from mini_transformer.data.cache import Corpus
-from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, VariantCrashed, VariantError
-from mini_transformer.fairness.accounting import measure, show_sizes, sizes_of
+from mini_transformer.fairness.accounting import show_sizes, sizes_of
 from mini_transformer.fairness.behaviour import check_state, mixes_positions, require_causal
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.treatment import treatment_notes
+from mini_transformer.migrate.runs import as_it_began, evaluation_of_stored
+from mini_transformer.migrate.text import unfinished_runs
+from mini_transformer.run import store
+from mini_transformer.run.load import start_from
+from mini_transformer.run.result import Ending, show_result, write_result
+from mini_transformer.run.spec import RunSpec, read_text, require_memory, resolve
+from mini_transformer.run.unused import warn_of_unused_settings
 from mini_transformer.signals import on_stop_signal
+from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import locked, write_atomic
-from mini_transformer.storage.folder import REPLACED, RunFolder
+from mini_transformer.storage.folder import READS, REPLACED, RunFolder
 from mini_transformer.storage.records import Result
 from mini_transformer.training.hardware import Hardware
-from mini_transformer.training.identify import corpus_for, identify, resolve_run_folder, resolved, resumable
-from mini_transformer.training.load import start_from
 from mini_transformer.training.loop import Loop
-from mini_transformer.training.replay import why_not_replayed
-from mini_transformer.training.result import Ending, show_result, write_result
+from mini_transformer.training.parallel import Processes
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.tracking import Tracker
-from mini_transformer.training.unused import warn_of_unused_settings
-from mini_transformer.training.warm_up import warm_up
 from mini_transformer.training.watch import Watcher
 from mini_transformer.variants.imports import located
 from mini_transformer.variants.lookup import Variants, find_variants
+from mini_transformer.variants.reads import Reads, recording_reads
 
 RUNS = "runs"
 EXIT_CODES = {"finished": 0, "diverged": DIVERGED, "refused": BAD_INPUT}
 
 
 def train(
-    config: Config,
-    *,
-    corpus: Corpus | None = None,
-    parent: str | Path = RUNS,
-    wait: bool = False,
-    plots: bool = True,
-    variants: Variants | None = None,
+    config: Config, *, parent: str | Path = RUNS, plots: bool = True, modules: dict[str, Code] | None = None
 ) -> Result:
     """Trains, resumes, or returns the result of a run that has ended. A stop signal raises `Interrupted`, after saving.
 
-    Without `config.run_dir` the folder is made under `parent`. `wait` waits for a folder that is in use.
+    Without `config.run_dir` the folder is made under `parent`. `modules` keeps the user's code for the next call.
     """
-    config = checked(config)
-    variants = variants or find_variants(config)
-    hardware = Hardware(config)
-    on_main = hardware.processes.on_main
-    console.quiet = console.quiet or hardware.processes.rank > 0
-    hardware.require_memory(measure(config, planned_vocab_size(config.tokenizer), variants))
-    if corpus is None:  # a study brings its own, and has given these warnings in its plan
-        warn_of_unused_settings(config)
-        corpus = corpus_for(config, resumable(config, Path(parent)))
-    corpus.require(config.model.context)
-    config, identity = resolved(config, corpus, variants), identify(config, corpus, variants)
+    config, parent = checked(config), Path(parent)
+    console.quiet = console.quiet or Processes(config.train).rank > 0
+    variants = find_variants(config, modules)
+    require_memory(config, variants)
+    warn_of_unused_settings(config)
+    stored = store.namesakes(config, parent)
+    corpus = read_text(config, unfinished_runs(config, stored))
+    spec = resolve(changed(config, evaluation_of_stored(config, corpus, stored)), corpus, variants)
+    return run(spec, partial(_folder_for, spec, parent), plots=plots)
 
+
+def _folder_for(spec: RunSpec, parent: Path) -> RunFolder:
+    if spec.config.run_dir:
+        return RunFolder(spec.config.run_dir)
+    if found := store.find_run(spec, parent):
+        return found
+    folder, namesake = store.new_folder(spec, parent), RunFolder(parent / spec.key)
+    if folder.path != namesake.path:
+        say(f"{namesake.path} is not reused: {store.differences(namesake, spec)[0]}.")
+    return folder
+
+
+def run(
+    spec: RunSpec, find_folder: Callable[[], RunFolder], plots: bool, wait: bool = False, device: str | None = None
+) -> Result:
+    """`wait` waits for a folder that is in use. `device` stands in for the config's, and is not stored."""
+    hardware = Hardware(changed(spec.config, {"device": device}) if device else spec.config)
+    on_main = hardware.processes.on_main
     with hardware.activate(), ExitStack() as stack:
 
-        def replays(stored: RunFolder) -> bool:
-            return not why_not_replayed(stored, variants)
+        def claim() -> Path:
+            stack.enter_context(locked(path := find_folder().path, wait))
+            store.claim(RunFolder(path), spec)
+            return path
 
-        def claim() -> tuple[Config, RunFolder]:
-            settled, folder = resolve_run_folder(config, identity, Path(parent), replays)
-            stack.enter_context(locked(folder.path, wait))
-            folder.claim(settled, identity, variants.code)
-            if config.run_dir and (reason := why_not_replayed(folder, variants)):
-                raise InputError(
-                    f"{folder.path} holds a different run: {reason}. "
-                    "Choose another run_dir, or add overwrite=true to replace it."
-                )
-            return settled, RunFolder(folder.path)
-
-        config, folder = on_main(claim)
-        if variants.code and folder.about["format"] == 1:
-            warn(f"{folder.path} has no copy of its variant's code, and most edits to that would go unnoticed.")
+        folder = RunFolder(on_main(claim))
         if on_main(lambda: folder.ended):
             say("This run has already ended. To redo it, add overwrite=true.")
         else:
-            with _handling_failure(folder, hardware), variants.report_user_errors():
-                _train(config, hardware, variants, corpus, folder, plots)
+            with _handling_failure(folder, hardware), _fresh_variants(spec, folder, hardware) as variants:
+                _train(spec, hardware, variants, folder, plots)
         result = on_main(lambda: folder.result)
     assert result is not None
     if result.status == "refused":
         raise VariantError(result.reason)
     show_result(result)
     return result
+
+
+@contextmanager
+def _fresh_variants(spec: RunSpec, folder: RunFolder, hardware: Hardware) -> Iterator[Variants]:
+    """While they run, the files that they read are noted in the folder."""
+
+    def save(reads: Reads) -> None:
+        if hardware.processes.rank == 0:
+            folder.write_record(READS, {"files": reads})
+
+    variants = spec.variants.fresh()
+    with recording_reads(variants, folder.reads, save), variants.running():
+        yield variants
 
 
 @contextmanager
@@ -115,23 +129,19 @@ def _record_or_discard(folder: RunFolder, error: Exception) -> None:
         folder.record_failure(str(error) if isinstance(error, InputError) else located(error))
 
 
-def _new_model(config: Config, variants: Variants, vocab_size: int, folder: RunFolder) -> GPT:
-    model = GPT(config, vocab_size, variants, folder.widths)
-    if config.init_from:
-        start_from(config.init_from, model)
-    if folder.about["format"] == 1:
-        model.roles = format_1_roles(model)
+def _new_model(spec: RunSpec, variants: Variants, folder: RunFolder) -> GPT:
+    model = GPT(spec.config, spec.vocab_size, variants, folder.widths)
+    if spec.config.init_from:
+        start_from(spec.config.init_from, model)
+    as_it_began(folder, model)
     if variants.code:
         variants.code.mark_as_own()
-        require_causal(model, trained=False)
     return model
 
 
-def _train(
-    config: Config, hardware: Hardware, variants: Variants, corpus: Corpus, folder: RunFolder, plots: bool
-) -> None:
-    on_main = hardware.processes.on_main
-    model = _new_model(config, variants, corpus.meta["vocab_size"], folder)
+def _train(spec: RunSpec, hardware: Hardware, variants: Variants, folder: RunFolder, plots: bool) -> None:
+    config, corpus, on_main = spec.config, spec.corpus, hardware.processes.on_main
+    model = _new_model(spec, variants, folder)
     sizes = sizes_of(model)
     show_sizes(config.ffn, sizes)
     if (epochs := config.tokens_per_run / corpus.meta["tokens"]["train"]) > 1:
@@ -139,10 +149,11 @@ def _train(
 
     trainer = Trainer(config, hardware, corpus.tokens("train"), model)
     loop = Loop(trainer, Watcher(trainer, corpus), folder)
+    if variants.code:
+        require_causal(model, trained=False)
     for note in _notes(trainer, folder):
         loop.watcher.note(note)
-    loop.resume()
-    warm_up(trainer)
+    loop.start()
     mode = ("compiled" if hardware.compiled else "eager") + (", as a CUDA graph" if trainer.replay else "")
     say(f"Device: {hardware.device}, {hardware.precision}, {mode}. Run: {folder.path}")
     on_main(lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes()))
@@ -160,7 +171,8 @@ def _train(
         tracker.finish(result, loop.monitor.events, exit_code)
     if signum:
         how = "the command without overwrite=true" if config.overwrite else "the command"
-        say(f"Stopped at step {loop.step:,} and saved in {folder.path}. Repeat {how} to go on.")
+        saved = "and saved" if loop.saved_step == loop.step else f"with step {loop.saved_step:,} saved"
+        say(f"Stopped at step {loop.step:,} {saved} in {folder.path}. Repeat {how} to go on.")
         raise Interrupted(signum)
 
 
@@ -170,8 +182,8 @@ def _notes(trainer: Trainer, folder: RunFolder) -> list[str]:
     recomputes = trainer.config.train.activation_checkpointing
     if trainer.model.variants.code and (accumulates or recomputes):
         notes += check_state(trainer.model, accumulates, recomputes)
-    if folder.identity.witness == {}:
-        notes.append("The variant fails on the batch that replays it, so only its source says whether it has changed.")
+    if folder.identity.ffn == {}:
+        notes.append("The variant fails on the batch of its fingerprint, so only its source says if it has changed.")
     return notes
 
 

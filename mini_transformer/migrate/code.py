@@ -1,17 +1,25 @@
-"""How format 1 recognised a user's variant. It misses many edits, and serves only the runs that it stored."""
+"""How formats 1 and 2 recognised a user's code."""
 
 import ast
 import inspect
+import math
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from mini_transformer.config.schema import digest
+from mini_transformer.variants.imports import IMPORTER, import_name
+from mini_transformer.variants.lookup import Variants
 from mini_transformer.variants.registry import Classes
+from mini_transformer.variants.snapshot import load_code
 
 
 def format_1_digest(classes: Classes) -> str:
+    """It misses many edits."""
     try:
         return digest([list(_source(cls, set())) for cls in classes.values()])
     except (ValueError, RecursionError):  # that format could not have stored this code
@@ -43,3 +51,29 @@ def _source(item: Any, seen: set[int]) -> Iterator[str]:
                 yield from _source(used, seen)
     elif callable(item):
         yield getattr(item, "__name__", None) or repr(item)
+
+
+def changed_value(stored: dict[str, str], variants: Variants) -> str | None:
+    """Format 2 kept a digest of each plain value that the user's modules left behind when they were imported."""
+    if not stored or not variants.code:
+        return None
+    load_code(variants.code)
+    entries = [import_name(entry, module) for entry, module in variants.code.entries.items() if module]
+    now = {
+        (key if name in entries else f"{name}.{key}"): digest(_plain(value))
+        for name, module in IMPORTER.served.items()
+        for key, value in vars(module).items()
+        if not key.startswith("__")
+    }
+    return next((name for name, value in stored.items() if now.get(name) != value), None)
+
+
+def _plain(value: object) -> object:
+    """A value that may have come from a data file or the environment, as JSON. None for any other."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.tolist() if math.prod(value.shape) <= 2**20 else float(value.sum())
+    if isinstance(value, dict):
+        return [_plain(pair) for pair in value.items()] or None
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value] or None
+    return value if isinstance(value, int | float | str) else None

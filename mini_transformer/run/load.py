@@ -14,12 +14,18 @@ from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.batches import Rows
 from mini_transformer.errors import InputError, VariantError, unknown
 from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.fingerprint import IN_EVALUATION
+from mini_transformer.migrate.runs import maths_of, require_its_code
+from mini_transformer.run.fingerprint import LOGITS, maths_fingerprint
+from mini_transformer.run.spec import weights_file
+from mini_transformer.run.store import fingerprint_mismatch, with_final_weights
+from mini_transformer.run.text import own_rows
+from mini_transformer.storage.fingerprint import first_difference
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.identity import decisive
 from mini_transformer.training import checkpoint
-from mini_transformer.training.evaluation import mean_loss, own_rows
-from mini_transformer.training.identify import weights_file
-from mini_transformer.training.replay import why_not_replayed
+from mini_transformer.training.evaluation import mean_loss
+from mini_transformer.training.python_state import PythonState
 from mini_transformer.variants.lookup import Variants, stored_variants
 
 
@@ -36,7 +42,7 @@ def start_from(run: str, model: GPT) -> None:
 
 class Run(RunFolder):
     def __init__(self, path: str | Path, trust_code: bool = False, variants: Variants | None = None) -> None:
-        """`variants` stand in for the run's copy of its code."""
+        """`variants` stand in for the run's copy of its code, and are known to compute the same."""
         super().__init__(path)
         self.trust_code, self.variants = trust_code, variants
         self.read_rows: Callable[[], dict[str, Rows]] = partial(own_rows, RunFolder(path))
@@ -57,18 +63,29 @@ class Run(RunFolder):
         final = self.path / "model.safetensors"
         if not final.exists() and not self.checkpoints:
             raise InputError(f"{self.path} holds no model: the run has saved no checkpoint. Train it further first.")
-        variants = self.variants or stored_variants(self, self.trust_code)
-        model = GPT(self.config, tokenizing.vocab_size(self.tokenizer), variants, self.widths)
+        if not (variants := self.variants):
+            self._require_same_code(variants := stored_variants(self, self.trust_code))
+        model = GPT(self.config, tokenizing.vocab_size(self.tokenizer), variants.fresh(), self.widths)
         if final.exists():
-            checkpoint.load(final, model.tensors())
-            if reason := why_not_replayed(self, variants, only_evaluation=True):
-                raise VariantError(
-                    f"{self.path} cannot be loaded: {reason}. Restore the file or the environment that its code reads."
-                )
-        else:
-            state = checkpoint.load_latest(self, {f"model.{name}": value for name, value in model.tensors().items()})
-            warn(f"{self.path} has no final model, so this is its checkpoint of step {state['step']:,}.")
+            return with_final_weights(model, self).eval()
+        state = checkpoint.load_latest(self, {f"model.{name}": value for name, value in model.tensors().items()})
+        PythonState(model).load(state.get("python", ""))
+        warn(f"{self.path} has no final model, so this is its checkpoint of step {state['step']:,}.")
         return model.eval()
+
+    def _require_same_code(self, variants: Variants) -> None:
+        """As far as it decides what the weights compute."""
+        require_its_code(self, variants)
+        if reason := fingerprint_mismatch(self, variants, among=IN_EVALUATION):
+            raise VariantError(
+                f"{self.path} cannot be loaded: {reason}. Restore the file or the environment that its code reads."
+            )
+        now = maths_fingerprint(self.config, variants, only_logits=True)
+        if first_difference(maths_of(self, now, among=LOGITS), now, among=LOGITS):
+            raise InputError(
+                f"{self.path} cannot be loaded: mini-transformer's own code has changed, and would give other logits "
+                "with its weights. Undo the edit, or train the run again."
+            )
 
     @cached_property
     def rows(self) -> dict[str, Rows]:

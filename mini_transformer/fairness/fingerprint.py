@@ -1,4 +1,4 @@
-"""Taking a witness of a model's FFNs, on the CPU in fp32. Stored runs hold these, so the recipe must not change."""
+"""The fingerprint of a user's FFNs, on the CPU in fp32. Stored runs hold these, so the recipe must not change."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mini_transformer.fairness.build import GPT
 from mini_transformer.model.caller import FFNCaller, after_step_methods
-from mini_transformer.storage.witness import Witness
+from mini_transformer.storage.fingerprint import Fingerprint
 from mini_transformer.variants.seeding import seeded
 
 SCALES = (1.0, 0.125, 8.0)  # of the batch's rows, so that a threshold shows which only training would reach
@@ -20,7 +20,7 @@ IN_EVALUATION = "the output in evaluation"
 Measured = dict[str, list[Tensor]]
 
 
-def take_witness(model: GPT) -> Witness:
+def ffn_fingerprint(model: GPT) -> Fingerprint:
     """It changes the model, which is to be thrown away."""
     measured: Measured = defaultdict(list)
     for name, role in model.roles.items():
@@ -37,7 +37,7 @@ def take_witness(model: GPT) -> Witness:
     for ffn in dict.fromkeys(ffn.module for ffn in model.ffns):
         with seeded(0, "witness"):
             _measure(ffn, x, tokens.long(), measured)
-    return {what: _sketch(tensors) for what, tensors in measured.items()}
+    return {what: sketch(tensors) for what, tensors in measured.items()}
 
 
 def _measure(ffn: nn.Module, x: Tensor, tokens: Tensor, measured: Measured) -> None:
@@ -55,7 +55,7 @@ def _measure(ffn: nn.Module, x: Tensor, tokens: Tensor, measured: Measured) -> N
     x = x.clone().requires_grad_()
     with torch.enable_grad():
         output, penalty = call(ffn.train(), x.clone(), tokens)
-        row_losses = (output.flatten(1) * _fixed_vector(x[0].numel(), 1).float()).sum(1) / x[0].numel() ** 0.5
+        row_losses = (output.flatten(1) * fixed_vector(x[0].numel(), 1).float()).sum(1) / x[0].numel() ** 0.5
         loss = (row_losses / torch.tensor(SCALES).square().clamp(min=1)).sum() + penalty
         if loss.requires_grad:
             loss.backward()
@@ -81,13 +81,13 @@ def _family(name: str) -> str:
     return re.sub(r"(?<=[a-z])s\.\d+\.", "s.*.", name)  # as in experts.3.
 
 
-def _fixed_vector(length: int, number: int) -> Tensor:
+def fixed_vector(length: int, number: int) -> Tensor:
     """It has no period that a tensor's shape could share, and needs no generator."""
     index = torch.arange(1, length + 1, dtype=torch.float64)
     return (index.square().remainder(1_000_003) * 0.618_033_988_75 * number).frac() * 2 - 1
 
 
-def _sketch(tensors: list[Tensor]) -> list[float]:
+def sketch(tensors: list[Tensor]) -> list[float]:
     real = [torch.view_as_real(tensor) if tensor.is_complex() else tensor.to_dense() for tensor in tensors]
     values = torch.cat([tensor.flatten().double() for tensor in real]).nan_to_num(0, 0, 0)
-    return [float(values.norm()), *(float(values @ _fixed_vector(len(values), number)) for number in (1, 7))]
+    return [float(values.norm()), *(float(values @ fixed_vector(len(values), number)) for number in (1, 7))]

@@ -9,19 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mini_transformer import __version__
-from mini_transformer.config.formats import FORMAT
-from mini_transformer.config.schema import digest
 from mini_transformer.console import say
 from mini_transformer.diagnostics.monitor import EVENT_KINDS, spike_score
 from mini_transformer.fairness.accounting import Sizes
 from mini_transformer.fairness.treatment import treatment
+from mini_transformer.migrate.records import FORMAT
+from mini_transformer.run.fingerprint import package_digest
+from mini_transformer.run.store import final_fingerprint
 from mini_transformer.storage.files import to_json, write_atomic
+from mini_transformer.storage.folder import FINAL_FINGERPRINT
 from mini_transformer.storage.records import Result
 from mini_transformer.training import checkpoint
 from mini_transformer.training.loop import Loop
-from mini_transformer.training.replay import write_final_witness
-
-NOT_TRAINING = ("analysis", "report", "scores", "study")  # the folders whose code cannot change a run's result
 
 
 class Ending(NamedTuple):
@@ -80,9 +79,10 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
         result |= {"reason": reason, "best_val_loss": None}
     loop.log_events()
     if status == "finished":
-        checkpoint.save(folder.path / "model.safetensors", loop.trainer.model.tensors())
-        if loop.trainer.model.variants.code:
-            write_final_witness(folder, loop.trainer.model)
+        model = loop.trainer.model
+        checkpoint.save(folder.path / "model.safetensors", model.tensors(), loop.python_state() or None)
+        if fingerprint := final_fingerprint(folder, model.variants, model.shape.vocab_size, model.widths):
+            folder.write_record(FINAL_FINGERPRINT, {"ffn": fingerprint})
     if plots and status != "interrupted":
         from mini_transformer.diagnostics.plots import draw_run
 
@@ -97,11 +97,9 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
 
 @cache
 def _versions() -> dict[str, Any]:
-    package = Path(__file__).parents[1]
-    files = sorted(path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in NOT_TRAINING)
     return {
         "mini_transformer": __version__,
-        "code": digest([path.read_text("utf-8") for path in files]),
+        "code": package_digest(),
         "python": platform.python_version(),
         **{name: version(name) for name in ("torch", "tokenizers", "numpy")},
     }

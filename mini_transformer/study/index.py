@@ -1,27 +1,27 @@
-"""What a study takes over from earlier ones: their runs, and what had been seen of them."""
+"""A study's study.json, and what it takes over from the study that its folder held."""
 
 import shutil
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mini_transformer.analysis.search import Run
+from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.console import say
-from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import StudyRecord, StudyRun
 from mini_transformer.storage.reports import new_earlier_folder, written
-from mini_transformer.study.base import BasePlan
+from mini_transformer.study.ledger import has_ended
+from mini_transformer.study.plan import Plan
+from mini_transformer.study.seen import changed_late
 from mini_transformer.study.stored import COPIES, STUDY_FILE, has_study_file
 
 
 class Index:
-    """A study's study.json. It lists every run that has been asked for, and the finished ones of the study before."""
+    """It lists every run that has been asked for, and the finished ones of the study before."""
 
-    def __init__(self, plan: BasePlan) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.folder, self.record = plan.folder, plan.record()
         self.inherited: list[StudyRun] = []
         self.is_finished = is_finished(plan)
-        earlier = StudyRecord.read(plan.folder)
+        earlier = plan.ledger.earlier
         if earlier:
             ended = [run for run in earlier.runs if has_ended(run, plan.folder)]
             self.inherited = [run for run in ended if _still_belongs(run, earlier, self.record, plan)]
@@ -30,11 +30,11 @@ class Index:
                 if self.is_finished and earlier.scores != self.record.scores:
                     replace(earlier, scores=self.record.scores).write(plan.folder)
                 return
-        self.record.changed_late = _changed_late(plan, self.record)
+        self.record.changed_late = changed_late(plan)
         if earlier:
             _move_aside(plan.folder, earlier)
 
-    def write(self, folders: dict[Run, Path]) -> None:
+    def write(self, folders: dict[PlannedRun, Path]) -> None:
         """`folders` has the runs that the design has asked for."""
         root = self.folder.absolute()
         asked = [
@@ -52,34 +52,23 @@ class Index:
         self.record.write(self.folder)
 
 
-def is_finished(plan: BasePlan) -> bool:
+def is_finished(plan: Plan) -> bool:
     """Whether its folder holds this very study with its report. Not even a newer method takes it further."""
-    earlier, new = StudyRecord.read(plan.folder), plan.record()
+    earlier, new = plan.ledger.earlier, plan.record()
     if not earlier or not _same_design(earlier, new) or not written(plan.folder):
         return False
     return all(has_ended(run, plan.folder) and _still_belongs(run, earlier, new, plan) for run in earlier.runs)
 
 
-def _still_belongs(run: StudyRun, earlier: StudyRecord, new: StudyRecord, plan: BasePlan) -> bool:
+def _still_belongs(run: StudyRun, earlier: StudyRecord, new: StudyRecord, plan: Plan) -> bool:
     search = new.lr_search.get(run.variant)
-    same_search = earlier.lr_search.get(run.variant, search) == search  # format 1 kept no digest
+    same_search = earlier.lr_search.get(run.variant, search) == search
     if run.stage != "tune" and (earlier.tuning, earlier.metric) != (new.tuning, new.metric):
         return False
     if run.stage == "replicate" and earlier.replicate_from != new.replicate_from:
         return False
     in_seeds = run.stage != "confirm" or run.seed in plan.design.confirming_seeds
-    return same_search and in_seeds and bool(plan.arm_that_makes(run, plan.folder))
-
-
-def has_ended(run: StudyRun, study_folder: Path) -> bool:
-    return RunFolder(study_folder / run.run_dir).status in ("finished", "diverged")
-
-
-def records_in(home: Path) -> Iterator[tuple[Path, StudyRecord]]:
-    """The studies that a folder has held, each with where its record is now."""
-    for folder in [*sorted(home.glob("earlier/*")), home]:
-        if record := StudyRecord.read(folder):
-            yield folder, record
+    return same_search and in_seeds and bool(plan.find_arm(run, plan.folder))
 
 
 def _same_design(earlier: StudyRecord, new: StudyRecord) -> bool:
@@ -89,29 +78,6 @@ def _same_design(earlier: StudyRecord, new: StudyRecord) -> bool:
         return places, record.baseline, method
 
     return design(earlier) == design(new) and earlier.lr_search in ({}, new.lr_search)
-
-
-def _changed_late(plan: BasePlan, new: StudyRecord) -> list[str]:
-    """The error rate holds for a design that was fixed before any of its runs had been seen, in whichever study."""
-    changes = []
-    for home in dict.fromkeys([plan.folder, *plan.relatives]):
-        for folder, seen in records_in(home):
-            if not _shares_results(seen, folder, plan):
-                continue
-            changes += seen.changed_late
-            if (new.metric.name, new.metric.higher_is_better) != (seen.metric.name, seen.metric.higher_is_better):
-                changes.append(f"the metric was changed from {seen.metric.name} to {new.metric.name}")
-            elif (new.margin or 0) > (seen.margin or 0):
-                changes.append(f"the margin was set to {new.margin:g}")
-    return list(dict.fromkeys(changes))
-
-
-def _shares_results(seen: StudyRecord, folder: Path, plan: BasePlan) -> bool:
-    """It takes two arms to have seen a gap, so a baseline that meets a new challenger does not count."""
-    confirming = [run for run in seen.runs if run.stage == "confirm" and run.seed in plan.design.confirming_seeds]
-    one_of_each_arm = {run.variant: run for run in confirming if has_ended(run, folder)}
-    shared = [run for run in one_of_each_arm.values() if plan.arm_that_makes(run, folder, under_any_name=True)]
-    return len(shared) > 1
 
 
 def _move_aside(folder: Path, earlier: StudyRecord) -> None:

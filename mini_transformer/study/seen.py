@@ -1,6 +1,5 @@
 """What this study and those beside it have already shown on its seeds. Luck that has been seen must not count twice."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,8 +7,8 @@ from pathlib import Path
 from mini_transformer.analysis.design import DesignArm
 from mini_transformer.errors import InputError
 from mini_transformer.storage.records import StudyRecord
-from mini_transformer.study.base import BasePlan
-from mini_transformer.study.history import has_ended, records_in
+from mini_transformer.study.ledger import Entry, has_ended
+from mini_transformer.study.plan import Plan
 
 
 @dataclass
@@ -31,9 +30,9 @@ class Seen:
         return next((name for name in self.challengers_of(arm.baseline) if self.ours[name] == arm.name), None)
 
 
-def account_for_neighbours(plan: BasePlan) -> None:
+def account_for_what_was_seen(plan: Plan) -> None:
     """Counts each arm's earlier looks, and decides whether a win must repeat on fresh seeds, and on which."""
-    studies = list(_studies_beside(plan))
+    studies = [_set_against(entry, plan) for entry in plan.ledger.entries]
     arms = [
         replace(arm, further_looks=_further_looks(arm, plan, studies), replicated_on=_replicated_on(arm, studies))
         for arm in plan.design.arms
@@ -42,20 +41,35 @@ def account_for_neighbours(plan: BasePlan) -> None:
     plan.design = replace(plan.design, replicate_from=_replicate_from(plan, studies))
 
 
-def _studies_beside(plan: BasePlan) -> Iterator[Seen]:
-    """This study as it was, those in the folders beside it, and all that they have replaced."""
-    for path in sorted(plan.folder.absolute().parent.glob("*/study.json")):
-        with suppress(InputError, OSError):
-            for folder, record in records_in(path.parent):
-                runs = [
-                    run for run in record.runs if run.stage == "confirm" and run.seed in plan.design.confirming_seeds
-                ]
-                firsts = {run.variant: run for run in reversed(runs) if has_ended(run, folder)}
-                ours = {name: plan.arm_that_makes(run, folder, under_any_name=True) for name, run in firsts.items()}
-                yield Seen(folder, record, ours)
+def changed_late(plan: Plan) -> list[str]:
+    """The error rate holds for a design that was fixed before any of its runs had been seen, in whichever study."""
+    changes, metric, margin = [], plan.metric, plan.design.margin
+    for entry in plan.ledger.entries:
+        # It takes two arms to have seen a gap, so a baseline that meets a new challenger does not count.
+        if entry.home not in plan.ledger.family or sum(map(bool, _set_against(entry, plan).ours.values())) < 2:
+            continue
+        seen = entry.record
+        changes += seen.changed_late
+        if metric.name != seen.metric.name:
+            changes.append(f"the metric was changed from {seen.metric.name} to {metric.name}")
+        elif metric != seen.metric:
+            changes.append(f"{'higher' if metric.higher_is_better else 'lower'} results were declared better")
+        elif (margin or 0) > (seen.margin or 0):
+            changes.append(f"the margin was set to {margin:g}")
+    return list(dict.fromkeys(changes))
 
 
-def _further_looks(arm: DesignArm, plan: BasePlan, studies: list[Seen]) -> int:
+def _set_against(entry: Entry, plan: Plan) -> Seen:
+    ours: dict[str, str | None] = {}
+    for run in entry.record.runs:
+        if run.variant not in ours and run.stage == "confirm" and run.seed in plan.design.confirming_seeds:
+            with suppress(InputError, OSError):  # a neighbour's run that is damaged
+                if has_ended(run, entry.folder):
+                    ours[run.variant] = plan.find_arm(run, entry.folder, under_any_name=True)
+    return Seen(entry.folder, entry.record, ours)
+
+
+def _further_looks(arm: DesignArm, plan: Plan, studies: list[Seen]) -> int:
     """Looks that were taken before keep their place in the order, so going back to them changes nothing."""
     places: dict[tuple[int, ...], int] = {}
     for seen in studies:
@@ -75,7 +89,7 @@ def _replicated_on(arm: DesignArm, studies: list[Seen]) -> list[int]:
     return min(filter(None, tries), default=[])
 
 
-def _replicate_from(plan: BasePlan, studies: list[Seen]) -> int | None:
+def _replicate_from(plan: Plan, studies: list[Seen]) -> int | None:
     design, stored = plan.design, plan.spec.stored
     after_own, names = design.confirming_seeds.stop, [arm.name for arm in design.arms]
     must = plan.study.replicate or any(arm.replicated_on for arm in design.arms)

@@ -1,1 +1,0 @@
-"""What only an earlier release's folders and programs need."""

@@ -1,0 +1,54 @@
+"""The tokens to evaluate a stored run on: its own, or those of another text."""
+
+from pathlib import Path
+
+import numpy as np
+
+from mini_transformer.config.checks import changed
+from mini_transformer.config.schema import Config, Settings
+from mini_transformer.data.batches import Rows, evaluation_fingerprint, evaluation_rows, evaluation_splits
+from mini_transformer.data.cache import SPLITS, Corpus, prepare
+from mini_transformer.errors import InputError
+from mini_transformer.storage.folder import RunFolder
+
+SOURCE_KEYS = ("data.path", "data.hub", "data.subset", "data.val_path", "data.test_path")
+
+
+def _corpus(run: RunFolder, changes: Settings) -> Corpus:
+    """With the run's own tokenizer where the text or the tokenizer's source may not give it again."""
+    config: Config = run.config
+    if config.data.cache_dir and not Path(config.data.cache_dir).is_dir():
+        changes = {"data.cache_dir": None} | changes
+    if config.init_from or config.tokenizer.name or any(key in changes for key in SOURCE_KEYS):
+        changes = changes | {"init_from": str(run.path)}
+    return prepare(changed(config, changes))
+
+
+def _is_own(run: RunFolder, splits: dict[str, Rows]) -> bool:
+    return run.result is None or evaluation_fingerprint(splits) == run.result.data["eval_fingerprint"]
+
+
+def own_rows(run: RunFolder) -> dict[str, Rows]:
+    """The inputs and targets that the run was evaluated on, by split."""
+    try:
+        splits = evaluation_splits(_corpus(run, {}), run.config)
+    except InputError as error:
+        raise InputError(f"{run.path} needs its text to be evaluated. {error}") from None
+    if not _is_own(run, splits):
+        raise InputError(
+            f"The text of {run.path} is no longer what it was trained on. Restore it, or give its place as data.path."
+        )
+    return splits
+
+
+def rows_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Rows], bool]:
+    """For other `data.` settings, and whether they give the run's own text. Other text is all held out."""
+    if {"data.path", "data.hub"} & set(changes):
+        changes = dict.fromkeys(SOURCE_KEYS) | changes
+    corpus = _corpus(run, changes)
+    if run.result and _is_own(run, splits := evaluation_splits(corpus, run.config)):
+        return splits, True
+    tokens = np.concatenate([corpus.tokens(split) for split in SPLITS])
+    if len(tokens) < 2:
+        raise InputError("Too little text: a loss needs at least two tokens.")
+    return dict.fromkeys(("val", "test"), evaluation_rows(tokens, run.config)), False

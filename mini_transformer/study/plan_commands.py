@@ -1,0 +1,96 @@
+"""The plan for another trainer's commands. Nothing here imports torch."""
+
+import glob
+import os
+import shlex
+import shutil
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from mini_transformer.analysis.search import PlannedRun
+from mini_transformer.config.schema import digest
+from mini_transformer.console import say, show_table, warn
+from mini_transformer.errors import InputError
+from mini_transformer.reading.direction import is_maximised
+from mini_transformer.reading.pattern import compile_pattern
+from mini_transformer.storage.files import slug
+from mini_transformer.storage.records import Score
+from mini_transformer.study.arms import Arm
+from mini_transformer.study.command import Command, WatchedFile, filled_in, split_command
+from mini_transformer.study.job import Task
+from mini_transformer.study.ledger import Ledger
+from mini_transformer.study.plan import Plan
+from mini_transformer.study.spec import StudySpec
+from mini_transformer.study.summary import summary
+from mini_transformer.study.workers import Share
+
+NO_LR = 0.0  # for a command without {lr}
+
+
+def plan_commands(spec: StudySpec) -> Plan:
+    study, notes = spec.config, list(spec.notes)
+    if not study.pattern:
+        raise InputError("study.command needs study.pattern, which finds the result, such as 'val loss (\\S+)'.")
+    pattern = compile_pattern(study.pattern, "study.pattern")
+    higher = is_maximised(study.pattern, study.higher_is_better, "set study.higher_is_better to true or false")
+    watch, listed = cache(WatchedFile.of), _listed_files(study.files)
+    tasks: dict[Arm, Task] = {}
+    commands = {arm.name: split_command(arm.own["command"]) for arm in spec.arms}
+    for arm in spec.arms:
+        words = commands[arm.name]
+        if study.launcher != "slurm" and "{" not in words[0] and not shutil.which(words[0]):
+            raise InputError(f"Cannot run {words[0]}: there is no such program here, or it is not executable.")
+        same = [other.name for other in spec.arms if other.own == arm.own]
+        if len(same) > 1 and not any("{variant}" in word for word in words):
+            notes.append(f"{' and '.join(same)} have the same command, since it has no {{variant}}.")
+        files = [watch(path) for path in dict.fromkeys([*_named_files(words, arm.name), *listed])]
+        lrs = _lrs(spec, arm) if any("{lr}" in word for word in words) else [NO_LR]
+        tasks[replace(arm, lrs=lrs)] = Command(words, pattern, files, listed)
+    if study.lrs and all(arm.lrs == [NO_LR] for arm in tasks):
+        raise InputError("study.lrs would have no effect, since no command has {lr}. Add it, or remove study.lrs.")
+
+    name = f"{slug(study.name)}-{digest(study.command, study.pattern, spec.shared.seed)[:8]}"
+    share = Share(study.workers or 1)  # how much of the machine another trainer takes is not known
+    ledger = Ledger(study.dir, name, list(commands))
+    return Plan(spec, tasks, ledger, share, notes, {"commands": commands}, Score(higher_is_better=higher))
+
+
+def _named_files(words: list[str], arm: str) -> list[str]:
+    """A name with {lr} or {seed} in it is taken for an output."""
+    fixed = [word for word in words if "{lr}" not in word and "{seed}" not in word]
+    fixed = filled_in(fixed, PlannedRun(arm, "", NO_LR, 0))
+    return [part for word in fixed for part in (word, word.partition("=")[2]) if os.path.isfile(part)]
+
+
+def _lrs(spec: StudySpec, arm: Arm) -> list[float]:
+    lr = arm.own.get("optim.lr", spec.settings.get("optim.lr"))
+    if lr is not None and not (isinstance(lr, int | float) and 0 < lr < float("inf")):
+        raise InputError(f"optim.lr={lr} must be a number above 0.")
+    if lr is None and spec.config.lrs is None:
+        raise InputError("The command has {lr}, so give the rates to start from, such as study.lrs=[1e-3,2e-3,4e-3].")
+    return arm.starting_lrs(float(lr or 0), spec.config.lrs)
+
+
+def show_commands(plan: Plan) -> None:
+    rows = [
+        (arm.name, shlex.join(task.words), " ".join(f"{lr:g}" for lr in arm.lrs if lr), str(len(task.files)))
+        for arm, task in plan.tasks.items()
+        if isinstance(task, Command)
+    ]
+    show_table(("Arm", "Command", "LRs", "Files watched"), rows)
+    say(summary(plan))
+    for note in dict.fromkeys(plan.notes):
+        warn(note)
+
+
+def _listed_files(patterns: list[str]) -> list[str]:
+    found = []
+    for pattern in map(os.path.expanduser, patterns):
+        paths = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+        for path in map(Path, paths):
+            inside = [file for file in sorted(path.rglob("*")) if "__pycache__" not in file.parts]
+            found += [str(file) for file in (path, *inside) if file.is_file()]
+        if not paths:
+            raise InputError(f"study.files lists '{pattern}', which matches no file. Check the path.")
+    return found

@@ -1,0 +1,203 @@
+"""The plan for the built-in trainer: each arm's run is resolved once, with its size, steps and precision."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from mini_transformer.config.checks import changed
+from mini_transformer.config.schema import Config, Settings, digest
+from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
+from mini_transformer.errors import InputError, VariantCrashed
+from mini_transformer.fairness.accounting import measure
+from mini_transformer.migrate.text import runs_of_studies
+from mini_transformer.run.spec import RunSpec, read_text, require_memory, resolve
+from mini_transformer.scores.lookup import FoundScore, find_score
+from mini_transformer.storage.identity import decisive, study_name, text_key
+from mini_transformer.storage.records import Score, StudyRecord
+from mini_transformer.study.arms import Arm
+from mini_transformer.study.beyond import arms_beyond
+from mini_transformer.study.ledger import Ledger
+from mini_transformer.study.machine import share_machine
+from mini_transformer.study.plan import Plan
+from mini_transformer.study.sizing import equal_flops_steps, resized, rung_steps
+from mini_transformer.study.spec import StudySpec
+from mini_transformer.study.timing import Timing, equal_time_steps
+from mini_transformer.study.training import Training
+from mini_transformer.study.workers import Share
+from mini_transformer.training.hardware import native_precision, pick_device
+from mini_transformer.variants.lookup import Variants, find_variants, registered_by
+
+Runs = dict[Arm, RunSpec]
+
+
+def plan_training(spec: StudySpec) -> Plan:
+    study, notes = spec.config, list(spec.notes)
+    scores = _find_scores(spec)
+    metric = Score() if study.metric == "loss" else scores[0].score
+    models = {arm: _model(spec, arm) for arm in spec.arms}
+
+    stored = runs_of_studies(study.dir, study.name, spec.shared)
+    by_text = {text_key(arm.config): arm.config for arm in spec.arms}
+    corpora = {key: read_text(config, stored) for key, config in by_text.items()}
+    name = study_name(study.name, spec.shared, corpora[text_key(spec.baseline.config)].meta["fingerprint"])
+    ledger = Ledger(study.dir, name, [arm.name for arm in spec.arms])
+    earlier = ledger.earlier or next(iter(ledger.relatives.values()), None)
+
+    precision, by_context = _precision(spec, earlier), bool(earlier and earlier.eval_by_context)
+    left_open = {
+        "precision": precision,
+        "train.eval_by_context": by_context,
+        "wandb.group": ledger.folder.resolve().name,
+    }
+    runs = {
+        arm: resolve(_filled_in(config, left_open), corpora[text_key(config)], variants)
+        for arm, (config, variants) in models.items()
+    }
+    _require_same_evaluation(spec, runs)
+
+    share = Share()
+    if study.launcher != "slurm":
+        largest = max(run.sizes.params["total"] for run in runs.values() if run.sizes)
+        share = share_machine(spec.baseline.config.device, largest, study.workers)
+    if study.ladder:
+        runs = _with_steps(spec, runs, partial(rung_steps, spec, runs), "study.tokens_per_param", notes)
+    if study.equal_flops:
+        runs = _with_steps(spec, runs, partial(equal_flops_steps, spec, runs), "study.equal_flops", notes)
+    timings = _timings(spec, runs, earlier, share.threads) if study.equal_time else {}
+    timed_steps = {_timing_key(spec, runs, arm): timing.steps for arm, timing in timings.items()}
+    if timings:
+        steps = {arm: run.config.train.steps for arm, run in runs.items()} | {a: t.steps for a, t in timings.items()}
+        runs = _with_steps(spec, runs, steps.__getitem__, "study.equal_time", notes)
+
+    texts = sorted({run.identity.data for run in runs.values()})
+    if spec.stored.text and spec.stored.text != texts:
+        notes.append("The tokens differ from those of the study that this one repeats, and so will the table.")
+    codes = [*(run.variants.code for run in runs.values()), *(found.code for found in scores)]
+    facts = {
+        "eval_by_context": runs[spec.baseline].config.train.eval_by_context,
+        "precision": precision,
+        "scores": [found.score for found in scores],
+        "timed_steps": timed_steps,
+    }
+    return Plan(
+        spec,
+        {arm: Training(run, scores, metric) for arm, run in runs.items()},
+        ledger,
+        share,
+        notes,
+        facts,
+        metric,
+        split="test" if all(corpus.meta["tokens"]["test"] > 1 for corpus in corpora.values()) else "val",
+        timing_errors=_timing_errors(timings),
+        codes=[code for code in codes if code],
+        texts=texts,
+        beyond=None if study.tune_rungs else arms_beyond,  # the rungs above could not take them over
+    )
+
+
+def _find_scores(spec: StudySpec) -> list[FoundScore]:
+    """The metric comes first."""
+    names = [name for name in dict.fromkeys([spec.config.metric, *spec.config.scores]) if name != "loss"]
+    for config in (spec.shared, *(arm.config for arm in spec.arms)) if names else ():
+        if config.ffn.module:
+            registered_by(config.ffn.module, spec.modules)
+    return [find_score(name, spec.modules.values(), name == spec.config.metric) for name in names]
+
+
+def _model(spec: StudySpec, arm: Arm) -> tuple[Config, Variants]:
+    """Resized if the arm asks for that. One that cannot fit is refused before any text is read."""
+    config, variants = arm.config, find_variants(arm.config, spec.modules)
+    if variants.code and not set(variants.code.entries) <= set(variants.code.files):
+        raise InputError(
+            f"A study's workers cannot be sent ffn={config.ffn.label}. Put it in a file, and name that as ffn.module."
+        )
+    if arm.resize:
+        baseline = spec.baseline_of(arm).config
+        target = measure(baseline, 1, find_variants(baseline, spec.modules)).params["non_embedding"]
+        config = resized(config, variants, target)
+    try:
+        if spec.config.launcher == "slurm":  # a login node's memory says nothing about the others
+            measure(config, 1, variants)
+        else:
+            require_memory(config, variants)
+    except VariantCrashed:  # its runs will fail and say why, and the other arms go on
+        if arm.label == spec.config.baseline:
+            raise
+    return config, variants
+
+
+def asks_for_gpus(spec: StudySpec) -> bool:
+    return bool(re.search("gpus|gres", str(spec.config.slurm)))
+
+
+def _precision(spec: StudySpec, earlier: StudyRecord | None) -> str:
+    """What precision=auto means for every run of the study, wherever it is resumed."""
+    if earlier and earlier.precision:
+        return earlier.precision
+    if spec.config.launcher == "slurm":
+        return "bf16" if asks_for_gpus(spec) and spec.baseline.config.device != "cpu" else "fp32"
+    return native_precision(pick_device(spec.baseline.config.device))
+
+
+def _filled_in(config: Config, left_open: Settings) -> Config:
+    given = {
+        "precision": config.precision != "auto",
+        "train.eval_by_context": config.train.eval_by_context is not None,
+        "wandb.group": bool(config.wandb.group),
+    }
+    return changed(config, {key: value for key, value in left_open.items() if not given[key]})
+
+
+def _require_same_evaluation(spec: StudySpec, runs: Runs) -> None:
+    tokens = {
+        arm: (run.corpus.meta["tokenizer"], evaluation_fingerprint(evaluation_splits(run.corpus, run.config)))
+        for arm, run in runs.items()
+    }
+    for arm in runs:
+        if tokens[arm] != tokens[base := spec.baseline_of(arm)]:
+            raise InputError(
+                f"The arms '{base.name}' and '{arm.name}' would be evaluated on different tokens, so their losses "
+                "cannot be compared. Give them the same held-out data, tokenizer and train.eval_tokens, or vary "
+                "those with study.across."
+            )
+
+
+def _with_steps(spec: StudySpec, runs: Runs, steps_of: Callable[[Arm], int], rule: str, notes: list[str]) -> Runs:
+    """An arm's own train.steps is more specific than the rule, and stays."""
+    runs = dict(runs)
+    for arm, run in runs.items():
+        if arm.sets("train.steps") and (spec.config.ladder or arm.label != spec.config.baseline):
+            notes.append(f"{arm.label} keeps its own train.steps, so {rule} does not apply to it.")
+        elif run.sizes:
+            runs[arm] = run.changed({"train.steps": steps_of(arm)})
+    return runs
+
+
+def _timings(spec: StudySpec, runs: Runs, earlier: StudyRecord | None, threads: int) -> dict[Arm, Timing]:
+    """Arms are timed once, since other steps would be other runs."""
+    timings = {}
+    for arm, run in runs.items():
+        base, key = spec.baseline_of(arm), _timing_key(spec, runs, arm)
+        if arm is base or not run.sizes:
+            continue
+        if record := next((record for record in (spec.stored, earlier) if record and key in record.timed_steps), None):
+            timings[arm] = Timing(record.timed_steps[key], record.timing_errors.get(arm.name, 0.0))
+        elif spec.config.launcher == "slurm":
+            raise InputError("study.equal_time cannot time arms on a login node. Run the study on a compute node.")
+        else:
+            timings[arm] = equal_time_steps(run, runs[base], (arm.name, base.name), threads)
+    return timings
+
+
+def _timing_key(spec: StudySpec, runs: Runs, arm: Arm) -> str:
+    def timed(arm: Arm) -> object:
+        code = runs[arm].variants.code
+        return decisive(runs[arm].config) | {"precision": arm.config.precision}, code and code.digest
+
+    return digest([timed(arm), timed(spec.baseline_of(arm))])
+
+
+def _timing_errors(timings: dict[Arm, Timing]) -> dict[str, float]:
+    """For each name, the largest."""
+    by_error = sorted(timings, key=lambda arm: timings[arm].error)
+    return {arm.name: timings[arm].error for arm in by_error if not arm.sets("train.steps")}

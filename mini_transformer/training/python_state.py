@@ -1,0 +1,154 @@
+"""What a user's code remembers outside its parameters and buffers, such as a counter. It is saved with the weights."""
+
+import base64
+import inspect
+import io
+import pickle
+from collections.abc import Iterator
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from mini_transformer.fairness.build import GPT
+from mini_transformer.state import TORCHS_OWN
+from mini_transformer.variants.imports import IMPORTER, is_users
+
+MAX_BYTES = 2**25  # it is kept in the header of a safetensors file
+NOT_STATE = TORCHS_OWN | {"_buffers", "_abc_impl", "forward"}
+Slot = tuple[Any, str]  # an object, and the name of one of its attributes
+
+
+class CannotBeSaved(Exception):
+    """Its message is the name of what has changed."""
+
+
+class PythonState:
+    """Made before a model's first pass, so that it knows what has changed since."""
+
+    def __init__(self, model: GPT) -> None:
+        self.model = model
+        self.at_first = self._contents()
+
+    def _slots(self) -> dict[str, Slot]:
+        seen: set[int] = set()
+        return dict(slot for path, module in self.model.own_modules.items() for slot in _slots(path, module, seen))
+
+    def _contents(self) -> dict[str, object]:
+        return {name: _content(getattr(*slot)) for name, slot in self._slots().items()}
+
+    def save(self) -> str:
+        """What has changed, as text that holds no code. Empty if nothing has."""
+        slots = self._slots()
+        names = [name for name, content in self._contents().items() if content not in (None, self.at_first.get(name))]
+        changed = {name: getattr(*slots[name]) for name in names}
+        if odd := [name for name, value in changed.items() if not _is_plain(value)]:
+            raise CannotBeSaved(odd[0])
+        torch.save(changed, file := io.BytesIO())
+        if file.tell() > MAX_BYTES:
+            raise CannotBeSaved(", ".join(changed))
+        return base64.b64encode(file.getvalue()).decode() if changed else ""
+
+    def load(self, saved: str) -> None:
+        if not saved:
+            return
+        device, slots = self.model.tokens.weight.device, self._slots()
+
+        def placed(storage: Any, was_on: str) -> Any:
+            return storage if was_on == "cpu" else storage.to(device=device)
+
+        for name, value in torch.load(io.BytesIO(base64.b64decode(saved)), placed, weights_only=True).items():
+            path, _, key = name.rpartition(".")
+            owner, key = slots[name] if name in slots else (self.model.get_submodule(path), key)
+            _assign(owner, key, value)
+
+
+def _slots(name: str, owner: Any, seen: set[int]) -> Iterator[tuple[str, Slot]]:
+    """All that can be reached from `owner` through the user's own objects, classes, functions and modules."""
+    if id(owner) in seen:
+        return
+    seen.add(id(owner))
+    inner, places = _holdings(owner)
+    for label, (holder, key) in places.items():
+        value = getattr(holder, key, None)
+        value = getattr(value, "__func__", value)
+        if _is_users_own(value):
+            inner[label] = value
+        elif not isinstance(value, nn.Parameter | type | ModuleType) and not inspect.isroutine(value):
+            yield f"{name}.{label}", (holder, key)
+    for label, value in inner.items():
+        yield from _slots(f"{name}.{label}", value, seen)
+
+
+def _holdings(owner: Any) -> tuple[dict[str, Any], dict[str, Slot]]:
+    """The objects that it leads to, and the places in which it keeps values."""
+    if isinstance(owner, FunctionType):
+        code, scope = owner.__code__, _Globals(owner.__globals__)
+        cells = {name: (cell, "cell_contents") for name, cell in zip(code.co_freevars, owner.__closure__ or ())}
+        return {}, {name: (scope, name) for name in code.co_names if name in vars(scope)} | cells
+    keys = [key for key in vars(owner) if key not in NOT_STATE and not key.startswith("__")]
+    inner: dict[str, Any] = {}
+    if isinstance(owner, nn.Module):
+        keys += sorted(owner._non_persistent_buffers_set)
+        inner |= dict(owner.named_children())
+    if isinstance(owner, type):
+        inner |= {key: value for key, value in vars(owner).items() if _is_users_own(value) and callable(value)}
+    else:
+        inner |= {cls.__name__: cls for cls in type(owner).__mro__ if _is_users_own(cls)}
+    return inner, {key: (owner, key) for key in keys}
+
+
+class _Globals:
+    def __init__(self, scope: dict[str, Any]) -> None:
+        self.__dict__ = scope
+
+
+def _is_users_own(value: object) -> bool:
+    if isinstance(value, FunctionType):
+        return is_users(value.__code__.co_filename) or value.__code__.co_filename in IMPORTER.places.values()
+    if isinstance(value, ModuleType):
+        return value in IMPORTER.served.values()
+    if isinstance(value, type):
+        methods = [member for member in vars(value).values() if isinstance(member, FunctionType)]
+        return value.__module__ in (*IMPORTER.served, "__main__") or any(map(_is_users_own, methods))
+    return isinstance(value, SimpleNamespace) or (hasattr(value, "__dict__") and _is_users_own(type(value)))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, set, dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return value is None or type(value) in (bool, int, float, str, bytes, Tensor, torch.Size, torch.device, torch.dtype)
+
+
+class _ContentPickler(cloudpickle.Pickler):
+    def persistent_id(self, value: Any) -> object:
+        if isinstance(value, nn.Parameter | nn.Module | ModuleType | type):
+            return id(value)
+        if isinstance(value, Tensor):  # part of a pass's graph is of no use to the next pass
+            return "transient" if value.grad_fn else value.cpu().flatten().contiguous().view(torch.uint8).numpy()
+        return None
+
+
+def _content(value: object) -> object:
+    """Equal for as long as the value has not changed."""
+    if isinstance(value, Tensor) and value.grad_fn:
+        return None
+    try:
+        _ContentPickler(file := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, TypeError, RuntimeError):  # a lock or a file is no state, but a generator is
+        return object() if inspect.isgenerator(value) else None
+    return file.getvalue()
+
+
+def _assign(owner: object, key: str, value: object) -> None:
+    """In place where that is possible, since something else may refer to the old value."""
+    old = getattr(owner, key, None)
+    if isinstance(old, list) and isinstance(value, list):
+        old[:] = value
+    elif isinstance(old, dict) and isinstance(value, dict):
+        old.clear()
+        old.update(value)
+    else:
+        setattr(owner, key, value)

@@ -1,0 +1,143 @@
+"""What a variant or a score reads, keeps or patches must not give a wrong result."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from helpers import record, run
+from mini_transformer import load_study
+from mini_transformer.errors import Interrupted
+from mini_transformer.storage.folder import RunFolder
+
+HEAD = """
+import os, pathlib, signal
+import torch, torch.nn.functional as F
+from mini_transformer import PlainFFN, register_ffn, register_score
+"""
+OWN = "ffn=own", "ffn.module=own.py"
+
+
+def write(body):
+    Path("own.py").write_text(HEAD + body)
+
+
+def test_a_study_has_one_precision(study, monkeypatch):
+    def precisions(folder):
+        return {RunFolder(path).result.precision for path in Path(folder, "runs").iterdir()}
+
+    for native, arms, folder in ("bf16", "[gelu]", "a"), ("fp32", "[gelu,relu]", "a"), ("fp32", "[gelu]", "b"):
+        monkeypatch.setattr("mini_transformer.study.plan_training.native_precision", lambda _, native=native: native)
+        study("precision=auto", f"study.variants={arms}", f"study.dir={folder}", "study.report=false")
+    assert (precisions("a"), precisions("b")) == ({"bf16"}, {"fp32"})
+
+
+def test_runs_in_two_precisions_are_two_runs(make, monkeypatch):
+    runs = []
+    for native in "bf16", "fp32":
+        monkeypatch.setattr("mini_transformer.run.spec.native_precision", lambda _, native=native: native)
+        runs.append(run(make("precision=auto", "train.steps=2")))
+    assert [folder.config.precision for folder in runs] == ["bf16", "fp32"]
+    assert run(make("train.steps=2")).path == runs[1].path != runs[0].path
+
+
+@pytest.mark.parametrize("when", ["on import", "while training"])
+def test_one_arms_patch_does_not_reach_another(study, make, when):
+    write(f"""
+gelu = F.gelu
+def patch(): F.gelu = lambda x, **_: 3 * gelu(x)
+if {when == "on import"}: patch()
+
+@register_ffn("own")
+class Own(PlainFFN):
+    def activation(self, x):
+        if __import__("multiprocessing").parent_process(): patch()
+        return F.silu(x)
+""")
+    study("ffn.module=own.py", "study.variants=[own,gelu]", "study.dir=s", "study.report=false")
+    in_study = RunFolder(next(Path("s/runs").glob("gelu-*-s1-*")))
+    assert in_study.result.test_loss == run(make("train.steps=6", "seed=1")).result.test_loss
+
+
+def test_a_score_is_measured_afresh(study, monkeypatch):
+    write("""
+@register_score("read", higher_is_better=False)
+def read(run):
+    return float(pathlib.Path("value.txt").read_text()) + float(os.environ["ADDED"])
+""")
+    for value, added in (1, 0), (2, 0), (2, 5):
+        Path("value.txt").write_text(str(value))
+        monkeypatch.setenv("ADDED", str(added))
+        study("ffn.module=own.py", "study.variants=[gelu]", "study.seeds=1", "study.scores=read", "study.dir=s")
+        assert [list(RunFolder(path).scores.values()) for path in Path("s/runs").iterdir()] == [[value + added]]
+
+
+MIDWAY = """
+@register_ffn("own")
+class Own(PlainFFN):
+    steps, gain = 0, 1.0
+
+    def activation(self, x):
+        return self.gain * F.relu(x)
+
+    def after_step(self):
+        self.steps += 1
+        if self.steps == 5:
+            self.gain = float(pathlib.Path("gain.txt").read_text())
+        if self.steps == 7 and os.environ.get("STOP"):
+            os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+def test_a_file_that_is_read_only_midway(make):
+    write(MIDWAY)
+    runs = []
+    for gain in 2, 3, 2:
+        Path("gain.txt").write_text(str(gain))
+        runs.append(run(make(*OWN, "train.steps=8")))
+    assert runs[0].path == runs[2].path != runs[1].path and runs[0].result.test_loss != runs[1].result.test_loss
+
+
+def test_an_arm_whose_file_changed_between_its_runs_gets_no_verdict(study):
+    write(MIDWAY)
+    Path("gain.txt").write_text("2")
+    study("ffn.module=own.py", "study.variants=[gelu,own]", "study.dir=s", "study.report=false")
+    reads = next(Path("s/runs").glob("own-*/reads.json"))
+    reads.write_text(json.dumps(json.loads(reads.read_text()) | {"files": {"gain.txt": "another"}}))
+    assert "gain.txt changed while" in load_study("s").arms[1].difference.reason
+
+
+def test_state_in_python_survives_a_stop(make, monkeypatch):
+    write(MIDWAY)
+    Path("gain.txt").write_text("2")
+    run(make(*OWN, "train.steps=12", "run_dir=whole"))
+    monkeypatch.setenv("STOP", "1")
+    with pytest.raises(Interrupted):
+        run(make(*OWN, "train.steps=12", "run_dir=stopped"))
+    monkeypatch.delenv("STOP")
+    run(make(*OWN, "train.steps=12", "run_dir=stopped"))
+    assert record("stopped") == record("whole")
+
+
+def test_a_library_on_the_path_is_not_copied_and_an_edit_to_it_is_seen(make):
+    Path("elsewhere/big").mkdir(parents=True)
+    Path("elsewhere/big/__init__.py").write_text("GAIN = 1.0\ndef never(): from big import rest")
+    Path("elsewhere/big/rest.py").write_text("this is not Python")
+    sys.path.append(str(Path("elsewhere").absolute()))
+    write("""
+import big
+
+@register_ffn("own")
+class Own(PlainFFN):
+    def activation(self, x):
+        return big.GAIN * F.relu(x)
+""")
+    try:
+        first = run(make(*OWN, "train.steps=2"))
+        assert list(first.code.files) == ["own.py"]
+        Path("elsewhere/big/__init__.py").write_text("GAIN = 2.25")
+        del sys.modules["big"]
+        assert run(make(*OWN, "train.steps=2")).path != first.path
+    finally:
+        sys.modules.pop("big", None)
