@@ -18,6 +18,7 @@ from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config
 from mini_transformer.console import refuse, say, warn
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted
+from mini_transformer.reading.text import given_encoding
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import to_json
 
@@ -101,15 +102,17 @@ def _only_json(args: Args) -> AbstractContextManager[object]:
 
 
 def compare(args: Args) -> int:
-    """Judge results that exist: a CSV with a row for each run, or log files."""
+    """Judge results that exist: a CSV or JSON file with a row for each run, or log files."""
     from mini_transformer.reading.direction import is_maximised
     from mini_transformer.reading.results import read_logs, read_table
     from mini_transformer.report.comparing import Question, judge_results, show_comparison
 
     if args.pattern and not (args.by or args.value or args.seed_column):
-        results = read_logs(args.sources, args.pattern)
+        results = read_logs(args.sources, args.pattern, given_encoding(args.encoding))
     elif args.by and args.value and len(args.sources) == 1 and not args.pattern:
-        results = read_table(_path(args.sources[0]), args.by, args.value, args.seed_column)
+        results = read_table(
+            _path(args.sources[0]), given_encoding(args.encoding), args.by, args.value, args.seed_column
+        )
     else:
         raise InputError("Give either FILE --by COLUMN --value COLUMN, or NAME='GLOB' ... --pattern REGEX.")
     higher = is_maximised(args.value or args.pattern, args.higher_is_better, "--higher-is-better or --lower-is-better")
@@ -150,7 +153,8 @@ def diagnose(args: Args) -> int:
     from mini_transformer.diagnostics.monitor import describe
 
     pattern = compile_log_pattern(args.pattern) if args.pattern else None
-    curve = read_curve(args.source, Asked(args.step_column, args.loss_column, args.lr_column, pattern, args.run))
+    columns = args.step_column, args.loss_column, args.val_column, args.lr_column
+    curve = read_curve(args.source, Asked(*columns, pattern, args.run, given_encoding(args.encoding)))
     remark = partial(print, file=sys.stderr if args.json else sys.stdout)
     remark("\n".join(curve.notes))
     if args.json:
@@ -192,6 +196,18 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+class _StoreOnce(argparse.Action):
+    """argparse would let a second value replace the first in silence."""
+
+    is_given = False
+
+    def __call__(self, parser: argparse.ArgumentParser, args: Args, value: Any, flag: str | None = None) -> None:
+        if flag and self.is_given and value != getattr(args, self.dest):
+            raise InputError(f"{flag} is given twice. It takes one value.")
+        self.is_given = True
+        setattr(args, self.dest, value)
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     main = argparse.ArgumentParser("mini-transformer", description="Is this feed-forward design really better?")
     main.add_argument("--version", action="version", version=__version__)
@@ -200,6 +216,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     def add(command: Callable[[Any], int]) -> argparse.ArgumentParser:
         parser = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         parser.set_defaults(command=command)
+        parser.register("action", None, _StoreOnce)
+        if command in (compare, diagnose):
+            parser.add_argument("--encoding", default="utf-8", help="of the files; default: %(default)s")
         if command in (study, evaluate, sample, export):
             parser.add_argument("--trust-code", action="store_true", help="let the code in someone else's folder run")
         return parser
@@ -213,7 +232,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("--json", action="store_true", help="print one object, with results and cautions")
     parser = add(compare)
     parser.add_argument("sources", nargs="+", metavar="FILE | NAME=GLOB")
-    parser.add_argument("--by", metavar="COLUMN", help="the column that names each run's arm")
+    parser.add_argument("--by", action="append", metavar="COLUMN", help="it names each run's arm; give one or more")
     parser.add_argument("--value", metavar="COLUMN", help="the column with each run's result")
     parser.add_argument("--seed-column", metavar="COLUMN", help="pair the runs by this column")
     parser.add_argument("--pattern", metavar="REGEX", help="its last match in a log file is the result")
@@ -237,7 +256,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("source", type=_path, metavar="FILE_OR_RUN")
     parser.add_argument("--json", action="store_true", help="print a list of events, and plot only if asked")
     parser.add_argument("--plot", type=_path, help="default: NAME.diagnosis.png in the working folder")
-    for name in "step", "loss", "lr":
+    for name in "step", "loss", "val", "lr":
         parser.add_argument(f"--{name}-column", metavar="NAME")
     parser.add_argument("--pattern", metavar="REGEX", help="for each line, with groups named loss, step, val_loss, lr")
     parser.add_argument("--run", type=int, metavar="NUMBER", help="which run to read, if the log holds several")

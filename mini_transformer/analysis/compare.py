@@ -18,6 +18,9 @@ from mini_transformer.analysis.verdicts import (
 )
 from mini_transformer.errors import InputError, unknown
 
+MAX_ARMS = 100
+SMALLEST, LARGEST = 1e-150, 1e150  # so that a result can be squared
+
 
 def compare(
     losses: Mapping[str, Iterable[float | None]],
@@ -48,7 +51,17 @@ def compare_by_seed(
 ) -> dict[str, Difference]:
     if baseline not in table:
         raise unknown("baseline", baseline, table)
+    if len(table) > MAX_ARMS:
+        raise InputError(
+            f"There are {len(table):,} arms, and the limit is {MAX_ARMS}. Check what names them, or split them."
+        )
     require_margin(margin)
+    for name, arm in table.items():
+        if extreme := next((value for value in arm.values() if value and not SMALLEST < abs(value) < LARGEST), None):
+            raise InputError(
+                f"'{name}' has the result {extreme:g}, and the limits of its size are {SMALLEST:g} and {LARGEST:g}. "
+                "Rescale the results, or leave that one empty if its run diverged."
+            )
     if higher_is_better:
         table = {name: {seed: value and -value for seed, value in arm.items()} for name, arm in table.items()}
     found = judge(table, baseline, margin) if paired else _judge_unpaired(table, baseline, margin)
@@ -77,7 +90,8 @@ def _welch(arm: list[float], base: list[float], family: int) -> Difference:
     mean, ours, theirs = fmean(arm) - fmean(base), variance(arm) / len(arm), variance(base) / len(base)
     error, df = math.sqrt(ours + theirs), runs - 1.0
     if error:
-        df = (ours + theirs) ** 2 / (ours**2 / (len(arm) - 1) + theirs**2 / (len(base) - 1))
+        share = ours / (ours + theirs)
+        df = 1 / (share**2 / (len(arm) - 1) + (1 - share) ** 2 / (len(base) - 1))
     found = simultaneous(mean, error, df, share=1, family=family)
     reach, found.p_plain = t_test(mean, error, df, ALPHA)
     found.pairs, found.ci_low, found.ci_high = runs, mean - reach, mean + reach

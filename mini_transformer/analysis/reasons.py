@@ -55,7 +55,10 @@ def _reasons(found: Difference, arm: Evidence, baseline: Evidence, unbeaten: lis
             "Let its width take finer steps, or choose the size yourself with ffn.hidden or ffn.match=none."
         )
     if arm.same_as:
-        yield f"{arm.name} is the same run as {arm.same_as}, to the last bit. Check that they differ as you meant."
+        yield (
+            f"{arm.name} has the same result as {arm.same_as} on every seed. "
+            "Check that they differ as you meant, and that the metric can tell them apart."
+        )
     if found.pairs < 2:
         yield f"It takes two seeds on which both {arm.name} and {baseline.name} finished. Add seeds, or mend the runs."
     for one in arm, baseline:

@@ -161,7 +161,7 @@ def _estimate(known: dict[str, np.ndarray], arm: str, baseline: str, share: floa
     if pairs < 2:
         return Difference(pairs=pairs, diff=float(gaps[0]) if pairs else None)
     mean, own_variance = float(gaps.mean()), float(gaps.var(ddof=1))
-    if own_variance < 1e-24 and abs(mean) < 1e-12:  # the two have the same losses
+    if np.abs(gaps).max() <= 1e-12 * np.nanmax(np.abs(known[baseline])):  # the two have the same losses
         return Difference("inconclusive", pairs, mean, 0.0, 0.0, 1.0, mean, mean, 1.0)
 
     variance, df = _pooled_variance(known, arm, baseline)
@@ -171,7 +171,8 @@ def _estimate(known: dict[str, np.ndarray], arm: str, baseline: str, share: floa
     error = math.sqrt(variance / pairs + tuning_variance)
     if tuning_variance:
         # Satterthwaite's formula. It may add only half, since both parts rest on the same estimate of the noise.
-        df = min(round(error**4 / ((variance / pairs) ** 2 / df + tuning_variance**2 / TUNING_DF)), df + df // 2)
+        of_tuning = tuning_variance / error**2
+        df = min(round(1 / ((1 - of_tuning) ** 2 / df + of_tuning**2 / TUNING_DF)), df + df // 2)
     found = simultaneous(mean, error, df, share, family=len(known) - 1)
     found.pairs, found.tuning_error = pairs, math.sqrt(tuning_variance)
     reach, found.p_plain = t_test(mean, math.sqrt(own_variance / pairs), pairs - 1, ALPHA)

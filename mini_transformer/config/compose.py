@@ -1,9 +1,10 @@
 """The one path to a config: presets, which Hydra composes, then an experiment's file, then what was typed."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -17,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from mini_transformer.config.checks import GROUPS
 from mini_transformer.config.limits import require_shallow, require_small_yaml
 from mini_transformer.config.schema import Config, Settings, editable, flatten, schema_defaults
-from mini_transformer.config.typed import TEXT_KEYS, as_text, file_settings, literal, read_yaml, to_config
+from mini_transformer.config.typed import TEXT_KEYS, as_text, file_settings, listed_words, literal, read_yaml, to_config
 from mini_transformer.errors import InputError, first_line, unknown
 from mini_transformer.migrate.records import read_json, stored_settings
 
@@ -69,9 +70,16 @@ def parse(overrides: Sequence[str]) -> Settings:
             settings[key] = schema_defaults(Config).get(key)
         else:
             key, text = split(override)
-            is_text = key in TEXT_KEYS and text != "null"
-            settings[key] = as_text(unquoted(text)) if is_text else read_value(key, text).value()
+            settings[key] = _value(key, text)
     return settings
+
+
+def _value(key: str, text: str) -> Any:
+    if key in TEXT_KEYS and text != "null":
+        return as_text(unquoted(text))
+    if key == "study.variants" and re.fullmatch(r"""\[([^]["'{]|"[^"]*"|'[^']*')*]""", text.strip()):  # names alone
+        return listed_words(text)
+    return read_value(key, text).value()
 
 
 def is_own_group(key: str, config_dir: str | None) -> bool:

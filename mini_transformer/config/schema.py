@@ -122,6 +122,7 @@ class DataConfig(Section):
     test_fraction: Amount = 0.05
     cache_dir: Text | None = None  # None: mini-transformer under $XDG_CACHE_HOME or ~/.cache
     read_as_format_1: bool | None = None  # None: only for a stored run or study that needs it
+    split_lists: bool | None = None  # makes a document of each string in a JSON record's list; None: as above
     split_copies: bool | None = None  # lets a document's copies fall in different splits; None: as above
 
 

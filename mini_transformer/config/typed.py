@@ -20,7 +20,9 @@ TEXT_KEYS = (
     *("data.path", "data.val_path", "data.test_path", "data.hub", "data.subset", "data.column", "data.cache_dir"),
     *("tokenizer.name", "ffn.module", "run_dir", "init_from", "wandb.project", "wandb.group"),
     *("experiment", "study", "study.dir", "study.name", "study.baseline", "study.command", "study.pattern"),
+    "study.cwd",
 )
+TEXT_TAG = "tag:yaml.org,2002:str"
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -37,21 +39,41 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _keep_names_as_typed(node: yaml.Node | None) -> None:
-    """YAML would read an arm called `on` as True, and one called `1.10` as 1.1."""
+    """YAML would read an arm called `on` as True, and an argument `1.10` as 1.1."""
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
             _keep_names_as_typed(item)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             _quote(key)
-            if key.value in ("name", "baseline"):
+            if key.value in ("name", "baseline", "variants") and not value.tag.endswith("null"):
                 _quote(value)
+            if key.value == "command" and isinstance(value, yaml.SequenceNode):
+                value.value = list(map(_as_argument, value.value))
+            if key.value in ("variants", "command") and isinstance(value, yaml.SequenceNode):
+                for item in value.value:
+                    _quote(item)
             _keep_names_as_typed(value)
 
 
 def _quote(node: yaml.Node) -> None:
-    if isinstance(node, yaml.ScalarNode) and node.tag.endswith(("bool", "int", "float", "timestamp")):
-        node.tag, node.style = "tag:yaml.org,2002:str", '"'
+    if isinstance(node, yaml.ScalarNode) and not node.tag.endswith("merge"):
+        node.tag, node.style = TEXT_TAG, '"'
+
+
+def _as_argument(node: yaml.Node) -> yaml.Node:
+    """To YAML, a bare `{seed}` is a mapping."""
+    if isinstance(node, yaml.ScalarNode):
+        return node
+    if isinstance(node, yaml.MappingNode) and [value.value for _, value in node.value] == [""]:
+        return yaml.ScalarNode(TEXT_TAG, f"{{{node.value[0][0].value}}}")
+    raise yaml.YAMLError(f"an argument on line {node.start_mark.line + 1} is not text. Put it in quotes.")
+
+
+def listed_words(text: str) -> list[str]:
+    """The items of `[a, "b,c"]`, as they were typed."""
+    inner = text.strip().removeprefix("[").removesuffix("]").strip()
+    return ["".join(item) for item in re.findall(r"""(?!$)\s*(?:"([^"]*)"|'([^']*)'|([^,]*?))\s*(?:,|$)""", inner)]
 
 
 def literal(value: Any) -> Any:

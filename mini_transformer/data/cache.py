@@ -28,7 +28,7 @@ from mini_transformer.storage.files import file_hash, to_json, write_atomic, wri
 from mini_transformer.storage.folder import RunFolder
 
 READING = 2  # the format that last changed how text is read
-EARLIER_READINGS = ("read_as_format_1", "split_copies")  # the keys that keep a stored run's tokens
+EARLIER_READINGS = ("read_as_format_1", "split_copies", "split_lists")  # the keys that keep a stored run's tokens
 SPLITS = ("train", "val", "test")
 CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5
 BATCH_CHARACTERS = 2**20
@@ -83,6 +83,8 @@ def prepare(config: Config) -> Corpus:
     settings = {key: value for key, value in asdict(data).items() if not key.endswith(unkeyed)}
     if not data.split_copies:
         settings["split_copies"] = False
+    if not data.split_lists:
+        settings["split_lists"] = False
     kind = pretrained.to_str() if pretrained else [config.tokenizer.kind, config.tokenizer.vocab_size]
     contents = {split: source.content for split, source in sources.items()}
     folder = root / digest(1 if data.read_as_format_1 else READING, contents, settings, kind)

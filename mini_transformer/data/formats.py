@@ -22,6 +22,7 @@ MARKER = re.escape("<|endoftext|>")
 IN_A_SENTENCE = rf"""(?<=[^\n.!?"'”’] ){MARKER} +(?![ \n])"""
 IN_QUOTES = "|".join(f"(?<={quote}){MARKER}{quote}" for quote in "\"'`")
 SEPARATOR = re.compile(rf"\n* *(?!{IN_A_SENTENCE}|{IN_QUOTES}){MARKER} *\n*")
+MAX_WORDS_IN_A_NAME = 6
 HELD_BACK = 256  # characters at the end of a block, where a separator may have begun
 
 
@@ -96,14 +97,17 @@ def _is_one_array(path: Path, config: DataConfig) -> bool:
 
 def _json(path: Path, config: DataConfig) -> Iterator[Document]:
     def records() -> Iterator[tuple[str, Any]]:
-        for line, value in json_values(path, encoding_of(config), JSON):
-            yield from ((f"line {line}", item) for item in _unwrapped(value, config, path))
+        values = json_values(path, encoding_of(config), JSON)
+        first = list(itertools.islice(values, 2))
+        may_wrap_texts = len(first) == 1 or bool(config.split_lists)
+        for line, value in itertools.chain(first, values):
+            yield from ((f"line {line}", item) for item in _unwrapped(value, config, path, may_wrap_texts))
 
     return from_records(records(), config, path)
 
 
-def _unwrapped(value: Any, config: DataConfig, path: Path) -> list[Any]:
-    """{"text": [strings]} and {"data": [records]} wrap their rows. A conversation's turns are one row."""
+def _unwrapped(value: Any, config: DataConfig, path: Path, may_wrap_texts: bool) -> list[Any]:
+    """{"text": [strings]} and {"data": [records]} wrap their rows. One record's lines or turns are one row."""
     if not isinstance(value, dict):
         return [value]
     names = list(find_columns(value, config, path).values())
@@ -114,7 +118,7 @@ def _unwrapped(value: Any, config: DataConfig, path: Path) -> list[Any]:
     records = [item for item in rows if isinstance(item, dict)]
     if names:
         is_chat = any({"role", "from"} & set(item) for item in records)
-        return [value] if is_chat else rows
+        return rows if (records or may_wrap_texts) and not is_chat else [value]
     return rows if len(records) == len(rows) else [value]
 
 
@@ -123,6 +127,8 @@ def _table(path: Path, config: DataConfig) -> Iterator[Document]:
     if not table.header_line:
         return
     columns = find_columns(table.header, config, path)
+    if not columns and any(len(cell.split()) > MAX_WORDS_IN_A_NAME for cell in table.header):
+        raise InputError(f"{path} seems to have no header. Add a first line that names its columns, one of them text.")
     require_columns(table.header, columns, config, f"{path}, line {table.header_line},")
     places = [table.header.index(name) for name in columns.values()]
     for _, row in table.rows():

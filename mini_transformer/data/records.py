@@ -8,19 +8,12 @@ from typing import Any
 
 from mini_transformer.config.schema import DataConfig
 from mini_transformer.errors import InputError
+from mini_transformer.reading.table import find_column
 from mini_transformer.reading.text import NOT_TEXT
 
 Document = str | Iterator[str] | None  # a text file comes in blocks, as it may be of any size
 LOOK_AHEAD = 1000  # rows without the column before a source is refused
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-
-
-def find_column(names: Iterable[str], wanted: str, where: object) -> str | None:
-    """The name that is `wanted`, whatever its case and the spaces round it."""
-    found = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
-    if len(found) > 1 and found.count(wanted) != 1:
-        raise InputError(f"{where}: the column '{wanted}' is ambiguous among {found}. Rename one, or set data.column.")
-    return wanted if wanted in found else next(iter(found), None)
 
 
 def wanted_columns(config: DataConfig) -> list[str]:
@@ -60,6 +53,8 @@ def _text(value: Any, where: str) -> str | None:
         return None if math.isnan(value) else str(value)
     if isinstance(value, str | None):
         return value
+    if isinstance(value, list) and all(isinstance(line, str | None) for line in value):
+        return "\n".join(line or "" for line in value)
     if isinstance(value, list) and all(
         isinstance(turn, dict) and {"content", "value", "text", "tool_calls"} & set(turn) for turn in value
     ):

@@ -1,6 +1,7 @@
 """A log's records as columns of numbers, and the choice among them."""
 
 import itertools
+import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -12,8 +13,10 @@ import numpy as np
 from mini_transformer.diagnostics.log_files import Record
 from mini_transformer.diagnostics.names import (
     HELD_OUT,
+    LIKE_A_LOSS,
     OTHER_METRICS,
     is_clock,
+    is_date,
     is_held_out,
     is_loss,
     is_lr,
@@ -23,6 +26,7 @@ from mini_transformer.diagnostics.names import (
     words,
 )
 from mini_transformer.errors import InputError
+from mini_transformer.reading.table import column_key, find_column
 
 BLANK = ("", "na", "n/a", "null", "none", "-")
 TAGS, PHASES = ("tag", "metric", "key", "name", "variable"), ("split", "phase", "mode", "stage", "set", "type", "event")
@@ -45,6 +49,7 @@ class Log:
         self.names: dict[str, bool] = {}  # all that were seen, and whether each is kept
         self.label_names: set[str] = set()  # of the columns that may name a run
         self.labels: dict[str, int] = {}  # a number for each thing that those columns say
+        self.titles: set[str] = set()  # the words that rows begin with
         self.lines, self.row_labels = array("q"), array("q")
         for line, record in records:
             self._add(line, _widened(record))
@@ -53,7 +58,7 @@ class Log:
     def _keeps(self, name: str) -> bool:
         if is_run_label(name):
             self.label_names.add(name)
-        if name.strip().casefold() in (*self.given, "value", "epoch"):
+        if column_key(name) in (*self.given, "value", "epoch"):
             return True
         return any(test(name) for test in (is_loss, is_held_out, step_rank, is_lr, is_clock))
 
@@ -69,6 +74,9 @@ class Log:
                 except (TypeError, ValueError, OverflowError):
                     fault = f"line {line}: the {name} {str(cell)[:40]!r} should be a number, without separators"
                     column.fault = column.fault or fault
+        for name, cell in itertools.islice(record.items(), 1):
+            if isinstance(cell, str) and not is_date(name) and not re.fullmatch(r"[\d\W]*|[-+.\d]+[eE][-+]\d+", cell):
+                self.titles.add(cell)
         label = " ".join(f"{name}={record[name]}" for name in sorted(record.keys() & self.label_names))
         self.row_labels.append(self.labels.setdefault(label, len(self.labels)))
         self.lines.append(line)
@@ -87,9 +95,8 @@ class Log:
         return np.any([self.dense(name)[1] for name in names], 0)
 
     def named(self, given: str, kind: str) -> str:
-        for name in self.columns:
-            if name.strip().casefold() == given.strip().casefold():
-                return name
+        if name := find_column(self.columns, given, self.path):
+            return name
         raise self.absent(given, kind)
 
     def absent(self, name: str, kind: str) -> InputError:
@@ -120,13 +127,22 @@ class Log:
         best = max(map(merit, recurring or names), default=None)
         return [name for name in recurring or names if merit(name) == best]
 
+    @property
+    def held_out(self) -> list[str]:
+        """The series that were measured on held-out text, whatever they are."""
+        names = [name for name in self.numeric if is_held_out(name) and not step_rank(name)]
+        return [name for name in names if len(self.columns[name].rows) > 1]
+
     def validation_losses(self, losses: list[str]) -> list[str]:
         """Those that go with these training losses."""
         runs = {name.rpartition(" - ")[0] for name in losses}  # W&B's prefix
         names = self._best_losses(held_out=True)
         if not names and "train" in words(losses[0]):  # such as `val_bpb` beside `train_bpb`
             metric = set(words(losses[0])) - {"train"}
-            names = [name for name in self.numeric if is_held_out(name) and set(words(name)) - HELD_OUT == metric]
+            names = [name for name in self.held_out if set(words(name)) - HELD_OUT == metric]
+        names = names or [
+            name for name in self.held_out if LIKE_A_LOSS & set(words(name)) and "best" not in words(name)
+        ]
         names = [name for name in names if name.rpartition(" - ")[0] in runs and name not in losses]
         return names if len(names) <= len(losses) else []
 
@@ -134,6 +150,8 @@ class Log:
         if names := self._best_losses(held_out=False):
             return names
         name = next((name for name in self.columns if name.casefold() == "value"), None)
+        if name is None and (names := self._best_losses(held_out=True)):
+            return names
         if name is None:
             raise self.absent("loss", "loss")
         # TensorBoard's export calls every metric Value, and names it only in the file's name.

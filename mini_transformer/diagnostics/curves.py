@@ -13,7 +13,8 @@ from mini_transformer.diagnostics.log_runs import choose_run, find_runs, part_of
 from mini_transformer.diagnostics.monitor import replay
 from mini_transformer.diagnostics.series import Series, series_beside, training_series, without_gaps
 from mini_transformer.errors import InputError
-from mini_transformer.reading.text import suffix
+from mini_transformer.reading.table import column_key
+from mini_transformer.reading.text import Encoding, given_encoding, suffix
 from mini_transformer.storage.folder import RunFolder
 
 MAX_BYTES, MAX_LOGS = 2**28, 50
@@ -25,9 +26,11 @@ class Asked(NamedTuple):
 
     step: str | None = None
     loss: str | None = None
+    val: str | None = None
     lr: str | None = None
     pattern: re.Pattern[str] | None = None
     run: int | None = None  # counted from 1
+    encoding: Encoding = given_encoding()
 
 
 def read_curve(path: Path, asked: Asked) -> Curve:
@@ -66,11 +69,19 @@ def _only_log(folder: Path, asked: Asked) -> Curve:
 def _read_log(path: Path, asked: Asked) -> Curve:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is past the limit of {MAX_BYTES >> 20} MB. Keep only its step and loss columns.")
-    given = {name.strip().casefold() for name in (asked.step, asked.loss, asked.lr) if name}
-    records = records_by_pattern(path, asked.pattern) if asked.pattern else read_records(path, given)
+    given = {column_key(name) for name in (asked.step, asked.loss, asked.val, asked.lr) if name}
+    if asked.pattern:
+        records = records_by_pattern(path, asked.encoding, asked.pattern)
+    else:
+        records = read_records(path, asked.encoding, given)
     log = Log(path, records, given)
     losses = [log.named(asked.loss, "loss")] if asked.loss else log.training_losses()
     step = log.named(asked.step, "step") if asked.step else log.step_column(log.has_any(losses))
+    if not step and len(log.titles) > max(0.9 * len(log.lines), 2):
+        raise InputError(
+            f"{path} has no step, and each row has a name of its own, so they seem to be separate experiments. "
+            "Judge those with `compare`, or name the step with --step-column."
+        )
     logged = training_series(log, losses, step)
     if not logged.steps.size:
         raise log.absent("loss", "loss")
@@ -83,7 +94,7 @@ def _read_log(path: Path, asked: Asked) -> Curve:
     train = without_gaps(run.latest(run.losses))
     curve = Curve(train.steps, train.values)
     used = [f"step from {step}" if step else "step from the row's number", f"loss from {' then '.join(losses)}"]
-    held_out = log.validation_losses(losses)
+    held_out = [log.named(asked.val, "val")] if asked.val else log.validation_losses(losses)
     if held_out and (val := beside(held_out)).steps.size:
         finite = np.isfinite(val.values)
         curve.val_steps, curve.val_loss = val.steps[finite], val.values[finite]
@@ -95,6 +106,11 @@ def _read_log(path: Path, asked: Asked) -> Curve:
 
     rows = len(log.lines)
     curve.notes.append(f"Read {path}. Columns: {'; '.join(used)}.")
+    if not held_out and (unread := [name for name in log.held_out if name not in losses]):
+        curve.notes.append(
+            f"Overfitting was not looked for. If {' or '.join(map(repr, unread[:10]))} is a validation loss, "
+            "name it with --val-column."
+        )
     if len(rates) > 1:
         curve.notes.append(f"It has several learning rates: {', '.join(rates[:10])}. Choose one with --lr-column.")
     of_others = f" Of other runs: {len(logged.steps) - len(run.losses.steps):,}." if len(runs) > 1 else ""

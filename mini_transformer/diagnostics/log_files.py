@@ -8,13 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mini_transformer.config.schema import flatten
 from mini_transformer.diagnostics.names import HELD_OUT, LEADING_NUMBER, is_loss, step_rank, words
 from mini_transformer.errors import InputError
-from mini_transformer.reading.json_stream import json_values
+from mini_transformer.reading.json_stream import flat, json_rows
 from mini_transformer.reading.pattern import COLOUR, compile_regex
-from mini_transformer.reading.table import Table
-from mini_transformer.reading.text import UTF8, decode, suffix
+from mini_transformer.reading.table import Table, column_key
+from mini_transformer.reading.text import Encoding, decode, suffix
 
 Record = dict[str, Any]
 NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d.])|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b)"
@@ -35,10 +34,10 @@ def compile_log_pattern(text: str) -> re.Pattern[str]:
     return pattern
 
 
-def records_by_pattern(path: Path, pattern: re.Pattern[str]) -> Iterator[tuple[int, Record]]:
+def records_by_pattern(path: Path, encoding: Encoding, pattern: re.Pattern[str]) -> Iterator[tuple[int, Record]]:
     """A record for each line, from the named groups that match in it."""
     has_matched = False
-    for number, line in enumerate(decode(path, UTF8, by_line=True), 1):
+    for number, line in enumerate(decode(path, encoding, by_line=True), 1):
         record: Record = {}
         for match in pattern.finditer(COLOUR.sub("", line[:10_000]).rstrip("\n")):
             record |= {name: text for name, text in match.groupdict().items() if text is not None}
@@ -48,30 +47,37 @@ def records_by_pattern(path: Path, pattern: re.Pattern[str]) -> Iterator[tuple[i
         raise InputError(f"No line of {path} gives a loss with --pattern '{pattern.pattern}'.")
 
 
-def read_records(path: Path, given: set[str]) -> Iterator[tuple[int, Record]]:
+def read_records(path: Path, encoding: Encoding, given: set[str]) -> Iterator[tuple[int, Record]]:
     """(line, record). A line that gives nothing is an empty record. `given` has the names that the user asked for."""
-    first = "[" if suffix(path) == ".json" else next(filter(str.strip, decode(path, UTF8, by_line=True)), "")
+    first = "[" if suffix(path) == ".json" else next(filter(str.strip, decode(path, encoding, by_line=True)), "")
     if first.startswith("[") and "json" in suffix(path):
-        return _json(path)
+        return json_rows(path, encoding, json.JSONDecoder(), is_loss)
     start = first[:10_000].casefold()
     has_cells = re.search("[,;\t]", start) and not PAIR.search(start) and start[0] != "{"
-    if suffix(path) in (".csv", ".tsv") or (has_cells and any(name in start for name in (*given, *USUAL_COLUMNS))):
-        return _table(path, given)
-    return _lines(path)
+    if suffix(path) in (".csv", ".tsv") or (
+        has_cells and any(name in column_key(start) for name in (*given, *USUAL_COLUMNS))
+    ):
+        return _table(path, encoding, given)
+    return _lines(path, encoding)
 
 
 def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", cell.strip(), re.IGNORECASE))
 
 
-def _table(path: Path, given: set[str]) -> Iterator[tuple[int, Record]]:
-    def is_header(cells: list[str]) -> bool:
-        names = {cell.strip().casefold() for cell in cells}
+def _table(path: Path, encoding: Encoding, given: set[str]) -> Iterator[tuple[int, Record]]:
+    def has_names(cells: list[str]) -> bool:
+        names = set(map(column_key, cells))
         is_usual = any(re.search(r"(loss|\bvalue|\bstep)\W*$", name) for name in names)
-        is_data = any(_is_number(part) for name in names for part in re.split("[;\t]", name))
+        is_data = any(_is_number(part) for cell in cells for part in re.split("[;\t]", cell))
         return bool(given & names) or (is_usual and not is_data)
 
-    table = Table(path, UTF8, is_header)
+    def has_step(cells: list[str]) -> bool:
+        """A title may well end in `loss`, but has no step beside that."""
+        is_step = (len(words(cell)) < 3 and (step_rank(cell) or column_key(cell) == "epoch") for cell in cells)
+        return sum(map(bool, cells)) > 1 and has_names(cells) and any(is_step) and not any(map(_is_number, cells))
+
+    table = Table(path, encoding, has_step, lambda cells: sum(map(bool, cells)) > 1 and has_names(cells), has_names)
     if not table.header_line:
         return
     if any(map(_is_number, table.header)):
@@ -89,30 +95,12 @@ def _table(path: Path, given: set[str]) -> Iterator[tuple[int, Record]]:
             )
 
 
-def _flat(record: Record) -> Record:
-    return {key.replace(".", "/"): value for key, value in flatten(record).items()}
-
-
-def _json(path: Path) -> Iterator[tuple[int, Record]]:
-    """Rows in a list, bare or wrapped as in trainer_state.json; or a list of values for each name."""
-    for line, value in json_values(path, UTF8, json.JSONDecoder()):
-        lists = {}
-        if isinstance(value, dict):
-            lists = {key: inner for key, inner in value.items() if inner and isinstance(inner, list)}
-        rows = max((inner for inner in lists.values() if isinstance(inner[0], dict)), key=len, default=None)
-        if rows is None and any(map(is_loss, lists)):
-            length = max(map(len, lists.values()))
-            columns = {key: inner for key, inner in lists.items() if len(inner) == length}
-            rows = [dict(zip(columns, cells)) for cells in zip(*columns.values())]
-        yield from ((line, _flat(row) if isinstance(row, dict) else {}) for row in rows or [value])
-
-
-def _lines(path: Path) -> Iterator[tuple[int, Record]]:
+def _lines(path: Path, encoding: Encoding) -> Iterator[tuple[int, Record]]:
     is_json = suffix(path) in (".jsonl", ".ndjson")
-    for number, line in enumerate(decode(path, UTF8, by_line=True), 1):
+    for number, line in enumerate(decode(path, encoding, by_line=True), 1):
         record = None
         with suppress(ValueError, RecursionError):
-            record = _flat(json.loads(line)) if line.lstrip().startswith("{") else None
+            record = flat(json.loads(line)) if line.lstrip().startswith("{") else None
         if line.strip():
             yield number, record or ({} if is_json else _pairs(COLOUR.sub("", line[:10_000])))
 
@@ -120,6 +108,8 @@ def _lines(path: Path) -> Iterator[tuple[int, Record]]:
 def _pairs(line: str) -> Record:
     record: Record = {}
     for before, name, value in PAIR.findall(line):
+        if step_rank(name) and float(value.replace(",", "")) % 1:  # as in source code that the trainer echoes
+            continue
         if step_rank(name):
             name = name.lower()  # one stage of a script may print `step`, and the next `Step`
         qualified = before and before.lower() not in LOG_LEVELS and not step_rank(name)

@@ -67,9 +67,8 @@ def _goes_on_from(before: Series, after: Series) -> bool:
     before = before.take(np.argsort(before.steps, kind="stable"))
     shared = after.take((after.steps >= before.steps[0]) & (after.steps <= before.steps[-1]))
     if after.steps[0] <= before.steps[0] and shared.steps.size:
-        # Any two runs from scratch begin alike, so these must agree for as far as both go.
-        was = np.interp(shared.steps, before.steps, before.values)
-        return abs(np.median(shared.values - was)) <= share_of_loss(SPIKE_SHARE, float(np.median(was)))
+        # Another seed from scratch is much like this one. Only the very same losses show the same run.
+        return bool(np.allclose(shared.values, np.interp(shared.steps, before.steps, before.values), rtol=1e-4))
 
     meeting = shared.take(slice(3)) if shared.steps.size else after.take(slice(-3, None))
     at = int(np.searchsorted(before.steps, meeting.steps[0]))

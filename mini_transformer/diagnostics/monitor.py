@@ -14,6 +14,7 @@ from mini_transformer.storage.records import Event, StepRow
 EVENT_KINDS = ("spike", "outlier", "plateau", "rise", "overfit", "diverged", "skipped", "clipped")
 STUCK_ROWS, NEAR_ZERO = 10, 0.01
 OVERFIT_RISE = 0.02  # nats
+SHORT_LOG, STEEP_RISE = 16, 0.15  # in evaluations, and in nats over three of them
 SCORE_WINDOW, SCORE_SD = 1000, 7
 
 
@@ -35,11 +36,19 @@ class OverfitDetector:
         self.recent = [*self.recent[-63:], val_loss]
         noise = self._noise()
         self.strikes = self.strikes + 1 if fall > OVERFIT_RISE and rise > max(OVERFIT_RISE, 5 * noise) else 0
-        if self.strikes < 2 or (self.events and self.events[-1]["end_step"] is None):
+        is_plain = self.strikes >= 2 or (fall > OVERFIT_RISE and self._climbs_early())
+        if not is_plain or (self.events and self.events[-1]["end_step"] is None):
             return []
         event = Event(kind="overfit", step=self.best[0], end_step=None, called_at=step)
         self.events.append(event | {"best_val_loss": self.best[1], "val_rise": rise, "train_fall": fall})
         return self.events[-1:]
+
+    def _climbs_early(self) -> bool:
+        """A short log cannot tell its noise from the bend of its curve, so three rises running are enough."""
+        if not 4 <= len(self.recent) < SHORT_LOG:
+            return False
+        last = self.recent[-4:]
+        return bool((np.diff(last) > 0).all()) and last[-1] - last[0] > STEEP_RISE
 
     def _noise(self) -> float:
         """Other trainers sample their validation batches. Second differences remove the trend, and leave that noise.

@@ -6,6 +6,7 @@ from functools import lru_cache
 HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 NOT_THE_LOSS = {"scale", "scaler", "scaling", "weight", "coef", "min", "max", "std", "best", "aux", "z", "time"}
 OTHER_METRICS = {"lr", "learning", "acc", "accuracy", "norm", "grad", "ppl", "perplexity", "throughput", "mfu", "epoch"}
+LIKE_A_LOSS = {"bpb", "bpc", "bits", "nll", "ce", "xent", "entropy"}
 STEP_WORDS = {"step", "steps", "iter", "iters", "iteration", "iterations", "it", "updates", "batch"}
 LEADING_NUMBER = "the line's first number"
 RUN_LABELS = {"run", "run id", "run name", "name", "seed", "trial", "experiment", "exp", "model", "variant", "config"}
@@ -57,6 +58,10 @@ def is_lr(name: str) -> bool:
 
 def is_clock(name: str) -> bool:
     return words(name) in (("wall", "time"), ("timestamp",))
+
+
+def is_date(name: str) -> bool:
+    return bool({"time", "timestamp", "date", "datetime"} & set(words(name)))
 
 
 def is_run_label(name: str) -> bool:

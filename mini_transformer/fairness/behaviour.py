@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from mini_transformer.errors import VariantError
 from mini_transformer.fairness.build import GPT
@@ -121,6 +122,30 @@ def _looks_ahead(spec: BlockSpec, trained: bool, training: bool) -> VariantError
         f"model, its output at a position changes with later positions, {mode}. Its input is "
         "(batch, position, d_model): use no later position, and no statistic over positions or the batch."
     )
+
+
+def require_no_dropped_penalty(model: GPT) -> None:
+    """Many repositories store a loss on the module, for their own trainer to collect."""
+    x, tokens = _Inputs(model).replaced(slice(0))
+    for _, ffn, spec in model.ffns:
+        with _isolated(model, training=True):
+            output, penalty = FFNCaller(ffn)(ffn, x.clone(), tokens)
+            loss = output.sum() + penalty
+            for name, term in _stored_terms(ffn):
+                if not loss.requires_grad or torch.autograd.grad(loss, term, None, True, allow_unused=True)[0] is None:
+                    raise VariantError(
+                        f"ffn={spec.ffn} stores `{name}` with a gradient, and nothing adds it to the loss. If it is "
+                        f"only a statistic, detach it. If it is a penalty, add this method:\n\n"
+                        f"    def penalty(self, x):\n        return self.{name}"
+                    )
+
+
+def _stored_terms(ffn: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for path, module in ffn.named_modules():
+        for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
+            for term in [] if name == "_buffers" else tree_leaves(value):
+                if isinstance(term, Tensor) and term.numel() == 1 and term.grad_fn:
+                    yield f"{path}.{name}".lstrip("."), term
 
 
 def mixes_positions(model: GPT) -> bool:

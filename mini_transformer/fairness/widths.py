@@ -68,7 +68,10 @@ def _matched_spec(config: Config, site: Site, name: str, ratio: float) -> BlockS
         raise site.refusal(name, f"ffn={name} takes `{multiple}`, and not the width that this config would give it.")
 
     def attempt(multiple_of: int | None) -> BlockSpec:
-        return _spec(site, name, _matched_width(config, site, name, ratio, multiple_of), config.model.context)
+        hidden = _matched_width(config, site, name, ratio, multiple_of)
+        if hidden == site.d_model and not (site.all_built_in or multiple):
+            _spec(site, name, 2 * hidden, config.model.context)  # refused, if what it takes is its output's width
+        return _spec(site, name, hidden, config.model.context)
 
     try:
         return attempt(ffn.multiple_of)

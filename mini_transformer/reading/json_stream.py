@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,3 +40,37 @@ def json_values(path: Path, encoding: Encoding, decoder: json.JSONDecoder) -> It
             raise too_long(path, line)
         more = next(blocks, "")
         text, at, ended = text[at:] + more, 0, not more
+
+
+def json_rows(
+    path: Path, encoding: Encoding, decoder: json.JSONDecoder, is_wanted: Callable[[str], bool]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Rows in a list, bare or wrapped as in trainer_state.json; or columns, if one of them has a wanted name."""
+    for line, value in json_values(path, encoding, decoder):
+        lists = _lists_in(value) if isinstance(value, dict) else {}
+        rows = max((inner for inner in lists.values() if isinstance(inner[0], dict)), key=len, default=None)
+        if rows is None and any(map(is_wanted, lists)):
+            length = max(map(len, lists.values()))
+            columns = {key: inner for key, inner in lists.items() if len(inner) == length}
+            rows = [dict(zip(columns, cells)) for cells in zip(*columns.values())]
+        yield from ((line, flat(row) if isinstance(row, dict) else {}) for row in rows or [value])
+
+
+def _lists_in(record: dict[str, Any]) -> dict[str, list[Any]]:
+    """pandas writes a column as a mapping from the rows' numbers."""
+    lists = {}
+    for key, inner in record.items():
+        if isinstance(inner, dict) and len(record) > 1 and list(inner) == list(map(str, range(len(inner)))):
+            inner = list(inner.values())
+        if inner and isinstance(inner, list):
+            lists[key] = inner
+    return lists
+
+
+def flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With nested names joined as in `train/loss`."""
+    row: dict[str, Any] = {}
+    for key, value in record.items():
+        name = prefix + key.replace(".", "/")
+        row |= flat(value, f"{name}/") if isinstance(value, dict) else {name: value}
+    return row

@@ -1,6 +1,8 @@
 """A run's result, as the last match of a regular expression in what it printed."""
 
+import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from mini_transformer.errors import InputError
@@ -32,21 +34,45 @@ def compile_pattern(text: str, key: str) -> re.Pattern[str]:
 def last_number(pattern: re.Pattern[str], output: str) -> Found:
     """Raises ValueError with the reason if there is none."""
     output = COLOUR.sub("", output)
-    group = pattern.groupindex.get("value", pattern.groups)
-    matches = [match for match in pattern.finditer(output) if match[group] is not None]
-    if not matches:
+    matches = _matches(pattern, output)
+    last = _number_in(matches[-1]) if matches else None
+
+    # A pattern for digits would pass over a later `nan`, and give the last loss before the run diverged.
+    stand_in = re.sub(r"\d", "9", last[0]) if last else "9.9999"
+    for mended in _with_stand_in(output, last, stand_in):
+        later = _matches(pattern, mended)
+        if later and (number := _number_in(later[-1])).start() > (last.start() if last else -1):
+            return Found(math.nan if number[0] == stand_in else float(number[0]), len(later))
+    if not last:
         raise ValueError(f"nothing matches '{pattern.pattern}'")
-    last = matches[-1]
-    start, end = last.span(group)
+    return Found(float(last[0]), len(matches))
+
+
+def _group(pattern: re.Pattern[str]) -> int:
+    return pattern.groupindex.get("value", pattern.groups)
+
+
+def _matches(pattern: re.Pattern[str], output: str) -> list[re.Match[str]]:
+    return [match for match in pattern.finditer(output) if match[_group(pattern)] is not None]
+
+
+def _number_in(match: re.Match[str]) -> re.Match[str]:
+    output, group = match.string, _group(match.re)
+    start, end = match.span(group)
     if not group:  # the result is the last number in the match
         start = [start, *(number.start() for number in NUMBER.finditer(output, start, end))][-1]
     start += len(output[start:end]) - len(output[start:end].lstrip())
     number = NUMBER.match(output, start)  # whole, should the pattern stop short of its exponent
     if not number or (group and re.search(r"\w", output[number.end() : end])):
         raise ValueError(f"the last match, '{output[start:end][:40]}', is not a number")
+    return number
 
-    # A pattern for digits would pass over a later `nan`, and give the last loss before the run diverged.
-    label = r"[\d.]+".join(map(re.escape, re.split(r"\d[\d.]*", output[last.start() : start].strip())))
-    if label and re.compile(rf"{label}\s*(?i:{NOT_FINITE})").search(output, number.end()):
-        return Found(float("nan"), len(matches))
-    return Found(float(number[0]), len(matches))
+
+def _with_stand_in(output: str, last: re.Match[str] | None, stand_in: str) -> Iterator[str]:
+    """With digits for each NaN and inf after the last result: as it is padded, and then as that result was."""
+    head, rest = (output[: last.end()], output[last.end() :]) if last else ("", output)
+    before = output[: last.start()] if last else ""
+    word = rf"(?<![^\W\d])(?i:{NOT_FINITE})"
+    if re.search(word, rest):
+        yield head + re.sub(word, stand_in, rest)
+        yield head + re.sub(rf"(?<! ) *{word}", before[len(before.rstrip(" ")) :] + stand_in, rest)

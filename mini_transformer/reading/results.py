@@ -1,18 +1,28 @@
 """Results that another trainer has left: a table with a row for each run, or a log file for each."""
 
 import glob
+import json
 import math
 import os
 import re
+import unicodedata
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from mini_transformer.errors import InputError, unknown
+from mini_transformer.reading.json_stream import json_rows
 from mini_transformer.reading.pattern import NUMBER, Found, compile_pattern, last_number
-from mini_transformer.reading.table import Table
-from mini_transformer.reading.text import UTF8, decode
+from mini_transformer.reading.table import Table, column_key, find_column
+from mini_transformer.reading.text import Encoding, decode, suffix
 
 BLANK = ("", "na", "n/a", "#n/a", "null", "none", "-")
+SUMMARY = re.compile(
+    r"(?i)(.* )?(sub|grand )?(total|sum|mean|average|avg|median|overall|all|sd|std|stdev)s?( .*|:|\.)?"
+)
+AS_SPELLED = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+Records = list[tuple[int, dict[str, str]]]  # each with its line
 WHOLE_LOG = 0.9  # a log is short if it has under this share of the longest one's matches
 
 
@@ -23,42 +33,81 @@ class RunValues:
     short_logs: dict[str, str] = field(default_factory=dict)  # by arm, one that ends well before the others
 
 
-def _plain(name: str) -> str:
-    return " ".join(name.split()).casefold()
+class Row(NamedTuple):
+    where: str
+    arm: str
+    value: str
+    seed: str | None  # None: the table has no column of seeds
 
 
-def read_table(path: Path, by: str, value: str, seed: str | None) -> RunValues:
-    table = Table(path, UTF8, lambda header: _plain(value) in map(_plain, header))
-    if not table.header_line:
-        raise InputError(f"{path} is empty.")
-    wanted = [_column(table, name) for name in (by, value, seed) if name is not None]
-    results, seed_numbers = RunValues(), dict[object, int]()
-    for line, cells in table.rows(quotes_always_join=True, short_rows=True):
-        if not any(map(str.strip, cells)) or list(map(_plain, cells)) == list(map(_plain, table.header)):
+def read_table(path: Path, encoding: Encoding, by: list[str], value: str, seed: str | None) -> RunValues:
+    names, records, delimiter = _records(path, encoding, [*by, value, *filter(None, [seed])])
+    arm_columns, value_column = [_column(names, name, path) for name in by], _column(names, value, path)
+    unused_seeds = (name for name in names if column_key(name).split()[-1:] == ["seed"] and name not in arm_columns)
+    seed_column = _column(names, seed, path) if seed else next(unused_seeds, None)
+    results, rows = RunValues(), []
+    for line, record in records:
+        where, parts = f"{path}, line {line}", [record.get(name, "") for name in arm_columns]
+        if not all(parts) and any(map(SUMMARY.fullmatch, record.values())):
+            results.cautions.append(f"{where} sums up other rows, and is left out.")
+        elif not all(parts):
+            raise InputError(f"{where} has no {by[parts.index('')]}. Fill it in, or remove the row.")
+        else:
+            label = record.get(seed_column, "") if seed_column else None
+            rows.append(Row(where, " ".join(parts), record.get(value_column, ""), label))
+
+    counts, seed_numbers = Counter(row.arm for row in rows), dict[object, int]()
+    spellings = dict[str, str]()
+    for where, arm, cell, label in rows:
+        if SUMMARY.fullmatch(label or "") or (SUMMARY.fullmatch(arm) and (counts[arm] == 1 or label == "")):
+            results.cautions.append(f"{where} sums up other rows, and is left out.")
             continue
-        where = f"{path}, line {line}"
-        arm, number, *label = (" ".join(cells[column].split()) for column in wanted)
-        if not arm or label == [""]:
-            raise InputError(f"{where} has no {by if not arm else seed}. Fill it in, or remove the row.")
-        if alike := [other for other in results.by_arm if other != arm and _plain(other) == _plain(arm)]:
-            raise InputError(f"{where} has '{arm}', and an earlier one '{alike[0]}'. Spell them alike, or apart.")
+        if (earlier := spellings.setdefault(unicodedata.normalize("NFKC", arm).casefold(), arm)) != arm:
+            raise InputError(f"{where} has '{arm}', and an earlier one '{earlier}'. Spell them alike, or apart.")
+        if seed and not label:
+            raise InputError(f"{where} has no {seed}. Fill it in, or remove the row.")
         runs = results.by_arm.setdefault(arm, {})
-        key = seed_numbers.setdefault(_seed(label[0]), len(seed_numbers)) if label else len(runs)
+        key = seed_numbers.setdefault(_seed(label), len(seed_numbers)) if seed and label else len(runs)
         if key in runs:
-            raise InputError(f"{where} gives '{arm}' the seed {label[0]} again. Keep one row for each arm and seed.")
-        runs[key] = _number(number, table.delimiter, where)
-    if seed is None and (seeds := [name for name in table.header if re.fullmatch(r"(.*[ ._/])?seed", _plain(name))]):
-        results.cautions.append(f"The runs were not paired. To pair them, add --seed-column '{seeds[0].strip()}'.")
+            raise InputError(f"{where} gives '{arm}' the seed {label} again. Keep one row for each arm and seed.")
+        runs[key] = _number(cell, delimiter, where)
+    if seed_column and not seed:
+        results.cautions.append(f"The runs were not paired. To pair them, add --seed-column '{seed_column.strip()}'.")
     return results
 
 
-def _column(table: Table, name: str) -> int:
-    found = [i for i, title in enumerate(table.header) if _plain(title) == _plain(name)]
-    if not found:
-        raise unknown(f"column of {table.path}:", name, map(str.strip, table.header))
-    if len(found) > 1:
-        raise InputError(f"{table.path} has {len(found)} columns called '{name}'. Rename all but one.")
-    return found[0]
+def _records(path: Path, encoding: Encoding, wanted: list[str]) -> tuple[list[str], Records, str]:
+    """The names of the columns, each row that is not empty or a header, and the delimiter."""
+    keys = set(map(column_key, wanted))
+    if "json" in suffix(path):
+        rows = list(json_rows(path, encoding, AS_SPELLED, lambda name: column_key(name) in keys))
+        names, delimiter = list(dict.fromkeys(name for _, row in rows for name in row)), ","
+    else:
+        table = Table(
+            path,
+            encoding,
+            lambda row: keys <= set(map(column_key, row)),
+            lambda row: bool(keys & set(map(column_key, row))),
+        )
+        names, delimiter = table.header, table.delimiter
+        lines = table.rows(quotes_always_join=True, short_rows=True) if names else []
+        header = list(map(column_key, names))
+        rows = [(line, dict(zip(names, cells))) for line, cells in lines if list(map(column_key, cells)) != header]
+    if not names:
+        raise InputError(f"{path} is empty.")
+    cleaned = [(line, {name: as_name(cell) for name, cell in row.items()}) for line, row in rows]
+    return names, [(line, row) for line, row in cleaned if any(row.values())], delimiter
+
+
+def as_name(cell: object) -> str:
+    """With single spaces, and in one Unicode form."""
+    return "" if cell is None else unicodedata.normalize("NFC", " ".join(str(cell).split()))
+
+
+def _column(names: list[str], wanted: str, path: Path) -> str:
+    if (found := find_column(names, wanted, path)) is None:
+        raise unknown(f"column of {path}:", wanted, map(str.strip, names))
+    return found
 
 
 def _seed(label: str) -> object:
@@ -81,7 +130,7 @@ def _number(cell: str, delimiter: str, where: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def read_logs(arms: list[str], pattern_text: str) -> RunValues:
+def read_logs(arms: list[str], pattern_text: str, encoding: Encoding) -> RunValues:
     """Each of `arms` is NAME=GLOB."""
     pattern, results = compile_pattern(pattern_text, "--pattern"), RunValues()
     owners: dict[Path, str] = {}
@@ -93,11 +142,11 @@ def read_logs(arms: list[str], pattern_text: str) -> RunValues:
             if path.resolve() in owners:
                 raise InputError(f"{path} is given twice, for '{owners[path.resolve()]}' and for '{name}'.")
             owners[path.resolve()] = name
-            output = "".join(decode(path, UTF8))
+            output = "".join(decode(path, encoding))
             try:
-                logs.append((name, path, last_number(pattern, output)))
+                logs.append((as_name(name), path, last_number(pattern, output)))
             except ValueError as error:
-                logs.append((name, path, Found(math.nan, 0)))
+                logs.append((as_name(name), path, Found(math.nan, 0)))
                 results.cautions.append(f"In {path}, {error}.")
     if not (most := max(found.matches for _, _, found in logs)):
         raise InputError(f"No file has a result. {results.cautions[0]} Check --pattern.")

@@ -2,37 +2,87 @@
 
 import csv
 import itertools
-from collections.abc import Callable, Iterator
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mini_transformer.errors import InputError
 from mini_transformer.reading import text
 from mini_transformer.reading.text import Encoding, decode, too_long
 
+MAX_TITLE_LINES = 50  # above the header, empty ones apart
+MAX_ROWS_ABOVE = 3  # lines of a title that have as many cells as the header. More are taken for data.
+HeaderTest = Callable[[list[str]], bool]
+
+
+@lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """The same for `Val Loss`, `val_loss` and `val/loss`."""
+    return re.sub(r"[\s_/.-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def find_column(names: Collection[str], wanted: str, where: object) -> str | None:
+    """The name that is `wanted`. One that is spelled more like it comes first."""
+    spellings: list[Callable[[str], str]] = [str, lambda name: name.strip().casefold(), column_key]
+    for spelling in spellings:
+        found = [name for name in names if spelling(name) == spelling(wanted)]
+        if len(found) > 1:
+            raise InputError(f"{where}: the column '{wanted}' is ambiguous among {found}. Rename all but one.")
+        if found:
+            return found[0]
+    return None
+
+
+class Header(NamedTuple):
+    line: int
+    cells: list[str]
+    delimiter: str
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
 
 class Table:
-    """`is_wanted` says whether a header has the column that the caller is after."""
+    """A test says whether a row has the columns that the caller is after. The first that any row passes is used."""
 
-    def __init__(self, path: Path, encoding: Encoding, is_wanted: Callable[[list[str]], bool]) -> None:
+    def __init__(self, path: Path, encoding: Encoding, *tests: HeaderTest) -> None:
         self.path, self.encoding = path, encoding
         csv.field_size_limit(text.MAX_RECORD)
-        filled = ((number, line) for number, line in enumerate(self._lines(), 1) if line.strip(",;\t \n"))
-        self.header_line, first = next(filled, (0, ""))
-
-        def header_of(line: str) -> tuple[list[str], str]:
-            splits = [(next(csv.reader([line], delimiter=d, skipinitialspace=True), []), d) for d in ",;\t"]
-            return max(splits, key=lambda split: (len(split[0]) > 1 and is_wanted(split[0]), len(split[0])))
-
-        self.header, self.delimiter = header_of(first)
-        if not is_wanted(self.header):
-            for number, line in itertools.islice(filled, 20):
-                if is_wanted(header_of(line)[0]):
-                    raise InputError(f"{path}: the header seems to be on line {number}. Remove the lines above it.")
+        first = next(self._top(tests[-1]), Header(0, [], ","))
+        self.header_line, self.header, self.delimiter = next(filter(None, map(self._find_header, tests)), first)
         if len(self.header) == 1:
             self.delimiter = "\0"  # there is none, and `decode` lets no NUL through
+
+    def _top(self, is_wanted: HeaderTest) -> Iterator[Header]:
+        """The first lines, each split as if it were the header."""
+        filled = ((number, line) for number, line in enumerate(self._lines(), 1) if line.strip(",;\t \n"))
+        for number, line in itertools.islice(filled, MAX_TITLE_LINES + 1):
+            splits = [Header(number, next(csv.reader([line], delimiter=d, skipinitialspace=True)), d) for d in ",;\t"]
+            yield max(splits, key=lambda split: (len(split.cells) > 1 and is_wanted(split.cells), len(split.cells)))
+
+    def _find_header(self, is_wanted: HeaderTest) -> Header | None:
+        above, rows = list[Header](), self._top(is_wanted)
+        for header in rows:
+            if is_wanted(header.cells):
+                break
+            above.append(header)
+        else:
+            return None
+        if not above:
+            return header
+        if other := next((row for row in rows if is_wanted(row.cells) and row.cells != header.cells), None):
+            raise InputError(
+                f"{self.path}: lines {header.line} and {other.line} could both be the header. "
+                "Remove the lines above the real one, or name its columns as it does."
+            )
+        if sum(row.width == header.width for row in above) > MAX_ROWS_ABOVE:
+            raise InputError(f"{self.path}: the header seems to be on line {header.line}, below some rows. Move it up.")
+        return header
 
     def _lines(self, after: int = 0) -> Iterator[str]:
         return itertools.islice(decode(self.path, self.encoding, by_line=True), after, None)

@@ -29,7 +29,9 @@ class Encoding(NamedTuple):
     remedy: str  # for a file that is not in it
 
 
-UTF8 = Encoding("utf-8", "Save it as UTF-8.")
+def given_encoding(name: str = "utf-8") -> Encoding:
+    """Of a log or a table of results."""
+    return Encoding(name, "Name its encoding with --encoding, such as cp1252 or utf-16.")
 
 
 def plain_name(path: Path) -> str:
@@ -75,7 +77,7 @@ def decode(path: Path, encoding: Encoding, by_line: bool = False) -> Iterator[st
                 line += text.count("\n")
                 text = take()
     except LookupError:
-        raise InputError(f"data.encoding={name} is not a text encoding. Try utf-8, latin-1 or utf-16.") from None
+        raise InputError(f"'{name}' is not a text encoding. Try utf-8, latin-1 or utf-16.") from None
     except UnicodeError:
         raise InputError(f"{path}, from line {line}, is not valid {name}. {remedy}") from None
     except (OSError, EOFError, zlib.error) as error:

@@ -9,7 +9,7 @@ from mini_transformer.analysis.summary import Summary, summarise
 from mini_transformer.analysis.verdicts import Difference
 from mini_transformer.console import say, show_table, warn
 from mini_transformer.errors import InputError
-from mini_transformer.reading.results import RunValues
+from mini_transformer.reading.results import RunValues, as_name
 from mini_transformer.report.tables import verdict_columns
 
 
@@ -26,7 +26,7 @@ def judge_results(results: RunValues, question: Question) -> tuple[list[Summary]
     table = results.by_arm
     if len(table) < 2:
         raise InputError(f"A comparison needs two arms or more, and these results have {len(table)}.")
-    baseline = question.baseline or next(iter(table))
+    baseline = as_name(question.baseline) or next(iter(table))
     found = compare_by_seed(table, baseline, question.margin, question.paired, question.higher_is_better)
     evidence = {name: Evidence(name, runs, short_log=results.short_logs.get(name)) for name, runs in table.items()}
     found = withhold(found, evidence, baseline)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from decimal import ROUND_CEILING, Context
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.judged import JudgedStudy
@@ -11,6 +12,7 @@ from mini_transformer.analysis.outcomes import Outcome
 from mini_transformer.analysis.reasons import TOO_SHORT
 from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS, NO_VERDICT, Difference
 from mini_transformer.report.methods import methods
+from mini_transformer.report.numbers import digits
 
 __all__ = ["findings", "headline", "ladder_findings", "methods", "over_all_cells", "withheld", "without_probes"]
 PHRASES = {
@@ -137,7 +139,8 @@ def findings(study: Comparison) -> list[str]:
 def _first_estimate(found: Difference) -> str:
     if not found.first:
         return ""
-    return f" That is on fresh seeds, free of a winner's luck. It had first won by {abs(found.first.diff or 0):.4f}."
+    first = format(abs(found.first.diff or 0), digits([found.mean], [found]))
+    return f" That is on fresh seeds, free of a winner's luck. It had first won by {first}."
 
 
 def without_probes(study: Comparison) -> list[str]:
@@ -152,22 +155,28 @@ def without_probes(study: Comparison) -> list[str]:
     return sentences
 
 
+def _rounded_up(bound: float) -> float:
+    """To two figures."""
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(float(bound))))
+
+
 def _finding(arm: Outcome, study: Comparison) -> str:
     found = arm.difference
     assert found.diff is not None and found.low is not None and found.high is not None
-    change = f"its {study.metric_name} is {abs(found.diff):.4f} {'lower' if found.diff < 0 else 'higher'}"
+    spec = digits([found.mean], [found])
+    change = f"its {study.metric_name} is {abs(found.diff):{spec}} {'lower' if found.diff < 0 else 'higher'}"
     if not found.error:
-        return f"{arm.name} is {found.verdict}: the difference is {found.diff:+.4f} on every seed."
+        return f"{arm.name} is {found.verdict}: the difference is {found.diff:+{spec}} on every seed."
     if math.isinf(found.high - found.low):
         return f"{arm.name} is {found.verdict}: {change}, but that leaves out seeds that one did not finish."
-    text = f"{arm.name} is {found.verdict}: {change} (95% interval {found.low:+.4f} to {found.high:+.4f})."
+    text = f"{arm.name} is {found.verdict}: {change} (95% interval {found.low:+{spec}} to {found.high:+{spec}})."
     if found.verdict == "equivalent":
         return f"{text} That is within the margin of {study.record.margin:g}."
     if found.verdict == "inconclusive":
-        gain, cost = (math.ceil(1000 * bound) / 1000 for bound in (-found.low, found.high))
+        gain, cost = (_rounded_up(bound) for bound in (-found.low, found.high))
         if study.record.metric.higher_is_better:
             gain, cost = cost, gain
-        text += f" So any gain is under {gain:.3f}, and any cost under {cost:.3f}."
+        text += f" So any gain is under {gain:g}, and any cost under {cost:g}."
         text += f" {_what_it_would_take(found)}"
     return text
 

@@ -9,6 +9,7 @@ from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.ladder import Ladder, Rung
 from mini_transformer.analysis.score_table import ScoreRow, score_rows
 from mini_transformer.analysis.summary import Summary
+from mini_transformer.report.numbers import digits
 from mini_transformer.report.prose import times
 
 Grid = tuple[list[str], list[list[str]]]
@@ -29,8 +30,8 @@ def number(value: float | None, spec: str) -> str:
     return "" if value is None else format(value, spec)
 
 
-def interval(low: float | None, high: float | None) -> str:
-    return "" if low is None else f"{low:+.4f} to {high:+.4f}"
+def interval(low: float | None, high: float | None, spec: str = ".4f") -> str:
+    return "" if low is None else f"{low:+{spec}} to {high:+{spec}}"
 
 
 def _seeds(row: Summary) -> str:
@@ -39,20 +40,21 @@ def _seeds(row: Summary) -> str:
     return ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count) or str(row.pairs or row.n)
 
 
-def _mean_and_sd(row: Summary) -> str:
+def _mean_and_sd(row: Summary, spec: str) -> str:
     mean, sd = (row.metric_mean, row.metric_sd) if row.paired_mean is None else (row.paired_mean, row.paired_sd)
-    return number(mean, ".4f") + ("" if sd is None else f" ({sd:.4f})")
+    return number(mean, spec) + ("" if sd is None else f" ({sd:{spec}})")
 
 
 def verdict_columns(name: str, rows: list[Summary]) -> dict[str, Callable[[Summary], str]]:
     """`name` is that of what was measured. If arms stopped at different seeds, the baseline has a mean for each."""
-    columns: dict[str, Callable[[Summary], str]] = {f"{name} (sd)": _mean_and_sd}
-    shown = {row.cell: number(row.metric_mean, ".4f") for row in rows if row.verdict == "baseline"}
-    if any(number(row.baseline_mean, ".4f") not in ("", shown[row.cell]) for row in rows):
-        columns[SAME_SEEDS] = lambda row: number(row.baseline_mean, ".4f")
+    spec = digits((row.metric_mean for row in rows), rows)
+    columns: dict[str, Callable[[Summary], str]] = {f"{name} (sd)": lambda row: _mean_and_sd(row, spec)}
+    shown = {row.cell: number(row.metric_mean, spec) for row in rows if row.verdict == "baseline"}
+    if any(number(row.baseline_mean, spec) not in ("", shown[row.cell]) for row in rows):
+        columns[SAME_SEEDS] = lambda row: number(row.baseline_mean, spec)
     return columns | {
-        "Difference": lambda row: number(row.diff, "+.4f"),
-        "95% interval": lambda row: interval(row.low, row.high),
+        "Difference": lambda row: number(row.diff, f"+{spec}"),
+        "95% interval": lambda row: interval(row.low, row.high, spec),
         "p": lambda row: number(row.p, ".2g"),
         "Verdict": lambda row: row.verdict + ("" if row.first_diff is None else ", on fresh seeds"),
     }
@@ -71,16 +73,22 @@ def main_table(study: Comparison) -> Grid:
 
 
 def score_table(study: Comparison) -> Grid:
+    rows = score_rows(study)
+
+    def spec(row: ScoreRow) -> str:
+        alike = [other for other in rows if other.score == row.score]
+        return digits((other.mean for other in alike), alike)
+
     columns: dict[str, Callable[[ScoreRow], str]] = {
         "Variant": lambda row: row.variant,
         "Score": lambda row: row.score,
-        "Mean": lambda row: number(row.mean if row.paired_mean is None else row.paired_mean, ".4f"),
-        SAME_SEEDS: lambda row: number(row.baseline_mean, ".4f"),
-        "Difference": lambda row: number(row.diff, "+.4f"),
-        "95% interval": lambda row: interval(row.low, row.high),
+        "Mean": lambda row: number(row.mean if row.paired_mean is None else row.paired_mean, spec(row)),
+        SAME_SEEDS: lambda row: number(row.baseline_mean, spec(row)),
+        "Difference": lambda row: number(row.diff, f"+{spec(row)}"),
+        "95% interval": lambda row: interval(row.low, row.high, spec(row)),
         "Verdict": lambda row: row.verdict,
     }
-    return list(columns), [[cell(row) for cell in columns.values()] for row in score_rows(study)]
+    return list(columns), [[cell(row) for cell in columns.values()] for row in rows]
 
 
 def for_a_paper(study: Comparison) -> dict[str, Grid]:
@@ -120,7 +128,7 @@ def cost_table(study: Comparison) -> Grid:
         "Tokens per second": lambda row: f"{row.tokens_per_second:,.0f}",
         "Tuning trials": lambda row: str(row.tuning_runs),
         "LR sensitivity": lambda row: number(row.lr_sensitivity, ".4f"),
-        "Smallest effect findable": lambda row: number(row.detectable, ".4f"),
+        "Smallest effect findable": lambda row: number(row.detectable, digits([row.metric_mean], [row])),
     }
     return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.arms]
 

@@ -1,5 +1,6 @@
 """The tokens to evaluate a stored run on: its own, or those of another text."""
 
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -45,10 +46,20 @@ def rows_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Rows], bo
     """For other `data.` settings, and whether they give the run's own text. Other text is all held out."""
     if {"data.path", "data.hub"} & set(changes):
         changes = dict.fromkeys(SOURCE_KEYS) | changes
-    corpus = _corpus(run, changes)
-    if run.result and _is_own(run, splits := evaluation_splits(corpus, run.config)):
-        return splits, True
+    files = {split: path for split in ("val", "test") if (path := changes.get(f"data.{split}_path"))}
+    with suppress(InputError) if files else nullcontext():  # a held-out file does not need the run's own text
+        corpus = _corpus(run, changes)
+        if run.result and _is_own(run, splits := evaluation_splits(corpus, run.config)):
+            return splits, True
+    if not files:
+        return dict.fromkeys(("val", "test"), _all_rows(corpus, run.config)), False
+    alone = changes | dict.fromkeys(SOURCE_KEYS)
+    rows = {split: _all_rows(_corpus(run, alone | {"data.path": path}), run.config) for split, path in files.items()}
+    return dict.fromkeys(("val", "test"), next(iter(rows.values()))) | rows, False
+
+
+def _all_rows(corpus: Corpus, config: Config) -> Rows:
     tokens = np.concatenate([corpus.tokens(split) for split in SPLITS])
     if len(tokens) < 2:
         raise InputError("Too little text: a loss needs at least two tokens.")
-    return dict.fromkeys(("val", "test"), evaluation_rows(tokens, run.config)), False
+    return evaluation_rows(tokens, config)

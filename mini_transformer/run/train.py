@@ -11,7 +11,7 @@ from mini_transformer.config.schema import Config
 from mini_transformer.console import console, say, warn
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, VariantCrashed, VariantError
 from mini_transformer.fairness.accounting import show_sizes, sizes_of
-from mini_transformer.fairness.behaviour import check_state, mixes_positions, require_causal
+from mini_transformer.fairness.behaviour import check_state, mixes_positions, require_causal, require_no_dropped_penalty
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.treatment import treatment_notes
 from mini_transformer.migrate.runs import as_it_began, evaluation_of_stored
@@ -151,6 +151,7 @@ def _train(spec: RunSpec, hardware: Hardware, variants: Variants, folder: RunFol
     loop = Loop(trainer, Watcher(trainer, corpus), folder)
     if variants.code:
         require_causal(model, trained=False)
+        require_no_dropped_penalty(model)
     for note in _notes(trainer, folder):
         loop.watcher.note(note)
     loop.start()

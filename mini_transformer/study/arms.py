@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mini_transformer.analysis.compare import MAX_ARMS
 from mini_transformer.config.checks import GROUPS
 from mini_transformer.config.compose import build, composed, is_file, parse, spell_out_ffn
 from mini_transformer.config.schema import Config, ModelConfig, Settings, flatten, schema_defaults
 from mini_transformer.config.typed import file_settings
 from mini_transformer.errors import InputError
 
-MAX_ARMS = 100
 # A preset gives these a value to start from. Setting one for all arms does not go against an arm's preset.
 SUGGESTED_BY_PRESETS = ("optim.lr", "model.context", "tokenizer.vocab_size")
 WIDTH_RULES = ("ffn.ratio", "ffn.match", "ffn.multiple_of")  # these do nothing beside ffn.hidden

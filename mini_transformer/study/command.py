@@ -1,37 +1,33 @@
-"""One run of another trainer: its command line, its process, and its folder."""
+"""One run of another trainer: its command line, its result, and its folder."""
 
 import glob
 import math
 import os
 import re
 import shlex
-import subprocess
 import uuid
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import psutil
 
 from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.config.schema import digest
 from mini_transformer.console import warn
-from mini_transformer.errors import InputError, Interrupted
+from mini_transformer.errors import InputError
 from mini_transformer.reading.pattern import last_number
-from mini_transformer.signals import on_stop_signal
 from mini_transformer.storage.files import file_hash, locked, slug
 from mini_transformer.storage.folder import FAILURE, RunFolder
+from mini_transformer.study.processes import run_logged
 
 PLACEHOLDER = re.compile(r"\{(variant|lr|seed)\}")
 SHELL_SYNTAX = re.compile(r"\|\|?|&&?|;|\d?[<>]+(&\d)?")
 OUTPUT = "output.log"
-SECONDS_TO_END, LINES_SHOWN = 10, 10
+LINES_SHOWN = 10
 
 
 def split_command(command: object) -> list[str]:
     """As a shell would split it. No shell runs it, so a placeholder stays within its argument."""
     try:
-        words = list(map(str, command)) if isinstance(command, list) else shlex.split(str(command))
+        words = list(map(str, command)) if isinstance(command, list) else _shell_words(str(command))
     except ValueError as error:
         raise InputError(f"Cannot split the command `{command}`: {error}.") from None
     if not words:
@@ -41,6 +37,12 @@ def split_command(command: object) -> list[str]:
     if near := re.search(r"(?i)\{\s*(variants?|lr|seeds?)\s*(:[^{}]*)?\}", PLACEHOLDER.sub("", " ".join(words))):
         raise InputError(f"{near[0]} is not a placeholder. Write {{variant}}, {{lr}} or {{seed}}.")
     return words
+
+
+def _shell_words(text: str) -> list[str]:
+    """A backslash is text, as in a Windows path, unless it comes before a space or a quote."""
+    hidden = re.sub(r"""\\(?![\s'"])""", "\0", text)
+    return [word.replace("\0", "\\") for word in shlex.split(hidden)]
 
 
 def filled_in(words: list[str], run: PlannedRun) -> list[str]:
@@ -76,13 +78,15 @@ class Command:
     pattern: re.Pattern[str]
     files: list[WatchedFile]  # that it names, or study.files lists
     listed: list[str]  # the paths of the latter
+    cwd: str = ""
+    generation: int = 0  # it is raised when the stored runs turn out to be stale
     name: str = ""  # how the name of its folder begins
     cost: int = 1
     process_key: object = None
 
     def for_run(self, run: PlannedRun) -> "Command":
         words, listed = filled_in(self.words, run), [file.path for file in self.files if file.path in self.listed]
-        what = digest(words, self.pattern.pattern, listed)[:8]
+        what = digest(words, self.pattern.pattern, listed, *filter(None, [self.cwd, self.generation]))[:8]
         return replace(self, words=words, name=f"{slug(run.arm)}-lr{run.lr:g}-s{run.seed}-{what}")
 
     def made(self, folder: RunFolder) -> bool:
@@ -120,7 +124,7 @@ class Command:
 
     def _measure(self, log: Path) -> float:
         self._require_same_files()
-        if status := _run(self.words, log):
+        if status := run_logged(self.words, self.cwd, log):
             raise InputError(f"its command ended with status {status}.\n  {_end_of(log)}")
         self._require_same_files()
         try:
@@ -147,31 +151,3 @@ def _end_of(log: Path) -> str:
     lines = log.read_text("utf-8", "replace").rstrip().splitlines()[-LINES_SHOWN:]
     shown = "".join(f"\n    {line[:300]}" for line in lines)
     return f"Its output, in {log}, ends:{shown}" if lines else "It printed nothing."
-
-
-def _run(words: list[str], log: Path) -> int:
-    def stop(signum: int) -> None:
-        raise Interrupted(signum)
-
-    with log.open("wb") as file, on_stop_signal(stop):
-        try:
-            process = psutil.Popen(words, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT)
-        except OSError as error:
-            raise InputError(f"Cannot run {words[0]}: {error.strerror}.") from None
-        try:
-            return int(process.wait())
-        except Interrupted:
-            with on_stop_signal(lambda _: None):
-                _end_with_children(process)
-            raise
-
-
-def _end_with_children(process: psutil.Process) -> None:
-    family = [process]
-    with suppress(psutil.Error):
-        family += process.children(recursive=True)
-    for end in psutil.Process.terminate, psutil.Process.kill:
-        for member in family:
-            with suppress(psutil.Error):
-                end(member)
-        _, family = psutil.wait_procs(family, SECONDS_TO_END if end is psutil.Process.terminate else 0)

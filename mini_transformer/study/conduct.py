@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from mini_transformer.analysis.search import PlannedRun, cliffs
@@ -23,8 +23,9 @@ from mini_transformer.study.workers import Ended, Workers
 SILENT_SECONDS = 60
 
 
-def conduct(plan: Plan) -> int:
-    """Returns how many runs failed for a reason other than divergence."""
+@contextmanager
+def launcher_for(plan: Plan) -> Iterator[Workers | Cluster]:
+    """A stop signal ends its runs, once they have saved."""
     stopping: list[int] = []
 
     def stop(signum: int) -> None:
@@ -34,7 +35,13 @@ def conduct(plan: Plan) -> int:
         raise Interrupted(signum)
 
     launcher = Workers(plan.share) if plan.study.launcher == "local" else Cluster(plan.study, plan.folder)
-    with locked(plan.folder), on_stop_signal(stop), closing(launcher), progress("Study", 1000) as update:
+    with on_stop_signal(stop), closing(launcher):
+        yield launcher
+
+
+def conduct(plan: Plan) -> int:
+    """Returns how many runs failed for a reason other than divergence."""
+    with locked(plan.folder), launcher_for(plan) as launcher, progress("Study", 1000) as update:
         claim_report(plan.folder, "study.dir")
         index = Index(plan)
         write_study_file(plan)
@@ -59,6 +66,7 @@ class Conductor:
         self.folders: dict[PlannedRun, Path] = {}
         self.results: dict[PlannedRun, float] = {}
         self.failed: set[Path] = set()
+        self.first_with_error: dict[tuple[str, str], Job] = {}  # by the error's first and last lines
         self.has_forecast = False
         self.began: dict[PlannedRun, float] = {}
         self.named_as_silent: set[str] = set()
@@ -109,7 +117,9 @@ class Conductor:
         if ended.error or not job.folder.ended:
             self.failed.add(job.folder.path)
             job.folder.record_failure(str(ended.error))
-            say(f"{job} failed: {ended.error}", "red")
+            lines = str(ended.error).strip().splitlines()
+            first = self.first_with_error.setdefault((lines[0], lines[-1]), job)
+            say(f"{job} failed: {ended.error}" if first is job else f"{job} failed, as {first} did.", "red")
         else:
             say(f"{job}: {job.task.outcome(job.folder)}")
 

@@ -47,7 +47,7 @@ class Ledger:
     def entries(self) -> list[Entry]:
         """This study as it was, those in the folders beside it, and all that they have replaced."""
         beside = {path.parent for path in self.folder.absolute().parent.glob("*/study.json")}
-        return [entry for home in sorted({*beside, *self.family}) for entry in _entries_in(home)]
+        return [entry for home in sorted({*beside, *self.family}) for entry in entries_in(home)]
 
     def find(self, task: Task) -> RunFolder | None:
         """In this study's folder, or else, if it has ended, in a relative's."""
@@ -74,7 +74,7 @@ class Ledger:
         return own
 
 
-def _entries_in(home: Path) -> Iterator[Entry]:
+def entries_in(home: Path) -> Iterator[Entry]:
     for folder in [*sorted(home.glob("earlier/*")), home]:
         with suppress(InputError, OSError):  # a neighbour that is damaged, or of a later format
             if record := StudyRecord.read(folder):

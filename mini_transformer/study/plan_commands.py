@@ -34,33 +34,38 @@ def plan_commands(spec: StudySpec) -> Plan:
         raise InputError("study.command needs study.pattern, which finds the result, such as 'val loss (\\S+)'.")
     pattern = compile_pattern(study.pattern, "study.pattern")
     higher = is_maximised(study.pattern, study.higher_is_better, "set study.higher_is_better to true or false")
-    watch, listed = cache(WatchedFile.of), _listed_files(study.files)
+    cwd = os.path.expanduser(study.cwd or "")
+    if cwd and not os.path.isdir(cwd):
+        raise InputError(f"study.cwd={cwd} is not a folder. Check the path.")
+    watch, listed = cache(WatchedFile.of), _listed_files(study.files, cwd)
     tasks: dict[Arm, Task] = {}
     commands = {arm.name: split_command(arm.own["command"]) for arm in spec.arms}
     for arm in spec.arms:
         words = commands[arm.name]
-        if study.launcher != "slurm" and "{" not in words[0] and not shutil.which(words[0]):
+        program = os.path.join(cwd, words[0]) if os.sep in words[0] else words[0]
+        if study.launcher != "slurm" and "{" not in words[0] and not shutil.which(program):
             raise InputError(f"Cannot run {words[0]}: there is no such program here, or it is not executable.")
         same = [other.name for other in spec.arms if other.own == arm.own]
         if len(same) > 1 and not any("{variant}" in word for word in words):
             notes.append(f"{' and '.join(same)} have the same command, since it has no {{variant}}.")
-        files = [watch(path) for path in dict.fromkeys([*_named_files(words, arm.name), *listed])]
+        files = [watch(path) for path in dict.fromkeys([*_named_files(words, arm.name, cwd), *listed])]
         lrs = _lrs(spec, arm) if any("{lr}" in word for word in words) else [NO_LR]
-        tasks[replace(arm, lrs=lrs)] = Command(words, pattern, files, listed)
+        tasks[replace(arm, lrs=lrs)] = Command(words, pattern, files, listed, cwd)
     if study.lrs and all(arm.lrs == [NO_LR] for arm in tasks):
         raise InputError("study.lrs would have no effect, since no command has {lr}. Add it, or remove study.lrs.")
 
-    name = f"{slug(study.name)}-{digest(study.command, study.pattern, spec.shared.seed)[:8]}"
+    name = f"{slug(study.name)}-{digest(study.command, study.pattern, spec.shared.seed, *filter(None, [cwd]))[:8]}"
     share = Share(study.workers or 1)  # how much of the machine another trainer takes is not known
     ledger = Ledger(study.dir, name, list(commands))
     return Plan(spec, tasks, ledger, share, notes, {"commands": commands}, Score(higher_is_better=higher))
 
 
-def _named_files(words: list[str], arm: str) -> list[str]:
+def _named_files(words: list[str], arm: str, cwd: str) -> list[str]:
     """A name with {lr} or {seed} in it is taken for an output."""
     fixed = [word for word in words if "{lr}" not in word and "{seed}" not in word]
     fixed = filled_in(fixed, PlannedRun(arm, "", NO_LR, 0))
-    return [part for word in fixed for part in (word, word.partition("=")[2]) if os.path.isfile(part)]
+    paths = [os.path.join(cwd, part) for word in fixed for part in (word, word.partition("=")[2])]
+    return list(filter(os.path.isfile, paths))
 
 
 def _lrs(spec: StudySpec, arm: Arm) -> list[float]:
@@ -84,11 +89,12 @@ def show_commands(plan: Plan) -> None:
         warn(note)
 
 
-def _listed_files(patterns: list[str]) -> list[str]:
+def _listed_files(patterns: list[str], cwd: str) -> list[str]:
     found = []
     for pattern in map(os.path.expanduser, patterns):
-        paths = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-        for path in map(Path, paths):
+        is_literal = os.path.exists(os.path.join(cwd, pattern))
+        paths = [pattern] if is_literal else sorted(glob.glob(pattern, root_dir=cwd or None, recursive=True))
+        for path in (Path(cwd, path) for path in paths):
             inside = [file for file in sorted(path.rglob("*")) if "__pycache__" not in file.parts]
             found += [str(file) for file in (path, *inside) if file.is_file()]
         if not paths:

@@ -11,7 +11,7 @@ from pydantic import Field
 from mini_transformer.config.checks import validated
 from mini_transformer.config.compose import build, kept_from_file, presets
 from mini_transformer.config.schema import Config, Count, Positive, Settings, Whole, flatten, schema_defaults
-from mini_transformer.config.typed import TEXT_KEYS, expanded, literal, read_yaml
+from mini_transformer.config.typed import TEXT_KEYS, expanded, listed_words, literal, read_yaml
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import MAX_ARMS, Arm, as_settings, make_arms, points, read_variants, rung
@@ -47,6 +47,7 @@ class StudyConfig:
     scores: list[str] = field(default_factory=list)  # names of scores to report
     metric: str = "loss"  # the score that the verdicts are on
     command: Any = None  # another trainer's command line, with {variant}, {lr} and {seed}
+    cwd: str | None = None  # the folder in which the command runs
     pattern: str | None = None  # its last match in a command's output is the result
     files: list[str] = field(default_factory=list)  # further files that a command's result depends on
     higher_is_better: bool | None = None  # of a command's result
@@ -116,7 +117,7 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
         study.baseline = _baseline(study, {name: name for name in commands}, typed_study)
         arms = [Arm(name, own, shared_config) for name, own in commands.items()]
         return StudySpec(study, shared_config, arms, {}, notes, shared, config_dir, file.stored)
-    _refuse_set(study, ("pattern", "files", "higher_is_better"), "needs study.command")
+    _refuse_set(study, ("pattern", "cwd", "files", "higher_is_better"), "needs study.command")
 
     cells = [rung(shared_config.model, width) for width in study.ladder] if study.ladder else points(study.across)
     arms_with = partial(make_arms, variants, points(study.grid), cells, points(study.tune), config_dir=config_dir)
@@ -247,7 +248,7 @@ def _study_config(own: Settings, typed: Settings) -> StudyConfig:
             own[key] = value if isinstance(value, list) else [value]
     study = replace(validated(StudyConfig, expanded(own, {}), "study."), **free_form)
     if isinstance(study.command, str) and study.command.startswith("["):  # a list, typed on the command line
-        study.command = [word.strip().strip("'\"") for word in study.command.strip("[]").split(",")]
+        study.command = listed_words(study.command)
     _check_arms(study)
     if study.max_seeds is not None and study.max_seeds < study.seeds:
         raise InputError(f"study.max_seeds={study.max_seeds} must be at least study.seeds={study.seeds}.")

@@ -115,4 +115,4 @@ class Training:
         if result is None or result.val_loss is None:
             return "diverged"
         value = folder.scores.get(self.metric)
-        return f"validation loss {result.val_loss:.4f}" + ("" if value is None else f", {self.metric.name} {value:.4f}")
+        return f"validation loss {result.val_loss:.4f}" + ("" if value is None else f", {self.metric.name} {value:.5g}")

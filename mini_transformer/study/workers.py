@@ -9,16 +9,14 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import psutil
-
 from mini_transformer.console import console, warned
 from mini_transformer.errors import InputError
 from mini_transformer.study.job import Job
+from mini_transformer.study.processes import end_descendants
 
 
 class Share(NamedTuple):
@@ -116,6 +114,7 @@ class Workers:
             return pipe.recv()
         except (EOFError, ConnectionError):
             process.join()
+            end_descendants(process.pid)
             return Ended(f"its process ended with status {process.exitcode}. If memory ran out, lower study.workers.")
 
     def close(self) -> None:
@@ -130,8 +129,6 @@ class Workers:
                 process.join(max(deadline - time.monotonic(), 0))
         finally:
             for process in filter(lambda process: process.is_alive(), processes):
-                with suppress(psutil.Error):
-                    for child in psutil.Process(process.pid).children(recursive=True):
-                        child.kill()
+                end_descendants(process.pid)
                 process.kill()
                 process.join()

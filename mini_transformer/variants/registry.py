@@ -124,6 +124,9 @@ class Site:
             ) from error
         if not isinstance(module, nn.Module):
             raise VariantError(f"ffn={name} must give a torch module, and gave a {type(module).__name__}.")
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.dtype in (torch.bfloat16, torch.float16):  # an update would be rounded away; autocast casts it
+                tensor.data = tensor.data.float()
         return module
 
     def refusal(self, name: str, cause: str) -> VariantError:

@@ -116,6 +116,13 @@ def test_log_files(cli):
         (r"loss (\S+)", "loss 3.25, and so on", 3.25),
         (r"step \d+ loss [\d.]+", "step 10 loss 3.25.", 3.25),
         (r"step \d+ loss ([\d.]+)", "step 10 loss 3.25\nstep 20 loss NaN", np.nan),
+        (r"step +\d+ loss ([\d.]+)", "step  900 loss 2.9\nstep 1000 loss nan", np.nan),
+        (r"loss (\d+\.\d{4})", "loss 2.9000\nloss   -nan", np.nan),
+        (r"(?P<value>[\d.]+) val", "2.9 val\ninf val", np.nan),
+        (r"loss ([\d.]+)", "loss nan", np.nan),
+        (r"\bloss=([\d.]+)", "loss=2.9 best_val_loss=inf", 2.9),
+        (r"loss=([\d.]+)", "loss=nan\nloss=2.9\nnorm=inf", 2.9),
+        (r"norm=[\d.]+ loss=([\d.]+)", "norm=1.0 loss=2.9\nnorm=inf loss=7.5", 7.5),
         (r"(val|test) (?P<value>\S+)$", "val 1\ntest -2\ninfo", -2),
     ],
 )
@@ -127,3 +134,40 @@ def test_a_total_row_is_named_even_on_an_ascii_terminal():
     Path("r.csv").write_text("arm,loss\na,1\na,2\nb,3\nb,5\nΣ,11\n", "utf-8")
     out = finish(start("compare", "r.csv", "--by=arm", "--value=loss", PYTHONIOENCODING="ascii"))
     assert r"\u03a3 has only one run" in out and "+2.5000" in out
+
+
+def compared(cli, *args):
+    status, out, error = cli("compare", *args, "--json")
+    assert status == 0, error
+    return {row["variant"]: (row["n"], row["loss_mean"]) for row in json.loads(out)["results"]}
+
+
+def test_each_further_column_splits_the_arms(cli):
+    cells = [(act, norm, 10 * i + j) for i, act in enumerate("ab") for j, norm in enumerate("xy")]
+    lines = [f"{act},{norm},{loss + step}" for act, norm, loss in cells for step in (1, 2)]
+    Path("r.csv").write_text("\n".join(["act,norm,loss", *lines]))
+    found = compared(cli, "r.csv", "--by=act", "--by=norm", "--value=loss")
+    assert found == {f"{act} {norm}": (2, loss + 1.5) for act, norm, loss in cells}
+    assert "given twice" in cli("compare", "r.csv", "--by=act", "--value=loss", "--value=norm")[2]
+
+
+@pytest.mark.parametrize("paired", [[], ["--seed-column=seed"]])
+@pytest.mark.parametrize(("unit", "shown"), [(1e-5, "+2.0333e-05"), (1e100, "+2.0333e+100"), (1e-14, "+2.0333e-14")])
+def test_results_of_any_size(cli, paired, unit, shown):
+    values = {"a": [3.0, 3.1, 3.2], "b": [5.0, 5.2, 5.2]}
+    lines = [f"{arm},{seed},{value * unit}" for arm in values for seed, value in enumerate(values[arm])]
+    Path("r.csv").write_text("\n".join(["arm,seed,loss", *lines]))
+    status, out, _ = cli("compare", "r.csv", "--by=arm", "--value=loss", *paired)
+    assert status == 0 and shown in out and "worse" in out
+
+
+def test_a_small_gap_between_large_results_shows_its_digits(cli):
+    Path("r.csv").write_text("arm,loss\na,3.000001\na,3.000002\nb,3.000031\nb,3.000032")
+    assert "+0.000030" in cli("compare", "r.csv", "--by=arm", "--value=loss")[1]
+
+
+def test_limits():
+    with pytest.raises(InputError, match="1,000 arms, and the limit is 100"):
+        compare({str(i): [1, 2] for i in range(1000)}, "0")
+    with pytest.raises(InputError, match="limits of its size"):
+        compare({"a": [1, 2], "b": [1, 1e300]}, "a")

@@ -131,7 +131,9 @@ def test_another_encoding_is_refused_until_it_is_named(encoding):
 
 
 BROKEN = {
-    "title.csv": (b"My corpus\n\nid,text\n1,a\n", "line 3. Remove the lines above"),
+    "title.csv": (b"1,a\n2,b\n3,c\n4,d\nid,text\n5,e\n", "line 5, below some rows"),
+    "two headers.csv": (b"kind,body\ntext,a\ntext,b\n", "lines 2 and 3 could both"),
+    "no header.csv": (b"a,It was the best of times and the worst\nb,Call me\n", "no header"),
     "absent.csv": (b"id,body\n1,a\n", "'id', 'body'.*data.column"),
     "twice.csv": (b"Text,TEXT\na,b\n", "ambiguous"),
     "ragged.csv": (b"id,text\n1,a\n2,b,c\n", "line 3 is broken"),

@@ -222,3 +222,44 @@ def test_named_columns_find_their_header_and_their_validation_loss():
 def test_the_shared_logs(name, asked, expected):
     events = read_curve(shared(f"cases/logs/{name}"), Asked(**asked)).events
     assert [(e["kind"], e["step"], e.get("cause")) for e in events if e["kind"] != "outlier"] == expected
+
+
+def logged(lines, **asked):
+    Path("train.log").write_text("\n".join(lines))
+    return read_curve(Path("train.log"), Asked(**asked))
+
+
+def test_seeds_that_follow_one_another_are_not_restarts():
+    def seed(number, ends_in=None):
+        losses = [2 + 3 * 0.9**i + 0.003 * ((i + number) % 3) for i in range(40)]
+        return [f"step {i} loss {ends_in if ends_in and i > 29 else loss}" for i, loss in enumerate(losses)]
+
+    lines = [*seed(0, ends_in="nan"), *seed(1), *seed(2)]
+    with pytest.raises(InputError, match="from 1 to 3"):
+        logged(lines)
+    assert [event["kind"] for event in logged(lines, run=1).events] == ["diverged"]
+
+
+@pytest.mark.parametrize(("name", "asked"), [("validation bpb", None), ("val_nll", None), ("heldout", "heldout")])
+def test_overfitting_in_nine_rows_under_any_name(name, asked):
+    values = [4.0, 3.1, 2.6, 2.3, 2.15, 2.1, 2.15, 2.24, 2.35]
+    curve = logged(
+        [f"step {100 * i} loss {4 * 0.8**i:.3f} {name} {value}" for i, value in enumerate(values)], val=asked
+    )
+    assert [(event["kind"], event["step"]) for event in curve.events] == [("overfit", 500)]
+
+
+def test_validation_that_was_not_read_is_named():
+    curve = logged([f"step {i} loss {4 - i / 10} val_metric {i}" for i in range(9)])
+    assert "If 'val_metric' is a validation loss" in " ".join(curve.notes)
+
+
+def test_echoed_code_and_a_log_with_only_validation():
+    echoed = ['print(f"{spent / step:.1f}")', *(f"option_{i} = {i}" for i in range(40))]
+    curve = logged([*echoed, *(f"step:{i} val_loss:{4 - i / 8}" for i in range(9))])
+    assert list(curve.loss) == [4 - i / 8 for i in range(9)] and not curve.events
+
+
+def test_a_ledger_of_experiments_is_no_curve():
+    with pytest.raises(InputError, match="separate experiments"):
+        logged(["commit,loss", "a1b2c3d,1.0", "383abb4,0.9", "ffe0012,0.95", "0be77aa,0"])

@@ -40,7 +40,7 @@ def test_twins_get_no_verdict_and_divergence_is_a_result(study):
 
 def test_the_page_stands_alone_and_opens_with_the_answer(study):
     page = (study / "report.html").read_text()
-    assert re.search(r"<h1>No verdict: =1\+1 is the same run as", page)
+    assert re.search(r"<h1>No verdict: =1\+1 has the same result as", page)
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "2 layers, width 32" in page and "20 steps of 64 tokens" in page
     pdfs = list((study / "figures").glob("*.pdf"))

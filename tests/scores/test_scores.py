@@ -192,3 +192,12 @@ def test_a_metric_that_sounds_like_accuracy_needs_its_direction(study):
     )
     with pytest.raises(InputError, match="higher_is_better=True or False"):
         study("study.variants=[gelu,relu]", "ffn.module=own.py", "study.metric=top1")
+
+
+def test_a_held_out_file_is_scored_alone(make, cli):
+    folder = run(make("train.steps=3"))
+    Path("other.txt").write_text("to be or not to be " * 40)
+    alone = scores(cli, folder.path, "data.path=other.txt")
+    assert alone["loss"] != pytest.approx(folder.result.test_loss, abs=0.01)
+    for key in "test_path", "val_path":
+        assert scores(cli, folder.path, f"data.{key}=other.txt") == alone

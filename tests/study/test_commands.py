@@ -14,10 +14,12 @@ import pytest
 from helpers import finish, rows, start, wait_for
 from mini_transformer import InputError, load_study, run_custom_study, run_study
 from mini_transformer.report import prose
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.study.command import split_command
 
 TRAINER = r"""#!/bin/sh
-echo "$1|$2|$3" >> calls
-[ -e "hang-$1-$3" ] && { sleep 600 & echo $! > sleeper; wait; }
+echo "$1|$2|$3" >> "$PWD.calls"
+[ -e "$PWD.hang-$1-$3" ] && { sleep 600 & echo $! > sleeper; wait; }
 echo "val loss 9.9"
 [ -e "crash-$1-$3" ] && { echo "CUDA is on fire"; exit 7; }
 [ -e "crash-$2" ] && exit 7
@@ -37,9 +39,14 @@ def trainer():
     Path("train.sh").chmod(0o755)
 
 
+def beside(name):
+    """Outside the trainer's folder, where a change would call for a proof."""
+    return Path(f"{os.getcwd()}.{name}")
+
+
 def calls():
-    made = Path("calls").read_text().splitlines() if Path("calls").exists() else []
-    Path("calls").write_text("")
+    made = beside("calls").read_text().splitlines() if beside("calls").exists() else []
+    beside("calls").write_text("")
     return made
 
 
@@ -94,16 +101,80 @@ def test_a_lost_seed_counts_against_its_arm(cli, fault, status, shown):
 
 
 def test_a_stop_ends_the_children_and_a_repeat_runs_only_what_is_missing():
-    Path("hang-newer-2").touch()
+    beside("hang-newer-2").touch()
     process = start("study", *STUDY)
     wait_for(lambda: Path("sleeper").exists() and Path("sleeper").read_text(), process)
     sleeper = psutil.Process(int(Path("sleeper").read_text()))
     os.kill(process.pid, signal.SIGTERM)
     finish(process, 128 + signal.SIGTERM)
     assert not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE
-    Path("hang-newer-2").unlink()
+    beside("hang-newer-2").unlink()
     assert len(calls()) == 4 and run_study(STUDY).results[1]["verdict"] == "better"
     assert calls() == ["newer|0.02|2", "old|0.02|3", "newer|0.02|3"]
+
+
+def test_a_trainer_does_not_outlive_a_worker_that_is_killed():
+    beside("hang-newer-2").touch()
+    process = start("study", *STUDY)
+    wait_for(lambda: Path("sleeper").exists() and Path("sleeper").read_text(), process)
+    sleeper = psutil.Process(int(Path("sleeper").read_text()))
+    sleeper.parent().parent().kill()
+    assert "ended with status -9" in finish(process, 2)
+    assert not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize("python", ["", "-E"])  # the second ignores PYTHONUNBUFFERED, as a program in C does
+def test_output_is_kept_in_the_order_that_it_was_printed(monkeypatch, python):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    Path("both.py").write_text("import sys\nprint('val loss 9.9')\nprint('val loss 2.5', file=sys.stderr)")
+    found = run_study([*STUDY, f"study.command={sys.executable} -S {python} both.py {{lr}}", "study.seeds=1"])
+    assert (found.trials[0].folder.path / "output.log").read_text() == "val loss 9.9\nval loss 2.5\n"
+
+
+def test_a_log_that_cannot_be_written_is_no_result():
+    folder = run_study(STUDY).trials[-1].folder.path
+    (folder / "result.json").unlink()
+    (folder / "output.log").unlink()
+    (folder / "output.log").symlink_to("/dev/full")
+    with pytest.raises(InputError, match="Runs that failed: 1"):
+        run_study(STUDY)
+    assert not (folder / "result.json").exists() and "No space left" in RunFolder(folder).failure
+
+
+def test_one_error_is_shown_once(cli):
+    Path("train.sh").write_text("#!/bin/sh\necho No module named nothing; exit 1")
+    status, out, _ = cli("study", *STUDY)
+    assert status == 2 and out.split("Variant")[0].count("No module named") == 1 and out.count("failed, as old") == 5
+
+
+NAMES = ["off", "3.10", "1e-3", "010", "0.9,0.95", "null"]
+
+
+@pytest.mark.parametrize("where", ["file", "command line"])
+def test_names_and_arguments_arrive_as_typed(where):
+    Path("train.sh").write_text('#!/bin/sh\n{ printf "%s|" "$@"; echo; } >> "$PWD.calls"; echo val loss 1')
+    names, command = '[off, 3.10, 1e-3, 010, "0.9,0.95", null]', r'[./train.sh, {variant}, on, 1.50, "a,b", C:\new]'
+    Path("s.yaml").write_text(f"variants: {names}\ncommand: {command}\nbaseline: 1e-3")
+    typed = [f"study.variants={names}", f"study.command={command}", "study.baseline=1e-3"]
+    found = run_study([*(["study=s.yaml"] if where == "file" else typed), COMMAND[1], "study.seeds=1", STUDY[-1]])
+    assert calls() == [rf"{name}|on|1.50|a,b|C:\new|" for name in NAMES] and found.record.baseline == "1e-3"
+    run_study([f"study={found.folder}/study.yaml", f"study.dir={found.folder}", STUDY[-1]])
+    assert load_study(found.folder).record.arms == NAMES
+
+
+def test_backslashes_stay_unless_they_guard_a_space():
+    assert split_command(r"run C:\data\new.txt \\host\x my\ file '\d'") == [
+        *("run", r"C:\data\new.txt", r"\\host\x", "my file", r"\d")
+    ]
+
+
+def test_a_command_runs_in_its_own_folder():
+    Path("their repo").mkdir()
+    shutil.move("train.sh", "their repo")
+    Path("their repo/lucky-old").touch()
+    found = run_study([*STUDY, "study.cwd=their repo", "study.files=lucky-*"])
+    assert found.results[0]["loss_mean"] == pytest.approx(1.002) and Path("studies").is_dir()
+    assert set(found.trials[0].folder.about["files"]) == {"their repo/./train.sh", "their repo/lucky-old"}
 
 
 def test_a_command_that_ignores_its_seed_gets_no_verdict_with_one_reason_everywhere(cli):
@@ -183,6 +254,7 @@ def test_someone_elses_commands_need_trust(cli, monkeypatch, tmp_path):
         ("study.tuning=grid", "only to resume"),
         ("study.pattern=null", "needs study.pattern"),
         ("study.files=[absent]", "matches no file"),
+        ("study.cwd=absent", "not a folder"),
         ("study.equal_flops=true", "built-in trainer"),
         ("study.command=null", "needs study.command"),
     ],

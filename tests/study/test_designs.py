@@ -32,7 +32,9 @@ def test_only_undecided_arms_get_more_seeds_and_the_table_adds_up(study):
     first = study(*settings, "study.max_seeds=6")
     assert [arm.difference.verdict for arm in first.arms] == ["baseline", "worse", "no verdict", "inconclusive"]
     assert seeds_of(first) == {"gelu": 6, "frozen": 3, "twin": 3, "narrow": 6}
-    assert "any gain is under" in " ".join(prose.findings(first)) and "same run as gelu" in first.results[2]["reason"]
+    assert (
+        "any gain is under" in " ".join(prose.findings(first)) and "same result as gelu" in first.results[2]["reason"]
+    )
     header, (_, frozen, *_) = tables.main_table(first)
     cells = dict(zip(header, frozen))
     means = [np.mean([arm.losses[seed] for seed in (1, 2, 3)]) for arm in first.arms[:2]]

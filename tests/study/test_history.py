@@ -121,7 +121,7 @@ def test_cells_that_are_the_same_run_get_no_verdict_and_others_are_judged_togeth
     Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}}\nacross: {ffn.experts: [2, 3]}")
     same = study("study=s.yaml")
     assert [row["verdict"] for row in same.results] == ["baseline", "no verdict"] * 2
-    assert "frozen experts=2 is the same run as frozen experts=3" in prose.headline(same)
+    assert "frozen experts=2 has the same result as frozen experts=3" in prose.headline(same)
     Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}}\nacross: {ffn.ratio: [2, 4]}")
     apart = study("study=s.yaml", "study.seeds=3")
     assert [row["holds_over_cells"] for row in apart.results] == [None, True] * 2

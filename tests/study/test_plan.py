@@ -178,3 +178,10 @@ def test_arms_are_timed_until_their_ratio_is_known():
     ratios, errors = np.array([time_ratio(ours, theirs) for _ in range(100)]).T
     assert errors.max() <= 0.005 and np.log(ratios / 1.2).std() < 0.0075
     assert time_ratio(lambda: 10 * random.lognormal(0, 0.1), lambda: 10)[1] > 0.005  # it gives up after two minutes
+
+
+def test_a_resized_arm_is_not_told_that_its_ratio_has_no_effect(study, capsys):
+    Path("s.yaml").write_text("variants: {gelu: , thin: {ffn.ratio: 2, resize: true}}")
+    study("study=s.yaml", "study.dry_run=true")
+    out = capsys.readouterr().out
+    assert "thin" in out and "has no effect" not in out
