@@ -6,6 +6,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Attention": "model.attention",
     "GPT": "fairness.build",
     "GatedFFN": "model.ffn",
     "InputError": "errors",
@@ -14,7 +15,10 @@ _HOMES = {
     "load_config": "config.compose",
     "load_run": "run.load",
     "load_study": "analysis.comparison",
+    "register_attention": "variants.registry",
     "register_ffn": "variants.registry",
+    "register_norm": "variants.registry",
+    "register_optimizer": "variants.registry",
     "register_score": "variants.registry",
     "run_custom_study": "analysis.custom_study",
     "run_study": "api",

@@ -176,19 +176,19 @@ def diagnose(args: Args) -> int:
 def sample(args: Args) -> int:
     """Print text from a trained model."""
     from mini_transformer.run.load import load_run
-    from mini_transformer.sample import generate
 
     run = load_run(args.run_dir, args.trust_code)
-    print(generate(run, args.prompt, args.tokens, args.temperature, args.top_k, args.seed))
+    print(run.generate(args.prompt, args.tokens, args.temperature, args.top_k, args.seed))
     return 0
 
 
 def export(args: Args) -> int:
     """Write a folder that transformers loads."""
-    from mini_transformer.export import export_run
+    from mini_transformer.export.folder import export_run
     from mini_transformer.run.load import load_run
 
-    say(f"Wrote a {export_run(load_run(args.run_dir, args.trust_code), args.out_dir)} to {args.out_dir}")
+    name = export_run(load_run(args.run_dir, args.trust_code), args.out_dir, args.with_code)
+    say(f"Wrote a {name} to {args.out_dir}")
     return 0
 
 
@@ -270,6 +270,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser = add(export)
     parser.add_argument("run_dir", type=_path)
     parser.add_argument("out_dir", type=_path)
+    parser.add_argument("--with-code", action="store_true", help="for any model; it loads with trust_remote_code")
     return main, commands.choices
 
 

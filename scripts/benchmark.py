@@ -31,7 +31,7 @@ from mini_transformer.fairness.build import GPT
 from mini_transformer.training.hardware import DTYPES, Hardware
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.warm_up import warm_up
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 Step = Callable[[], object]
 DEFAULT = ["experiment=nanogpt_cpu", "data.path=null"]  # the tokens are random, so no text is read
@@ -204,7 +204,7 @@ def against_commit(commit: str, overrides: list[str], hardware: Hardware, rounds
 
 def across_variants(config: Config, hardware: Hardware, rounds: int) -> None:
     eager = replace(config, compile="false")
-    trainers = {name: our_trainer(replace(eager, ffn=replace(config.ffn, name=name))) for name in REGISTRY}
+    trainers = {name: our_trainer(replace(eager, ffn=replace(config.ffn, name=name))) for name in BUILT_IN_FFNS}
     seconds = race({name: our_step(trainer) for name, trainer in trainers.items()}, hardware.device, rounds, 3)
     rows = [
         (name, spread(times, 1e3), spread(np.divide(times, seconds["gelu"]).tolist()))

@@ -1,5 +1,6 @@
 import csv
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -9,7 +10,9 @@ import pytest
 import torch
 
 from mini_transformer import train
+from mini_transformer.errors import Interrupted
 from mini_transformer.storage.folder import RunFolder
+from mini_transformer.training.step import Trainer
 
 ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "tests" / "stored"
@@ -83,3 +86,18 @@ def scramble(model):
 
 def tokens(*shape, vocab=257):
     return torch.randint(vocab, shape, generator=torch.Generator().manual_seed(1))
+
+
+def stop_at(config, step, signum=signal.SIGINT):
+    """Trains until a real signal, sent during the given step, stops the run."""
+    real = Trainer.train_step
+
+    def train_step(self, number):
+        if number == step and self.config.model == config.model:  # and not the fingerprint's miniature
+            os.kill(os.getpid(), signum)
+        return real(self, number)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted) as stop:
+        patch.setattr(Trainer, "train_step", train_step)
+        train(config, plots=False)
+    assert stop.value.signum == signum

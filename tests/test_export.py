@@ -1,5 +1,9 @@
 """Stock transformers classes are the independent implementation that the whole model is held against."""
 
+import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,10 +11,11 @@ import torch
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from helpers import run, scramble, tokens
-from mini_transformer import GPT, InputError, load_run
+from helpers import ROOT, run, scramble, tokens
+from mini_transformer import GPT, InputError, PlainFFN, load_run, register_ffn
 from mini_transformer.data.tokenizer import train_bpe
-from mini_transformer.export import convert, export_run
+from mini_transformer.export.folder import export_run
+from mini_transformer.export.stock import convert
 
 NO_NORM = "arch.qk_norm=false"
 
@@ -88,3 +93,64 @@ def test_the_exported_tokenizer_adds_no_token_that_training_did_not(make, cli):
     tokenizer.save("with_bos.json")
     assert cli("export", run(make("tokenizer=pretrained", "tokenizer.name=with_bos.json")).path, "out")[0] == 0
     assert AutoTokenizer.from_pretrained("out")("cat").input_ids == tokenizer.encode("cat").ids[1:]
+
+
+AWAY = """
+import sys, torch
+sys.modules["mini_transformer"] = sys.modules["hydra"] = None  # as where they are not installed
+from transformers import AutoModelForCausalLM, AutoTokenizer
+for folder in sys.argv[1:]:
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    model.save_pretrained(f"{folder}-again")
+    again = AutoModelForCausalLM.from_pretrained(f"{folder}-again", trust_remote_code=True)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    prompt = tokenizer("the cat", return_tensors="pt")
+    text = tokenizer.decode(model.generate(**prompt, max_new_tokens=20, do_sample=False, eos_token_id=None)[0])
+    torch.save([model(prompt.input_ids).logits, again(prompt.input_ids).logits, text], f"{folder}.pt")
+"""
+TABLE = """import torch
+from helper.shapes import squash
+from mini_transformer import PlainFFN, register_ffn
+@register_ffn("table")
+class Table(PlainFFN):
+    def __init__(self, d_model, hidden, bias, layer, gain=1):
+        super().__init__(d_model, hidden, bias)
+        self.gain, self.steps, self.shift = gain + layer, 0, torch.randn(hidden)
+        self.register_buffer("scale", torch.rand(hidden), persistent=False)
+    def activation(self, x):
+        return squash(x + self.shift) * self.scale * (self.gain + self.steps)
+    def after_step(self):
+        self.steps += 1
+"""
+
+
+def test_with_its_code_any_model_loads_without_this_package(make, cli):
+    @register_ffn("typed")
+    class Typed(PlainFFN):
+        def activation(self, x):
+            return x.sin()
+
+    Path("helper").mkdir()
+    Path("helper/shapes.py").write_text("from .inner import squash")
+    Path("helper/inner.py").write_text("def squash(x):\n    return x.tanh()")
+    Path("table.py").write_text(TABLE)
+    parts = ",".join(str(ROOT / "docs" / "examples" / name) for name in ("dyt.py", "gated_attention.py", "lion.py"))
+    models = {
+        "moe": "ffn=moe arch=gpt2 arch.macaron=true ffn.shared=true arch.base_width=16",
+        "parts": f"ffn.module=[{parts},table.py] arch.norm=dyt arch.attention=gated optim.name=lion "
+        "ffn.layers=[table,moe] ffn.expert=table ffn.options.gain=2",
+        "typed": "ffn=typed",
+    }
+    for name, settings in models.items():
+        run(make(*settings.split(), "train.steps=3", f"run_dir=runs/{name}"))
+        assert "--with-code" in cli("export", f"runs/{name}", name)[2]
+        status, _, error = cli("export", f"runs/{name}", name, "--with-code")
+        assert status == 0, error
+    shutil.rmtree("helper")
+    subprocess.run([sys.executable, "-c", AWAY, *models], check=True, env=os.environ | {"HF_HOME": "home"})
+    for name in models:
+        ours, (logits, saved_again, text) = load_run(f"runs/{name}"), torch.load(f"{name}.pt")
+        expected = ours.model(torch.tensor([ours.tokenizer.encode("the cat").ids]))
+        torch.testing.assert_close([logits, saved_again], [expected] * 2)
+        assert text == ours.generate("the cat", tokens=20, temperature=0)
+    assert cli("sample", "runs/moe", "--prompt=a", "--tokens=100")[1] == load_run("runs/moe").generate("a") + "\n"

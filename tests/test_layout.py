@@ -23,7 +23,7 @@ LAYERS = [  # a part imports only from those above it; migrate/ is held to havin
     ["training"],
     ["run"],
     ["scores"],
-    ["study", "sample", "export"],
+    ["study", "export"],
     ["report"],
     ["api"],
     ["cli"],

@@ -69,7 +69,15 @@ class JudgedStudy:
             return evidence
         size = None if ffn.hidden else 1 + arm.example.result.ffn_match_error
         ignores_width = any(IGNORES_WIDTH in note for note in arm.treatment.notes)
-        return replace(evidence, size=size, ignores_width=ignores_width)
+        return replace(evidence, size=size, ignores_width=ignores_width, parts_size=self._parts_size(arm))
+
+    def _parts_size(self, arm: Outcome) -> float:
+        base = self.baselines[arm.cell]
+        is_chosen = (arm.config.model, arm.config.ratios) != (base.config.model, base.config.ratios)
+        if is_chosen or not arm.parts_unlike(base):
+            return 0.0
+        ours, theirs = arm.example.result.params, base.example.result.params
+        return sum(ours[part] - theirs[part] for part in ("norm", "attention")) / theirs["non_embedding"]
 
     def _arms(self) -> list[Outcome]:
         places = {name: self.record.place(name) for name in self.record.arms}

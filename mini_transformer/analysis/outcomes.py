@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from statistics import fmean
 
 from mini_transformer.analysis.search import DIVERGED, FAILED, PlannedRun, tuning_curves
 from mini_transformer.analysis.summary import Summary, summarise
 from mini_transformer.analysis.tuning import lr_sensitivity, open_side
 from mini_transformer.analysis.verdicts import Difference, Losses
-from mini_transformer.config.schema import Config
+from mini_transformer.config.schema import PART_KEYS, Config
 from mini_transformer.storage.folder import CHANGED_MIDWAY, RunFolder
 from mini_transformer.storage.records import Result, Score, StepRow, StudyRun, Treatment
 
@@ -145,6 +146,11 @@ class Outcome:
     @property
     def config(self) -> Config:
         return self.example.folder.config
+
+    def parts_unlike(self, other: "Outcome") -> list[str]:
+        """Its norm, attention and optimiser where they are not the other's, as in `arch.norm=dyt`."""
+        pairs = {key: [attrgetter(key)(arm.config) for arm in (self, other)] for key in PART_KEYS.values()}
+        return [f"{key}={ours}" for key, (ours, theirs) in pairs.items() if ours != theirs]
 
     @property
     def treatment(self) -> Treatment:

@@ -18,6 +18,7 @@ class Evidence:
     same_as: str | None = None  # an arm that has the very same results
     open_side: str | None = None  # `lowest` or `highest`, if that LR of those tried was the best
     size: float | None = None  # over the size that it was to be matched to; None if nothing was to be matched
+    parts_size: float = 0.0  # what its norms and attention add to the baseline's parameters, unless a size was chosen
     ignores_width: bool = False
     control_kind: str | None = None  # what a control does without
     short_log: str | None = None  # a log that ends well before the others
@@ -53,6 +54,11 @@ def _reasons(found: Difference, arm: Evidence, baseline: Evidence, unbeaten: lis
         yield (
             f"The FFN of {arm.name} could not be matched to that of {baseline.name}: its size is {change:+.1%} off. "
             "Let its width take finer steps, or choose the size yourself with ffn.hidden or ffn.match=none."
+        )
+    if abs(arm.parts_size) > SIZE_TOLERANCE:
+        yield (
+            f"Its norm or attention gives {arm.name} {arm.parts_size:+.1%} non-embedding parameters against "
+            f"{baseline.name}. Add `resize: true` to the arm, or choose its size with ffn.ratio or ffn.match=none."
         )
     if arm.same_as:
         yield (

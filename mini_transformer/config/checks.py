@@ -59,7 +59,7 @@ def validated(schema: type[T], settings: Settings, prefix: str = "") -> T:
         return _adapter(schema).validate_python([unflatten(values)])[0]  # type: ignore[arg-type]
     except ValidationError as error:
         fault = error.errors()[0]
-        key = prefix + ".".join(part for part in fault["loc"] if isinstance(part, str))
+        key = prefix + ".".join(part for part in fault["loc"][1:3] if isinstance(part, str))
         if fault["type"] == "literal_error":
             raise unknown(key, fault["input"], fault["ctx"]["expected"].split("'")[1::2]) from None
         template = FAULTS.get(fault["type"], "is not valid: {msg}")

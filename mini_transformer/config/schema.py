@@ -28,6 +28,10 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Switch = Literal["auto", "true", "false"]
 
+# The parts beside the FFN that a user may register, each with the key that chooses it.
+PART_KEYS = {"norm": "arch.norm", "attention": "arch.attention", "optimizer": "optim.name"}
+BUILT_IN_OPTIMIZERS = ("muon", "adamw")
+
 Settings = dict[str, Any]  # a dotted key with its value, or a group with the name of a preset
 
 
@@ -61,7 +65,7 @@ def editable(section: SectionT) -> SectionT:
 @dataclass(kw_only=True)
 class FFNConfig(Section):
     name: Text = "gelu"
-    module: Text | None = None  # a module name or .py file that registers the user's own variants
+    module: list[Text] | Text | None = None  # modules or .py files that register the user's own parts and scores
     ratio: Any = 4  # a number, a fraction such as "8/3", or a list with one for each layer
     match: Literal["params", "flops", "none"] = "params"
     hidden: Annotated[Count, Field(le=2**30)] | None = None
@@ -79,6 +83,10 @@ class FFNConfig(Section):
     balance: Amount = 0.001
 
     @property
+    def modules(self) -> list[str]:
+        return [self.module] if isinstance(self.module, str) else self.module or []
+
+    @property
     def label(self) -> str:
         return "+".join(self.layers or [self.name])
 
@@ -94,12 +102,13 @@ class ModelConfig(Section):
 
 @dataclass(kw_only=True)
 class ArchConfig(Section):
-    norm: Literal["rmsnorm", "layernorm"]
+    norm: Text  # rmsnorm, layernorm, or a registered one
     position: Literal["rotary", "learned"]
     qk_norm: bool
     tie_embeddings: bool
     bias: bool
     init: Literal["fan_in", "gpt2", "local"]
+    attention: Text = "standard"  # or a registered one
     parallel: bool = False  # attention and FFN both read the block's input
     macaron: bool = False  # half an FFN before attention and half after, at the same total size
     local_mixing: bool = False  # part of each FFN's input comes from the two positions before
@@ -135,7 +144,7 @@ class TokenizerConfig(Section):
 
 @dataclass(kw_only=True)
 class OptimConfig(Section):
-    name: Literal["muon", "adamw"]
+    name: Text  # muon, adamw, or a registered one
     lr: Amount
     warmup: Amount = 0.05  # steps, or below 1 a fraction of the run
     schedule: Literal["wsd", "cosine", "constant"] = "wsd"

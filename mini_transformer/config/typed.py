@@ -117,6 +117,8 @@ def expanded(settings: Settings, defaults: Settings) -> Settings:
 def to_config(settings: Settings) -> Config:
     """The checked, frozen config with these settings."""
     settings = expanded(settings, schema_defaults(Config))
+    if re.fullmatch(r"\[.*]", str(module := settings.get("ffn.module"))) and isinstance(module, str):
+        settings = settings | {"ffn.module": listed_words(module)}
     if settings.get("tokenizer.name") and settings.get("tokenizer.kind") == "bpe":
         settings = settings | {"tokenizer.kind": "pretrained", "tokenizer.vocab_size": None}
     return from_settings(settings)

@@ -52,6 +52,9 @@ def sizes_of(model: GPT) -> Sizes:
         "ffn": sum(ffn.spec.traced.flops for ffn in model.ffns),
         "embedding": 2 * shape.d_model * model.tokens.num_embeddings,
     }
+    for kind, spec in model.own_specs.items():
+        if spec.traced.flops or kind in work:
+            work[kind] = spec.traced.flops * sum(part.spec is spec for part in model.parts)
     cost = work["ffn"] if config.ffn.match == "flops" else params["ffn"]
     return Sizes(
         params=params,
@@ -72,6 +75,8 @@ def show_roles(model: GPT) -> None:
         rows[re.sub(r"(blocks|experts)\.\d+", r"\1.*", name), shape, *_role_cells(model.roles[name], own)] += 1
     header = "Tensor", "Shape", "Role", "Fan-in", "Initial sd", "Optimiser", "LR multiple", "Count"
     show_table(header, [(*row, str(count)) for row, count in rows.items()])
+    for spec in model.own_specs.values():
+        say(f"In {spec.title}, a tensor is drawn like that only if its constructor gives it a plain random draw.")
     if names := own_init_names(model):
         say(f"After that draw, reset_parameters of {', '.join(names)} sets its own values.")
 
@@ -88,7 +93,7 @@ def _role_cells(role: Role, own_values: bool) -> tuple[str, ...]:
 
 
 def own_init_names(model: GPT) -> list[str]:
-    return list(dict.fromkeys(ffn.spec.ffn for ffn in model.ffns if has_own_init(ffn.module)))
+    return list(dict.fromkeys(part.spec.name for part in model.parts if has_own_init(part.module)))
 
 
 def show_sizes(ffn: FFNConfig, sizes: Sizes) -> None:

@@ -1,4 +1,4 @@
-"""What a user's FFN depends on, found by calling it: later positions, earlier ones, or its own past calls.
+"""What a user's part depends on, found by calling it: later positions, earlier ones, or its own past calls.
 
 One that reads later positions sees its own targets, and would beat every honest one.
 """
@@ -15,11 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from mini_transformer.errors import VariantError
 from mini_transformer.fairness.build import GPT
-from mini_transformer.fairness.widths import BlockSpec
+from mini_transformer.fairness.widths import PartSpec
 from mini_transformer.model.attention import rotary_table
 from mini_transformer.model.block import Block
-from mini_transformer.model.caller import FFNCaller, after_step_methods, split_result
-from mini_transformer.model.ffn import NoFFN
+from mini_transformer.model.caller import Caller, after_step_methods, split_result
 from mini_transformer.precision import matmul_precision
 from mini_transformer.state import state_restored
 
@@ -65,18 +64,17 @@ class _Inputs:
 @contextmanager
 def _isolated(model: GPT, training: bool) -> Iterator[None]:
     """In that mode, with gradients as it has them, and without a trace on the model or the generators."""
-    device = model.tokens.weight.device
+    device, modules = model.tokens.weight.device, nn.ModuleList([*model.blocks, model.norm])
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         for context in (
-            state_restored(nn.ModuleList(model.blocks)),
+            state_restored(modules),
             _full_precision(),
             _NoDropout(),
             torch.set_grad_enabled(training),
         ):
             stack.enter_context(context)
-        for block in model.blocks:
-            block.train(training)
+        modules.train(training)
         yield
 
 
@@ -85,40 +83,43 @@ def _differs(before: Tensor, after: Tensor, positions: slice) -> bool:
 
 
 def require_causal(model: GPT, trained: bool) -> None:
-    """Changes the later positions of each block's input, and watches the earlier ones of its FFN's output."""
-    inputs, ffns = _Inputs(model), [ffn for ffn in model.ffns if not isinstance(ffn.module, NoFFN)]
+    """Changes the later positions of each block's input, and watches the earlier ones of each part's output."""
+    inputs = _Inputs(model)
     for training in False, True:
         before = _through_blocks(model, training, *inputs.replaced(slice(0)), noise_seed=0)
         for cut in inputs.cuts:
             # Noise is allowed in training, and not in evaluation.
             after = _through_blocks(model, training, *inputs.replaced(slice(cut, None)), 0 if training else cut)
-            for ffn, first, second in zip(ffns, before, after):
+            for (spec, layer, first), (_, _, second) in zip(before, after):
                 if _differs(first, second, slice(cut)):
-                    raise _looks_ahead(ffn.spec, trained, training)
+                    raise _looks_ahead(spec, layer, trained, training)
 
 
-def _through_blocks(model: GPT, training: bool, x: Tensor, tokens: Tensor, noise_seed: int) -> list[Tensor]:
-    """Each FFN's output. All blocks get `x`, so that one's rounding cannot tip the next one's router."""
-    outputs: list[Tensor] = []
+def _through_blocks(
+    model: GPT, training: bool, x: Tensor, tokens: Tensor, noise_seed: int
+) -> list[tuple[PartSpec, int, Tensor]]:
+    """Each part with its layer and output. All blocks get `x`, so that one's rounding cannot tip the next's router."""
+    outputs, specs, layer = [], {part.module: part.spec for part in model.parts}, 0
 
-    def keep(_: nn.Module, given: object, result: Tensor) -> None:
-        outputs.append(split_result(result)[0].detach().float().clone())
+    def keep(module: nn.Module, given: object, result: Tensor) -> None:
+        outputs.append((specs[module], layer, split_result(result)[0].detach().float().clone()))
 
     rotary = None if model.positions is not None else rotary_table(x.shape[1], model.shape.head_dim, x.device)
     with _isolated(model, training), ExitStack() as hooks:
-        for module in {ffn.module for ffn in model.ffns}:
+        for module in specs:
             hooks.enter_context(module.register_forward_hook(keep))
-        for block in model.blocks:
+        for layer in range(len(model.blocks)):
             torch.manual_seed(noise_seed)
-            Block.forward(block, x, rotary, tokens)  # and not its compiled form
+            Block.forward(model.blocks[layer], x, rotary, tokens)  # and not its compiled form
+        model.norm(x)
     return outputs
 
 
-def _looks_ahead(spec: BlockSpec, trained: bool, training: bool) -> VariantError:
+def _looks_ahead(spec: PartSpec, layer: int, trained: bool, training: bool) -> VariantError:
     age = "trained" if trained else "new"
     mode = "in training mode" if training else "or at random, in evaluation"
     return VariantError(
-        f"ffn={spec.ffn} looks ahead: in layer {spec.site.layer} of the {age} "
+        f"{spec.title} looks ahead: in layer {layer} of the {age} "
         f"model, its output at a position changes with later positions, {mode}. Its input is "
         "(batch, position, d_model): use no later position, and no statistic over positions or the batch."
     )
@@ -127,14 +128,14 @@ def _looks_ahead(spec: BlockSpec, trained: bool, training: bool) -> VariantError
 def require_no_dropped_penalty(model: GPT) -> None:
     """Many repositories store a loss on the module, for their own trainer to collect."""
     x, tokens = _Inputs(model).replaced(slice(0))
-    for _, ffn, spec in model.ffns:
+    for _, ffn, spec in model.parts:
         with _isolated(model, training=True):
-            output, penalty = FFNCaller(ffn)(ffn, x.clone(), tokens)
+            output, penalty = Caller(ffn)(ffn, x.clone(), tokens)
             loss = output.sum() + penalty
             for name, term in _stored_terms(ffn):
                 if not loss.requires_grad or torch.autograd.grad(loss, term, None, True, allow_unused=True)[0] is None:
                     raise VariantError(
-                        f"ffn={spec.ffn} stores `{name}` with a gradient, and nothing adds it to the loss. If it is "
+                        f"{spec.title} stores `{name}` with a gradient, and nothing adds it to the loss. If it is "
                         f"only a statistic, detach it. If it is a penalty, add this method:\n\n"
                         f"    def penalty(self, x):\n        return self.{name}"
                     )
@@ -166,18 +167,18 @@ def mixes_positions(model: GPT) -> bool:
 
 def _call(ffn: nn.Module, x: Tensor, tokens: Tensor) -> Tensor:
     torch.manual_seed(0)
-    return FFNCaller(ffn)(ffn, x, tokens)[0].detach().float()
+    return Caller(ffn)(ffn, x, tokens)[0].detach().float()
 
 
 def check_state(model: GPT, accumulates: bool, recomputes: bool) -> list[str]:
     """Warnings for an FFN that changes its own state in `forward`, when a step calls that more than once."""
     inputs, notes = _Inputs(model), []
-    for _, ffn, spec in model.ffns:
+    for _, ffn, spec in model.parts:
         with _isolated(model, training=True):
             first, first_state = _call(ffn, *inputs.replaced(slice(0))), _state(ffn)
             second, second_state = _call(ffn, *inputs.replaced(slice(0))), _state(ffn)
         feeds_back = not torch.allclose(first, second, rtol=1e-6, atol=1e-6 * float(first.abs().max()), equal_nan=True)
-        cause = f"ffn={spec.ffn} changes its own state in forward"
+        cause = f"{spec.title} changes its own state in forward"
         remedy = "Only gather figures in forward, and apply them in after_step"
         if feeds_back and recomputes:
             raise VariantError(

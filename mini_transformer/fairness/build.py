@@ -1,6 +1,7 @@
 """`GPT(config, vocab_size)`: the model that a config describes, with its FFNs matched and its weights drawn."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,14 +11,16 @@ from mini_transformer.config.schema import Config
 from mini_transformer.errors import InputError
 from mini_transformer.fairness.declared import declared_roles
 from mini_transformer.fairness.hidden_units import add_hidden_dropout
-from mini_transformer.fairness.init import BuiltFFN, build_ffn, initialise
-from mini_transformer.fairness.local_start import start_local
+from mini_transformer.fairness.init import Part, build_part, initialise
+from mini_transformer.fairness.local_start import can_start_local, start_local
 from mini_transformer.fairness.roles import tensor_roles
-from mini_transformer.fairness.widths import BlockSpec, block_specs
+from mini_transformer.fairness.trace import Use
+from mini_transformer.fairness.widths import PartSpec, block_specs, own_part_specs, site_of
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.shape import ModelShape
 from mini_transformer.variants.lookup import Variants, find_variants
 from mini_transformer.variants.patches import applied
+from mini_transformer.variants.registry import key_of, kind_and_name
 
 
 class GPT(Transformer):
@@ -36,23 +39,50 @@ class GPT(Transformer):
             raise InputError(f"With tokenizer={config.tokenizer.kind}, give the size: GPT(config, vocab_size).")
         variants = variants or find_variants(config)
         with variants.running():
-            specs = block_specs(config, vocab_size, variants, widths)
-            super().__init__(model_shape(config, vocab_size), _build_ffns(config, specs))
-            self.config, self.variants, self.specs = config, variants, specs
+            shape = model_shape(config, vocab_size)
+            specs, own_specs = block_specs(config, shape, variants, widths), own_part_specs(config, shape, variants)
+            built: dict[nn.Module, PartSpec] = {}
+
+            def make(kind: str) -> nn.Module:
+                if kind not in own_specs:
+                    return site_of(kind, config, shape, variants).build(key_of(kind, config), 0)
+                module = build_part(own_specs[kind], f"{kind} {len(built)}", config.seed)
+                built[module] = own_specs[kind]
+                return module
+
+            super().__init__(shape, partial(make, "norm"), partial(make, "attention"), _build_ffns(config, specs))
+            self.config, self.variants, self.specs, self.own_specs = config, variants, specs, own_specs
+            self._own_paths = {path: built[module] for path, module in self.named_modules() if module in built}
             self.widths = [spec.hidden for spec in specs]
             self._assign_roles()
+            if config.arch.init == "local" and not can_start_local(self.blocks[0].attention):
+                raise InputError(
+                    f"arch.init=local needs the query, key and value of `Attention`, and arch.attention="
+                    f"{config.arch.attention} lacks them. Subclass that, or set arch.init=fan_in."
+                )
             if not self.tokens.weight.is_meta:
-                initialise(self, self.roles, self.ffns, config.seed, config.ffn.init)
+                initialise(self, self.roles, self.parts, config.seed, config.ffn.init)
                 if config.arch.init == "local":
                     start_local(self, config.seed)
 
     def _assign_roles(self) -> None:
-        config, base_specs = self.config, self.specs
-        if config.arch.base_width not in (None, config.model.d_model):
-            at_base_width = replace(config, model=replace(config.model, d_model=config.arch.base_width))
-            base_specs = block_specs(at_base_width, self.shape.vocab_size, self.variants)
-        declared, self.unmatched_patterns = declared_roles({ffn.path: ffn.module for ffn in self.ffns})
-        self.roles = tensor_roles(self, config.arch, config.optim.name, self.specs, base_specs, declared)
+        config, base_width = self.config, self.config.arch.base_width
+        uses = at_base = self._traced_uses(self.specs, self.own_specs)
+        if base_width and base_width != config.model.d_model:
+            heads = max(heads for heads in range(1, config.model.n_heads + 1) if base_width % heads == 0)
+            base_config = replace(config, model=replace(config.model, d_model=base_width, n_heads=heads))
+            base = base_config, model_shape(base_config, self.shape.vocab_size), self.variants
+            at_base = self._traced_uses(block_specs(*base), own_part_specs(*base))
+        declared, self.unmatched_patterns = declared_roles({part.path: part.module for part in self.parts})
+        self.roles = tensor_roles(self, config, uses, at_base, declared)
+
+    def _traced_uses(self, specs: list[PartSpec], own_specs: dict[str, PartSpec]) -> dict[str, Use]:
+        """By the tensors' names in the model. The specs may be those of another width."""
+        uses: dict[str, Use] = {}
+        for path, module, spec in self.parts:
+            traced = own_specs.get(kind_and_name(spec.name)[0], specs[spec.site.layer]).traced
+            uses |= {f"{path}.{name}": traced.uses.get(name, Use("unknown")) for name, _ in module.named_parameters()}
+        return uses
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.variants.patches:
@@ -61,18 +91,23 @@ class GPT(Transformer):
             return super().__call__(*args, **kwargs)
 
     @property
-    def ffns(self) -> list[BuiltFFN]:
+    def ffns(self) -> list[Part]:
         """Every FFN in the order in which they run. A shared one appears once for each place that it has."""
         return [
-            BuiltFFN(path, self.get_submodule(path), spec)
+            Part(path, self.get_submodule(path), spec)
             for spec in self.specs
             for path in _ffn_paths(spec.site.layer, self.shape.macaron)
         ]
 
     @property
+    def parts(self) -> list[Part]:
+        """The FFNs, and then each norm and attention that is the user's."""
+        return [*self.ffns, *(Part(path, self.get_submodule(path), spec) for path, spec in self._own_paths.items())]
+
+    @property
     def own_modules(self) -> dict[str, nn.Module]:
         """By their names in the model, those that may run the user's code."""
-        return {ffn.path: ffn.module for ffn in self.ffns} if self.variants.code else {}
+        return {part.path: part.module for part in self.parts} if self.variants.code else {}
 
     def tensors(self) -> dict[str, Tensor]:
         """What a saved model holds: `state_dict`, with a shared tensor under its first name only."""
@@ -90,7 +125,6 @@ def model_shape(config: Config, vocab_size: int) -> ModelShape:
         d_model=model.d_model,
         n_layers=model.n_layers,
         n_heads=model.n_heads,
-        norm=arch.norm,
         norm_position=arch.norm_position,
         position=arch.position,
         qk_norm=arch.qk_norm,
@@ -111,11 +145,11 @@ def _ffn_paths(layer: int, macaron: bool) -> list[str]:
     return [f"blocks.{layer}.ffn"]
 
 
-def _build_ffns(config: Config, specs: list[BlockSpec]) -> list[list[nn.Module]]:
+def _build_ffns(config: Config, specs: list[PartSpec]) -> list[list[nn.Module]]:
     """Each block's FFNs."""
 
-    def build(spec: BlockSpec, path: str) -> nn.Module:
-        ffn = build_ffn(spec, path, config.seed)
+    def build(spec: PartSpec, path: str) -> nn.Module:
+        ffn = build_part(spec, path, config.seed)
         if config.ffn.hidden_dropout:
             add_hidden_dropout(ffn, spec, config.ffn.hidden_dropout)
         return ffn

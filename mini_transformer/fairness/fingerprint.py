@@ -1,4 +1,4 @@
-"""The fingerprint of a user's FFNs, on the CPU in fp32. Stored runs hold these, so the recipe must not change."""
+"""The fingerprint of a user's parts, on the CPU in fp32. Stored runs hold these, so the recipe must not change."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mini_transformer.fairness.build import GPT
-from mini_transformer.model.caller import FFNCaller, after_step_methods
+from mini_transformer.model.caller import Caller, after_step_methods
 from mini_transformer.storage.fingerprint import Fingerprint
 from mini_transformer.variants.seeding import seeded
 
@@ -37,6 +37,11 @@ def ffn_fingerprint(model: GPT) -> Fingerprint:
     for ffn in dict.fromkeys(ffn.module for ffn in model.ffns):
         with seeded(0, "witness"):
             _measure(ffn, x, tokens.long(), measured)
+    for part in model.parts[len(model.ffns) :]:
+        with seeded(0, "witness"):
+            _measure(part.module, x, tokens.long(), of_part := defaultdict[str, list[Tensor]](list))
+        for what, tensors in of_part.items():
+            measured[f"{what} in {part.spec.title}"] += tensors
     return {what: sketch(tensors) for what, tensors in measured.items()}
 
 
@@ -46,7 +51,7 @@ def _measure(ffn: nn.Module, x: Tensor, tokens: Tensor, measured: Measured) -> N
             if tensor is not None:
                 measured[f"{what} {_family(name)}"].append(tensor.detach().clone())
 
-    call = FFNCaller(ffn)
+    call = Caller(ffn)
     keep("the value of", ffn.named_parameters())
     with torch.no_grad():
         output, _ = call(ffn.eval(), x.clone(), tokens)

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mini_transformer.errors import InputError
-from mini_transformer.fairness.widths import BlockSpec
+from mini_transformer.fairness.widths import PartSpec
 from mini_transformer.model.ffn import NoFFN
 
 
-def output_layers(ffn: nn.Module, spec: BlockSpec) -> list[nn.Module]:
+def output_layers(ffn: nn.Module, spec: PartSpec) -> list[nn.Module]:
     """The layers whose input is the hidden units. It is empty if the last matrix is not a layer of its own."""
     uses = spec.traced.uses
     with_a_matrix = [name.rpartition(".")[0] for name, use in uses.items() if use.kind == "matrix"]
@@ -20,11 +20,11 @@ def output_layers(ffn: nn.Module, spec: BlockSpec) -> list[nn.Module]:
     return [ffn.get_submodule(layer) for layer in writing_output]
 
 
-def add_hidden_dropout(ffn: nn.Module, spec: BlockSpec, rate: float) -> None:
+def add_hidden_dropout(ffn: nn.Module, spec: PartSpec, rate: float) -> None:
     layers = output_layers(ffn, spec)
     if not layers and not isinstance(ffn, NoFFN):
         raise InputError(
-            f"ffn.hidden_dropout cannot find the hidden units of ffn={spec.ffn}. Make its last projection a layer, "
+            f"ffn.hidden_dropout cannot find the hidden units of {spec.title}. Make its last projection a layer, "
             "such as nn.Linear, or give it a dropout of its own and set that through ffn.options."
         )
     for layer in layers:

@@ -7,7 +7,7 @@ FFN has little to do. A large model learns it in its first steps.
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from mini_transformer.config.schema import derive_seed
@@ -17,6 +17,12 @@ from mini_transformer.model.gpt import Transformer
 COMMON_SHARE = 0.25  # of the embeddings' variance, along a direction that all tokens have in common
 AIM = 2.0  # the RMS that this direction gives the queries and the keys. Their random part has 0.7.
 QK_GAIN = 1.5  # so that QK-norm leaves most of that
+
+
+def can_start_local(attention: object) -> bool:
+    layers = [getattr(attention, name, None) for name in ("query", "key", "value")]
+    is_square = (isinstance(layer, nn.Linear) and layer.in_features == layer.out_features for layer in layers)
+    return isinstance(attention, Attention) and all(is_square)
 
 
 @torch.no_grad()

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from mini_transformer.config.schema import ArchConfig
+from mini_transformer.config.schema import BUILT_IN_OPTIMIZERS, ArchConfig, Config
 from mini_transformer.errors import VariantError
 from mini_transformer.fairness.declared import Declared
 from mini_transformer.fairness.trace import Use
-from mini_transformer.fairness.widths import BlockSpec
 
 GPT2_STD = 0.02
 # With arch.init=local, attention starts with something to say, and the embeddings must keep their common direction.
@@ -38,25 +37,23 @@ class Role:
 
 
 def tensor_roles(
-    model: nn.Module,
-    arch: ArchConfig,
-    optimizer: str,
-    specs: list[BlockSpec],
-    base_specs: list[BlockSpec],
-    declared: dict[str, Declared],
+    model: nn.Module, config: Config, traced: dict[str, Use], at_base: dict[str, Use], declared: dict[str, Declared]
 ) -> dict[str, Role]:
-    """`base_specs` are those at muP's base width. Without muP they are `specs`."""
-    roles = {}
+    """`at_base` has the traced uses at muP's base width. Without muP they are `traced`."""
+    arch, optimizer, d_model, roles = config.arch, config.optim.name, config.model.d_model, {}
     for name, weight in model.named_parameters():
-        layer, part, inner_name = _locate(name)
-        use = _use(part, inner_name, weight, specs[layer])
+        part, inner_name = _locate(name)
+        use = traced.get(name) or _built_in_use(part, inner_name, weight, d_model)
         wish = declared.get(name, Declared())
         if use.kind == "matrix":
-            at_base = _use(part, inner_name, weight, base_specs[layer])
-            role = _matrix_role(part, use, at_base, arch, wish.optimizer or optimizer, len(specs))
+            base = at_base.get(name) or _built_in_use(part, inner_name, weight, arch.base_width or d_model)
+            role = _matrix_role(part, use, base, arch, wish.optimizer or optimizer, config.model.n_layers)
         else:
             role = _other_role(part, use, arch)
-        roles[name] = _as_declared(role, wish, inner_name)
+        role = _as_declared(role, wish, inner_name)
+        if optimizer not in BUILT_IN_OPTIMIZERS and role.optimizer and not wish.optimizer:  # it takes AdamW's place
+            role = replace(role, optimizer=optimizer)
+        roles[name] = role
     return roles
 
 
@@ -72,24 +69,21 @@ def _as_declared(role: Role, wish: Declared, name: str) -> Role:
     return role
 
 
-def _locate(name: str) -> tuple[int, str, str]:
-    """A parameter's layer, its part of the model, and its name within that part."""
-    found = re.fullmatch(r"blocks\.(\d+)\.(?:first\.)?(ffn|attention)\.(.*)", name)
-    if found and (found[2] == "ffn" or "norm." not in found[3]):
-        return int(found[1]), found[2], found[3]
-    return 0, "norm" if "norm." in name else "embedding", name
+def _locate(name: str) -> tuple[str, str]:
+    """A parameter's part of the model, and its name within that part."""
+    found = re.fullmatch(r"blocks\.\d+\.(?:first\.)?(ffn|attention)\.(.*)", name)
+    if found and (found[1] == "ffn" or "norm." not in found[2]):
+        return found[1], found[2]
+    return "norm" if "norm." in name else "embedding", name
 
 
-def _use(part: str, name: str, weight: Tensor, spec: BlockSpec) -> Use:
-    if part == "ffn":
-        return spec.traced.uses.get(name, Use("unknown"))
+def _built_in_use(part: str, name: str, weight: Tensor, d_model: int) -> Use:
     if part == "embedding":
         return Use("head" if name == "head.weight" else "embedding")
     if part == "norm":
         return Use("vector")
     if weight.ndim == 1:
         return Use("bias")
-    d_model = spec.site.d_model
     return Use("matrix", d_model, (d_model, d_model), output=name == "out.weight")
 
 

@@ -1,4 +1,4 @@
-"""What a forward pass does with each parameter of an FFN. Names and shapes would mislead, so the pass is watched."""
+"""What a forward pass does with each parameter of a part. Names and shapes would mislead, so the pass is watched."""
 
 import math
 import re

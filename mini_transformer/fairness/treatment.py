@@ -9,7 +9,7 @@ from mini_transformer.fairness import trial
 from mini_transformer.fairness.accounting import own_init_names, sizes_of
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.init import inner_names
-from mini_transformer.fairness.widths import BlockSpec
+from mini_transformer.fairness.widths import PartSpec
 from mini_transformer.storage.records import IGNORES_WIDTH, NOT_MATCHED, Treatment
 from mini_transformer.variants.signature import Signature
 
@@ -24,26 +24,26 @@ def treatment(model: GPT, notes: list[str]) -> Treatment:
 
 def treatment_notes(model: GPT) -> list[str]:
     """The warnings that `params`, a study's plan, the run and the report all give."""
-    return list(dict.fromkeys([*_about_width(model), *_about_tensors(model)]))
+    return list(dict.fromkeys([*_about_width(model), *_about_tensors(model), *_about_positions(model)]))
 
 
 def _about_width(model: GPT) -> Iterator[str]:
     ffn = model.config.ffn
-    for spec in {spec.ffn: spec for spec in model.specs if spec.hidden and not spec.site.all_built_in}.values():
-        if multiple := Signature(spec.site.classes[spec.ffn]).multiple:
-            yield f"ffn={spec.ffn} takes `{multiple}` for a width, so it was matched in whole steps of that."
+    for spec in {spec.name: spec for spec in model.specs if spec.hidden and not spec.site.all_built_in}.values():
+        if multiple := Signature(spec.site.classes[spec.name]).multiple:
+            yield f"{spec.title} takes `{multiple}` for a width, so it was matched in whole steps of that."
         elif _ignores_hidden(spec):
-            yield f"ffn={spec.ffn} {IGNORES_WIDTH}, so its size cannot be matched, and the width shown means nothing."
+            yield f"{spec.title} {IGNORES_WIDTH}, so its size cannot be matched, and the width shown means nothing."
     error = sizes_of(model).ffn_match_error
     if ffn.match != "none" and not ffn.hidden and all(model.widths) and abs(error) > SIZE_TOLERANCE:
         what = "FLOPs" if ffn.match == "flops" else "parameters"
         yield f"ffn={ffn.label} {NOT_MATCHED}: it has {error:+.1%} {what} against a plain FFN of ratio {ffn.ratio}."
 
 
-def _ignores_hidden(spec: BlockSpec) -> bool:
+def _ignores_hidden(spec: PartSpec) -> bool:
     far_wider = spec.hidden + max(1024, spec.site.config.multiple_of or 0)  # past any rounding of its own
     with suppress(InputError):
-        narrow, wide = (trial.count(spec.site.build_on_meta(spec.ffn, hidden)) for hidden in (spec.hidden, far_wider))
+        narrow, wide = (trial.count(spec.site.build_on_meta(spec.name, hidden)) for hidden in (spec.hidden, far_wider))
         return narrow == wide
     return False
 
@@ -51,7 +51,16 @@ def _ignores_hidden(spec: BlockSpec) -> bool:
 def _about_tensors(model: GPT) -> Iterator[str]:
     if unknown := inner_names(name for name, role in model.roles.items() if role.use.kind == "unknown"):
         yield f"The role of {unknown} cannot be told from the forward pass, so it keeps its own values and gets AdamW."
-    if free := inner_names(f"{ffn.path}.{name}" for ffn in model.ffns for name in ffn.spec.traced.free):
+    if free := inner_names(f"{part.path}.{name}" for part in model.parts for name in part.spec.traced.free):
         yield f"No FLOPs are counted for {free}, which is used outside any known matrix product."
     for pattern in model.unmatched_patterns:
         yield f"The pattern '{pattern}' of tensor_roles matches no tensor. `params` lists their names."
+
+
+def _about_positions(model: GPT) -> Iterator[str]:
+    attention, call = model.own_specs.get("attention"), model.blocks[0].call_attention
+    if attention and call and not call.takes_rotate and model.positions is None:
+        yield (
+            f"{attention.title} takes no `rotate`, so the model has no positions unless it makes its own. "
+            "Add that argument to its forward, or set arch.position=learned."
+        )

@@ -1,4 +1,4 @@
-"""Trial passes through one FFN, which give its tensors' uses and its cost."""
+"""Trial passes through one part, which give its tensors' uses and its cost."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from mini_transformer.errors import VariantError
 from mini_transformer.fairness.flops import flop_counter
 from mini_transformer.fairness.trace import Tracer, Use
-from mini_transformer.model.caller import FFNCaller
-from mini_transformer.variants.registry import Site
+from mini_transformer.model.caller import Caller
+from mini_transformer.variants.registry import title
 from mini_transformer.variants.seeding import seeded
+from mini_transformer.variants.site import Site
 
 T = TypeVar("T")
 TOKENS = 1024  # enough to reach most experts
@@ -53,7 +54,7 @@ def _trial_pass(
 
 def _flops(ffn: nn.Module, x: Tensor, tokens: Tensor) -> int:
     with flop_counter() as counter, torch.enable_grad():
-        FFNCaller(ffn).forward(ffn, x, tokens)
+        Caller(ffn).forward(ffn, x, tokens)
     return round(counter.get_total_flops() / tokens.numel())
 
 
@@ -63,12 +64,14 @@ def flops(site: Site, name: str, hidden: int, context: int) -> int:
 
 def trace(site: Site, name: str, hidden: int, context: int) -> Traced:
     def attempt(ffn: nn.Module, x: Tensor, tokens: Tensor) -> Traced:
-        call = FFNCaller(ffn)
+        call = Caller(ffn)
         with Tracer(ffn, x, tokens) as whole:
             output, returned = call.forward(ffn, x, tokens)
             _require_output(site, name, output, x)
             _require_penalty(name, returned, "as the second value of forward")
             _require_penalty(name, call.penalty(ffn, x, tokens), "from penalty")
+        if name.startswith("norm:") and (call.has_penalty or isinstance(returned, Tensor)):
+            raise VariantError(f"{title(name)} has a penalty, which only an FFN or an attention may add to the loss.")
         idle = 0
         with suppress(Exception), Tracer(ffn, x, tokens) as single:  # it may need a longer input
             call.forward(ffn, x[:1, :1], tokens[:1, :1])
@@ -86,11 +89,11 @@ def _describe(value: object) -> str:
 def _require_output(site: Site, name: str, output: object, x: Tensor) -> None:
     if not isinstance(output, Tensor) or output.shape != x.shape:
         wanted = f"a tensor of its input's shape, {tuple(x.shape)}"
-        raise site.refusal(name, f"ffn={name} must return {wanted}, not {_describe(output)}.")
+        raise site.refusal(name, f"{title(name)} must return {wanted}, not {_describe(output)}.")
 
 
 def _require_penalty(name: str, penalty: object, where: str) -> None:
     if not (penalty.numel() == 1 if isinstance(penalty, Tensor) else isinstance(penalty, int | float)):
         raise VariantError(
-            f"ffn={name} returns {_describe(penalty)} {where}. A penalty must be one number, to add to the loss."
+            f"{title(name)} returns {_describe(penalty)} {where}. A penalty must be one number, to add to the loss."
         )

@@ -1,4 +1,4 @@
-"""A config, resolved to a spec for each block: which FFN, how wide, and what its tensors do."""
+"""A config, resolved to a spec for each part: which it is, how wide, and what its tensors do."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -13,40 +13,58 @@ from mini_transformer.config.schema import Config
 from mini_transformer.errors import VariantError
 from mini_transformer.fairness import trial
 from mini_transformer.fairness.trial import Traced
+from mini_transformer.model.shape import ModelShape
 from mini_transformer.variants.lookup import Variants
-from mini_transformer.variants.registry import Site
+from mini_transformer.variants.registry import is_built_in, key_of, title
 from mini_transformer.variants.signature import Signature
+from mini_transformer.variants.site import Site
 
 TOLERANCE = 0.01
 ROUND_WIDTH = 8
 
 
 @dataclass
-class BlockSpec:
+class PartSpec:
     site: Site
-    ffn: str
+    name: str  # its key in the registry
     hidden: int
     traced: Traced
 
+    @property
+    def title(self) -> str:
+        return title(self.name)
+
     def build(self) -> nn.Module:
         if torch.get_default_device().type == "meta":
-            return self.site.build_on_meta(self.ffn, self.hidden)
-        return self.site.build(self.ffn, self.hidden)
+            return self.site.build_on_meta(self.name, self.hidden)
+        return self.site.build(self.name, self.hidden)
+
+
+def site_of(kind: str, config: Config, shape: ModelShape, variants: Variants) -> Site:
+    """For the norms or the attentions."""
+    key = key_of(kind, config)
+    return Site({key: variants.classes[key]}, config.ffn, shape, shape.bias)
+
+
+def own_part_specs(config: Config, shape: ModelShape, variants: Variants) -> dict[str, PartSpec]:
+    """By kind, for a norm or an attention that is the user's. What the built-in ones do needs no trace."""
+    own = [kind for kind in ("norm", "attention") if not is_built_in(key_of(kind, config))]
+    return {kind: _spec(site_of(kind, config, shape, variants), key_of(kind, config), 0, shape.context) for kind in own}
 
 
 def block_specs(
-    config: Config, vocab_size: int, variants: Variants, widths: list[int] | None = None
-) -> list[BlockSpec]:
+    config: Config, shape: ModelShape, variants: Variants, widths: list[int] | None = None
+) -> list[PartSpec]:
     """`widths` are those of a stored run, which stand even if its variant would now be matched otherwise."""
     ffn, model = config.ffn, config.model
     variants.require_options(ffn)
-    depends_on_layer = not ffn.shared and any(Signature(cls).names("layer") for cls in variants.classes.values())
+    depends_on_layer = not ffn.shared and any(Signature(cls).names("layer") for cls in variants.ffns.values())
     names = ffn.layers or [ffn.name] * model.n_layers
     specs = []
-    traced: dict[object, BlockSpec] = {}  # layers that are alike are matched and traced once
+    traced: dict[object, PartSpec] = {}  # layers that are alike are matched and traced once
     with variants.running():
         for layer, (name, ratio) in enumerate(zip(names, config.ratios)):
-            site = Site(variants.classes, ffn, model.d_model, config.ffn_bias, layer, model.n_layers, vocab_size)
+            site = Site(variants.ffns, ffn, shape, config.ffn_bias, layer)
             key = name, ratio, depends_on_layer and layer
             if key not in traced and widths:
                 traced[key] = _spec(site, name, widths[layer], model.context)
@@ -56,18 +74,18 @@ def block_specs(
     return specs
 
 
-def _spec(site: Site, name: str, hidden: int, context: int) -> BlockSpec:
-    return BlockSpec(site, name, hidden, trial.trace(site, name, hidden, context))
+def _spec(site: Site, name: str, hidden: int, context: int) -> PartSpec:
+    return PartSpec(site, name, hidden, trial.trace(site, name, hidden, context))
 
 
-def _matched_spec(config: Config, site: Site, name: str, ratio: float) -> BlockSpec:
+def _matched_spec(config: Config, site: Site, name: str, ratio: float) -> PartSpec:
     """A variant that fails at odd widths, as one with a grouped product does, is tried again at rounder ones."""
     ffn = config.ffn
     multiple = Signature(site.classes[name]).multiple
     if multiple and (ffn.hidden or ffn.match == "none"):
         raise site.refusal(name, f"ffn={name} takes `{multiple}`, and not the width that this config would give it.")
 
-    def attempt(multiple_of: int | None) -> BlockSpec:
+    def attempt(multiple_of: int | None) -> PartSpec:
         hidden = _matched_width(config, site, name, ratio, multiple_of)
         if hidden == site.d_model and not (site.all_built_in or multiple):
             _spec(site, name, 2 * hidden, config.model.context)  # refused, if what it takes is its output's width

@@ -27,6 +27,7 @@ ORIGINAL_DEFAULTS = flatten(
         },
         "model": {"dropout": 0.0},
         "arch": {
+            "attention": "standard",
             "parallel": False,
             "macaron": False,
             "local_mixing": False,

@@ -23,7 +23,7 @@ from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.identity import Identity, decisive
 from mini_transformer.training.capture_check import KEEPS_STATE, check_capture
 from mini_transformer.variants.lookup import Variants, can_be_loaded
-from mini_transformer.variants.registry import is_built_in, names_in_use
+from mini_transformer.variants.registry import ffns_in_use, is_built_in, keys_in_use
 from mini_transformer.variants.source import source_digest
 
 # What formats 1 to 3 computed: two recipes that use all of their maths, and a fingerprint of each with each FFN.
@@ -48,7 +48,7 @@ def maths_of(folder: RunFolder, now: Fingerprint, among: str = "") -> Fingerprin
     """A run without this fingerprint would have had today's, if today's code still computes what was released."""
     if (stored := folder.identity.maths) is not None:
         return stored
-    names = tuple(name if is_built_in(name) else "linear" for name in names_in_use(folder.config.ffn))
+    names = tuple(name if is_built_in(name) else "linear" for name in ffns_in_use(folder.config.ffn))
     unchanged = _is_as_released(names, among, json.dumps(now))
     return now if unchanged else {f"{among or 'what'} it computed then": [0.0]}
 
@@ -60,7 +60,7 @@ def _is_as_released(names: tuple[str, ...], among: str, now: str) -> bool:
     for recipe, settings in released["recipes"].items():
         for name in names:
             config = to_config(DEFAULTS_BY_FORMAT[3] | settings | {"ffn.name": name})
-            today = maths_fingerprint(config, Variants(names_in_use(config.ffn)), only_logits=bool(among))
+            today = maths_fingerprint(config, Variants(keys_in_use(config)), only_logits=bool(among))
             if first_difference(released["fingerprints"][f"{recipe} {name}"], today, among):
                 return False
     return True
@@ -69,7 +69,7 @@ def _is_as_released(names: tuple[str, ...], among: str, now: str) -> bool:
 def _same_code(folder: RunFolder, variants: Variants) -> bool:
     then, now = folder.code, variants.code
     if then is None:
-        return folder.identity.variant == format_1_digest(variants.classes)
+        return folder.identity.variant == format_1_digest(variants.ffns)
     if not (now and now.modules and then.modules):
         return folder.identity.variant == variants.digest
     # A library was then copied with the user's own files.
@@ -133,7 +133,7 @@ def require_its_code(folder: RunFolder, variants: Variants) -> None:
                 f"ffn.module={variants.origin} now gives {name} another value than when its code was copied. "
                 "Restore the file or the environment that it reads."
             )
-    elif folder.identity.variant != format_1_digest(variants.classes):
+    elif folder.identity.variant != format_1_digest(variants.ffns):
         warn(
             f"{folder.path} has no copy of ffn={folder.config.ffn.label} that can be loaded, and the code seems to "
             "have changed since it was trained. If so, these weights do not belong to it."

@@ -1,13 +1,16 @@
 """Causal self-attention, with rotary positions and QK-norm if the architecture has them."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mini_transformer.model.norm import RMSNorm
-from mini_transformer.model.shape import ModelShape
+from mini_transformer.model.shape import BUILDING
 
 ROTARY_BASE = 10_000.0
+Rotate = Callable[[Tensor], Tensor]
 
 
 def rotary_speeds(head_dim: int, device: torch.device) -> Tensor:
@@ -16,13 +19,17 @@ def rotary_speeds(head_dim: int, device: torch.device) -> Tensor:
 
 
 def rotary_table(length: int, head_dim: int, device: torch.device) -> Tensor:
-    """Cosines and signed sines, (2, T, 1, head_dim). Unit i turns with unit i + head_dim / 2, as in Llama."""
-    angle = torch.arange(length, device=device)[:, None, None] * rotary_speeds(head_dim, device)
+    """Cosines and signed sines, (2, T, head_dim). Unit i turns with unit i + head_dim / 2, as in Llama."""
+    angle = torch.arange(length, device=device)[:, None] * rotary_speeds(head_dim, device)
     return torch.stack([torch.cat([angle.cos(), angle.cos()], -1), torch.cat([-angle.sin(), angle.sin()], -1)])
 
 
-def rotate(x: Tensor, table: Tensor) -> Tensor:
-    return torch.addcmul(x * table[0], x.roll(x.shape[-1] // 2, -1), table[1])
+def rotate(x: Tensor, table: Tensor | None) -> Tensor:
+    """Gives (B, heads, T, head_dim) its positions. There is no table if they are learned."""
+    if table is None:
+        return x
+    x, table = x.transpose(1, 2), table[:, :, None]  # as it lies in memory
+    return torch.addcmul(x * table[0], x.roll(x.shape[-1] // 2, -1), table[1]).transpose(1, 2)
 
 
 def attend_by_products(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
@@ -34,29 +41,33 @@ def attend_by_products(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tenso
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: ModelShape) -> None:
+    def __init__(self, d_model: int, n_heads: int) -> None:
         super().__init__()
-        self.n_heads, self.dropout = shape.n_heads, shape.dropout
+        shape = BUILDING.get()
+        self.n_heads, self.dropout = n_heads, shape.dropout
         # Three matrices and not one, because Muon would update a single matrix differently.
-        self.query = nn.Linear(shape.d_model, shape.d_model, shape.bias)
-        self.key = nn.Linear(shape.d_model, shape.d_model, shape.bias)
-        self.value = nn.Linear(shape.d_model, shape.d_model, shape.bias)
-        self.out = nn.Linear(shape.d_model, shape.d_model, shape.bias)
+        self.query = nn.Linear(d_model, d_model, shape.bias)
+        self.key = nn.Linear(d_model, d_model, shape.bias)
+        self.value = nn.Linear(d_model, d_model, shape.bias)
+        self.out = nn.Linear(d_model, d_model, shape.bias)
         norm = RMSNorm if shape.qk_norm else nn.Identity
-        self.query_norm, self.key_norm = norm(shape.head_dim), norm(shape.head_dim)
+        self.query_norm, self.key_norm = norm(d_model // n_heads), norm(d_model // n_heads)
 
-    def forward(self, x: Tensor, rotary: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, rotate: Rotate | None) -> Tensor:
+        return self.out(self.heads(x, rotate))
+
+    def heads(self, x: Tensor, rotate: Rotate | None) -> Tensor:
+        """What the heads have gathered, side by side: (B, T, D)."""
         q, k, v = self._project(x)  # each (B, T, heads, head_dim)
-        q, k = self.query_norm(q), self.key_norm(k)
-        if rotary is not None:
-            q, k = rotate(q, rotary), rotate(k, rotary)
-        q, k, v = (part.type_as(v).transpose(1, 2) for part in (q, k, v))  # each (B, heads, T, head_dim)
-        dropout = self.dropout if self.training else 0.0
+        q, k, v = (part.transpose(1, 2) for part in (self.query_norm(q), self.key_norm(k), v))
+        if rotate:
+            q, k = rotate(q), rotate(k)
+        q, k, dropout = q.type_as(v), k.type_as(v), self.dropout if self.training else 0.0
         if x.device.type == "cpu" and v.dtype != torch.float32:
             mixed = attend_by_products(q, k, v, dropout)
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return mixed.transpose(1, 2).flatten(2)
 
     def _project(self, x: Tensor) -> tuple[Tensor, ...]:
         """Training takes one product for all three layers, unless one of them has been replaced or has a hook."""

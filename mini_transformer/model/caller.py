@@ -1,37 +1,47 @@
-"""How an FFN is called. Beyond `forward(x)`, it may take the token ids, and add a penalty to the training loss."""
+"""How an FFN or an attention is called. Beyond `forward(x)`, it may take more, and add a penalty to the loss."""
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor, nn
+
+from mini_transformer.model.attention import rotate
 
 Penalty = Tensor | float
 
 
-class FFNCaller:
-    """Reads an FFN's signatures once, so that the training step does not."""
+class Caller:
+    """Reads a part's signatures once, so that the training step does not."""
 
-    def __init__(self, ffn: nn.Module) -> None:
-        penalty = getattr(ffn, "penalty", None)
+    def __init__(self, part: nn.Module) -> None:
+        penalty = getattr(part, "penalty", None)
         self.has_penalty = callable(penalty)
-        self.forward_tokens = _takes_tokens(ffn.forward)
-        self.penalty_tokens = callable(penalty) and _takes_tokens(penalty)
+        self.takes_tokens, self.takes_rotate = _takes(part.forward, "tokens"), _takes(part.forward, "rotate")
+        self.penalty_takes_tokens = callable(penalty) and _takes(penalty, "tokens")
 
-    def __call__(self, ffn: nn.Module, x: Tensor, tokens: Tensor | None) -> tuple[Tensor, Penalty]:
+    def __call__(
+        self, part: nn.Module, x: Tensor, tokens: Tensor | None, rotary: Tensor | None = None
+    ) -> tuple[Tensor, Penalty]:
         """`penalty` comes second, so that it may return a term that `forward` has stored."""
         if not self.has_penalty:
-            return self.forward(ffn, x, tokens)
-        output, returned = self.forward(ffn, x.clone(), tokens)  # it may work in place
-        return output, returned + self.penalty(ffn, x, tokens)
+            return self.forward(part, x, tokens, rotary)
+        output, returned = self.forward(part, x.clone(), tokens, rotary)  # it may work in place
+        return output, returned + self.penalty(part, x, tokens)
 
-    def forward(self, ffn: nn.Module, x: Tensor, tokens: Tensor | None) -> tuple[Tensor, Penalty]:
-        return split_result(ffn(x, tokens=tokens) if self.forward_tokens else ffn(x))
+    def forward(
+        self, part: nn.Module, x: Tensor, tokens: Tensor | None, rotary: Tensor | None = None
+    ) -> tuple[Tensor, Penalty]:
+        more: dict[str, object] = {"tokens": tokens} if self.takes_tokens else {}
+        if self.takes_rotate:
+            more["rotate"] = partial(rotate, table=rotary)
+        return split_result(part(x, **more))
 
-    def penalty(self, ffn: nn.Module, x: Tensor, tokens: Tensor | None) -> Penalty:
+    def penalty(self, part: nn.Module, x: Tensor, tokens: Tensor | None) -> Penalty:
         if not self.has_penalty:
             return 0.0
-        arguments = {"tokens": tokens} if self.penalty_tokens else {}
-        return ffn.penalty(x, **arguments)  # type: ignore[operator]
+        more = {"tokens": tokens} if self.penalty_takes_tokens else {}
+        return part.penalty(x, **more)  # type: ignore[operator]
 
 
 def split_result(result: Tensor | tuple[Tensor, Penalty | None]) -> tuple[Tensor, Penalty]:
@@ -55,5 +65,5 @@ def has_own_init(ffn: nn.Module) -> bool:
     return not getattr(reset, "__module__", "torch.").startswith("torch.")
 
 
-def _takes_tokens(method: Callable[..., object]) -> bool:
-    return "tokens" in inspect.signature(method).parameters
+def _takes(method: Callable[..., object], name: str) -> bool:
+    return name in inspect.signature(method).parameters

@@ -1,37 +1,42 @@
 """A decoder-only transformer.
 
-By default it has RMSNorm, rotary positions, QK-norm, an untied head and no biases. `ModelShape` can make it GPT-2.
-Its FFNs are given to it. Initialisation, compiling and activation checkpointing are applied from outside.
+By default it has rotary positions, QK-norm, an untied head and no biases. `ModelShape` can make it GPT-2.
+Its parts are given to it. Initialisation, compiling and activation checkpointing are applied from outside.
 
 Shapes: B is the batch, T the positions, D the model's width and V the vocabulary.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_transformer.model.attention import Attention, rotary_table
+from mini_transformer.model.attention import rotary_table
 from mini_transformer.model.block import Block
 from mini_transformer.model.loss import token_losses
-from mini_transformer.model.norm import make_norm
 from mini_transformer.model.shape import ModelShape
 
 
 class Transformer(nn.Module):
     blocks: Sequence[Block]
 
-    def __init__(self, shape: ModelShape, ffns: Sequence[Sequence[nn.Module]]) -> None:
+    def __init__(
+        self,
+        shape: ModelShape,
+        make_norm: Callable[[], nn.Module],
+        make_attention: Callable[[], nn.Module],
+        ffns: Sequence[Sequence[nn.Module]],
+    ) -> None:
         """`ffns` has each block's FFNs: one, or two in a Macaron block."""
         super().__init__()
         self.shape = shape
         self.tokens = nn.Embedding(shape.vocab_size, shape.d_model)
         self.positions = nn.Embedding(shape.context, shape.d_model) if shape.position == "learned" else None
         self.dropout = nn.Dropout(shape.dropout)
-        blocks = [Block(shape, Attention(shape), *reversed(block_ffns)) for block_ffns in ffns]
+        blocks = [Block(shape, make_norm, make_attention(), *reversed(block_ffns)) for block_ffns in ffns]
         self.blocks = nn.ModuleList(blocks)  # type: ignore[assignment]
-        self.norm = make_norm(shape)
+        self.norm = make_norm()
         self.head = None if shape.tie_embeddings else nn.Linear(shape.d_model, shape.vocab_size, bias=False)
 
     def forward(
@@ -46,16 +51,16 @@ class Transformer(nn.Module):
             x = x + self.positions(torch.arange(length, device=tokens.device))
         x = self.dropout(x)
 
-        ffn_penalty = 0.0
+        parts_penalty = 0.0
         for block in self.blocks:
             x, penalty = block(x, rotary, tokens)
-            ffn_penalty = ffn_penalty + penalty / len(self.blocks)
+            parts_penalty = parts_penalty + penalty / len(self.blocks)
         x = self.norm(x)
 
         if targets is None:
             return self.logits(x)
         losses, z_penalty = self.losses(x, targets, z_loss)
-        return losses, z_penalty + ffn_penalty
+        return losses, z_penalty + parts_penalty
 
     def logits(self, x: Tensor) -> Tensor:
         if self.shape.logit_scale != 1:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mini_transformer.errors import InputError
-from mini_transformer.model.caller import FFNCaller, Penalty, has_own_init
+from mini_transformer.model.caller import Caller, Penalty, has_own_init
 
 MAX_EXPERTS = 1024
 ROUND_TO = 32
@@ -48,7 +48,7 @@ class MixtureOfExperts(nn.Module):
             )
         self.router = nn.Linear(d_model, experts, bias=False)
         self.experts = nn.ModuleList(site.build(expert, hidden) for _ in range(experts))
-        self.run_expert = FFNCaller(self.experts[0])
+        self.run_expert = Caller(self.experts[0])
         if has_own_init(self.experts[0]):
             self.reset_parameters = self._reset_experts
 

@@ -6,15 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_transformer.model.shape import ModelShape
+from mini_transformer.model.shape import BUILDING
 
 EPS = 1e-5
 
 
-def make_norm(shape: ModelShape) -> nn.Module:
-    if shape.norm == "rmsnorm":
-        return RMSNorm(shape.d_model)
-    return nn.LayerNorm(shape.d_model, EPS, bias=shape.bias)
+def layer_norm(width: int) -> nn.Module:
+    return nn.LayerNorm(width, EPS, bias=BUILDING.get().bias)
 
 
 class _CpuRMSNorm(torch.autograd.Function):

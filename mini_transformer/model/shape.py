@@ -1,5 +1,8 @@
-"""All that decides what a model computes, apart from its FFNs and its weights."""
+"""All that decides what a model computes, apart from its parts and its weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -10,7 +13,6 @@ class ModelShape:
     d_model: int
     n_layers: int
     n_heads: int
-    norm: str = "rmsnorm"  # or layernorm
     norm_position: str = "pre"  # or post, or sandwich
     position: str = "rotary"  # or learned
     qk_norm: bool = True
@@ -26,3 +28,16 @@ class ModelShape:
     @property
     def head_dim(self) -> int:
         return self.d_model // self.n_heads
+
+
+# A part is given only its sizes. A built-in one, or a subclass of it, finds the model's other settings here.
+BUILDING = ContextVar("shape", default=ModelShape(vocab_size=1, context=1, d_model=1, n_layers=1, n_heads=1))  # noqa: B039
+
+
+@contextmanager
+def building(shape: ModelShape) -> Iterator[None]:
+    before = BUILDING.set(shape)
+    try:
+        yield
+    finally:
+        BUILDING.reset(before)

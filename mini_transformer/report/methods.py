@@ -52,7 +52,9 @@ def _pairing(study: Comparison) -> Iterator[str]:
 def _baseline(base: Outcome) -> Iterator[str]:
     config, result = base.config, base.example.result
     model, arch, optim, data = config.model, config.arch, config.optim, config.data
-    features = [f"{arch.norm_position}-norm {NORMS[arch.norm]}", f"{arch.position} positions"]
+    features = [f"{arch.norm_position}-norm {NORMS.get(arch.norm, arch.norm)}", f"{arch.position} positions"]
+    if arch.attention != "standard":
+        features.append(f"{arch.attention} attention")
     optional = {"QK-norm": arch.qk_norm, "parallel blocks": arch.parallel, "Macaron blocks": arch.macaron}
     features += [name for name, present in optional.items() if present]
     features += [f"{'tied' if arch.tie_embeddings else 'untied'} embeddings", "biases" if arch.bias else "no biases"]
@@ -80,12 +82,13 @@ def _baseline(base: Outcome) -> Iterator[str]:
         yield "The FFN instead kept the initial values that its constructor gave it."
     if arch.base_width:
         yield f"Initial scales, learning rates and logits follow muP, from a base width of {arch.base_width}."
+    optimiser = OPTIMISERS.get(optim.name, f"the optimiser {optim.name}")
     source = Path(data.path).name if data.path else data.hub or "the Python standard library"
     warmup = f"{optim.warmup:.0%} of steps" if optim.warmup < 1 else f"{optim.warmup:g} steps"
     clipping = f"clipping at {optim.clip:g}" if optim.clip else "no clipping"
     yield (
         f"It was trained on {source} ({config.tokenizer.kind} tokenizer, vocabulary {result.data['vocab_size']:,}) "
-        f"for {config.train.steps:,} steps of {config.tokens_per_step:,} tokens, with {OPTIMISERS[optim.name]} "
+        f"for {config.train.steps:,} steps of {config.tokens_per_step:,} tokens, with {optimiser} "
         f"({optim.schedule} schedule, warm-up of {warmup}, weight decay {optim.weight_decay:g}, {clipping}), "
         f"in {result.precision} on {result.hardware['name']}."
     )
@@ -114,6 +117,12 @@ def _arms(study: Comparison) -> Iterator[str]:
     for label, arms in study.by_label.items():
         if changes := _changes(arms[0], study.baselines[arms[0].cell]):
             yield f"{label} differs by {changes}."
+        more = (
+            arms[0].summary.params_non_embedding - (base := study.baselines[arms[0].cell]).summary.params_non_embedding
+        )
+        if more and arms[0].parts_unlike(base):
+            share = more / base.summary.params_non_embedding
+            yield f"It has {abs(more):,} {'more' if more > 0 else 'fewer'} non-embedding parameters ({share:+.2%})."
         if own := arms[0].treatment.own_init:
             yield f"In {label}, {', '.join(own)} then applied its own initialisation."
         if split := next((arm.treatment for arm in arms if arm.treatment.muon and arm.treatment.adamw), None):

@@ -63,6 +63,9 @@ def verdict_columns(name: str, rows: list[Summary]) -> dict[str, Callable[[Summa
 def main_table(study: Comparison) -> Grid:
     columns: dict[str, Callable[[Summary], str]] = {"Variant": lambda row: row.variant}
     if study.is_ours:
+        parts = {arm.name: ", ".join(arm.parts_unlike(study.baselines[arm.cell])) for arm in study.arms}
+        if any(parts.values()):
+            columns["Differs by"] = lambda row: parts[row.variant]
         columns |= {"Parameters": lambda row: f"{row.params:,}", "FLOPs/token": lambda row: f"{row.flops_per_token:,}"}
     columns |= {"LR": lambda row: ", ".join(filter(None, [number(row.lr, "g"), row.tuned])), "Seeds": _seeds}
     rows = [arm.summary for arm in study.arms]

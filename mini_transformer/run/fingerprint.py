@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Config, TrainConfig, derive_seed, digest
+from mini_transformer.config.schema import BUILT_IN_OPTIMIZERS, PART_KEYS, Config, TrainConfig, derive_seed, digest
 from mini_transformer.data.batches import evaluation_rows
 from mini_transformer.errors import InitNotChosen, InputError
 from mini_transformer.fairness.build import GPT
@@ -23,15 +23,17 @@ from mini_transformer.precision import matmul_precision
 from mini_transformer.storage.fingerprint import Fingerprint
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.optim import learning_rate
+from mini_transformer.training.own_optim import TRIAL_LR, OwnOptimizer
 from mini_transformer.training.parallel import alone
 from mini_transformer.training.step import Trainer
 from mini_transformer.variants.lookup import Variants
-from mini_transformer.variants.registry import is_built_in, names_in_use
+from mini_transformer.variants.registry import ffns_in_use, is_built_in, key_of
 from mini_transformer.variants.seeding import seeded
 
 VOCAB, HEAD_DIM, HIDDEN = 64, 8, 24  # of the miniature
 MAX_CONTEXT, MAX_LAYERS, MAX_HEADS = 1024, 48, 4
 GRADIENT_NORMS = (1e-4, 30.0, 0.5)  # so that an optimiser's epsilon and the clipping both matter
+STAND_INS = {"norm": "rmsnorm", "attention": "standard", "optimizer": "adamw"}
 LOGITS = "the logits"
 NOT_TRAINING = ("analysis", "report", "scores", "study")  # the folders whose code cannot change a run's result
 
@@ -43,11 +45,25 @@ def own_fingerprint(variants: Variants, build: Callable[[Variants], GPT]) -> Fin
     variants = variants.fresh()
     try:
         with variants.running(), _in_isolation():
-            return ffn_fingerprint(build(variants))
+            model = build(variants)
+            return ffn_fingerprint(model) | _own_optimizers_steps(model)
     except InitNotChosen:
         raise
     except (InputError, RuntimeError):
         return {}
+
+
+def _own_optimizers_steps(model: GPT) -> Fingerprint:
+    if model.config.optim.name in BUILT_IN_OPTIMIZERS:
+        return {}
+    model.config = changed(model.config, {"optim.lr": TRIAL_LR})
+    optimizer, before = OwnOptimizer(model), _weights(model)
+    for step, norm in enumerate(GRADIENT_NORMS):
+        for name, weight in model.named_parameters():
+            weight.grad = _noise(weight, name, step) * norm
+        with torch.no_grad():
+            optimizer.step(TRIAL_LR)
+    return {"the steps of the optimiser": sketch([after - was for after, was in zip(_weights(model), before)])}
 
 
 def maths_fingerprint(config: Config, variants: Variants, only_logits: bool = False) -> Fingerprint:
@@ -89,19 +105,21 @@ class _FixedDropout(TorchFunctionMode):
 
 
 def _miniature(config: Config) -> Config:
-    """Narrow, but as deep and as long as the run within limits. A built-in FFN stands in for the user's."""
+    """Narrow, but as deep and as long as the run within limits. Built-in parts stand in for the user's."""
     ffn, model, base_width = config.ffn, config.model, config.arch.base_width
     heads, layers = min(model.n_heads, MAX_HEADS), min(model.n_layers, MAX_LAYERS)
 
     def built_in(name: str) -> str:
         return name if is_built_in(name) else "linear"
 
-    stand_ins = Variants(list(map(built_in, names_in_use(ffn))))
+    stand_ins = Variants(list(map(built_in, ffns_in_use(ffn))))
     options = {key: value for key, value in ffn.options.items() if stand_ins.takes(key) and key != "expert"}
+    own_parts = [kind for kind in PART_KEYS if not is_built_in(key_of(kind, config))]
     return changed(
         replace(config, train=TrainConfig(steps=10, batch_size=2)),
         {
             **{"model.d_model": heads * HEAD_DIM, "model.n_heads": heads, "model.n_layers": layers},
+            **{PART_KEYS[kind]: STAND_INS[kind] for kind in own_parts},
             "model.context": min(model.context, MAX_CONTEXT),
             "arch.base_width": None if base_width in (None, model.d_model) else heads * HEAD_DIM // 2,
             **{"ffn.name": built_in(ffn.name), "ffn.layers": ffn.layers and list(map(built_in, ffn.layers[:layers]))},

@@ -17,6 +17,7 @@ from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.fingerprint import IN_EVALUATION
 from mini_transformer.migrate.runs import maths_of, require_its_code
 from mini_transformer.run.fingerprint import LOGITS, maths_fingerprint
+from mini_transformer.run.sample import generate
 from mini_transformer.run.spec import weights_file
 from mini_transformer.run.store import fingerprint_mismatch, with_final_weights
 from mini_transformer.run.text import own_rows
@@ -106,6 +107,12 @@ class Run(RunFolder):
         """The loss on those tokens, in the run's precision. `model` may be any module from tokens to logits."""
         rows, precision = self._rows_of(split), self.result.precision if self.result else "fp32"
         return mean_loss(self.model if model is None else model, rows, precision)
+
+    def generate(
+        self, prompt: str = "", tokens: int = 100, temperature: float = 0.8, top_k: int = 40, seed: int = 0
+    ) -> str:
+        """The prompt and its continuation, as `sample` prints them. A temperature of 0 is greedy."""
+        return generate(self.model, self.tokenizer, prompt, tokens, temperature, top_k, seed)
 
     def _rows_of(self, split: str) -> Rows:
         if split not in self.rows:

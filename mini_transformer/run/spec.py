@@ -120,7 +120,8 @@ def resolve(config: Config, corpus: Corpus, variants: Variants) -> RunSpec:
     if config.precision == "auto":
         config.precision = native_precision(pick_device(config.device))
     if variants.code:
-        config.ffn.module = next(iter(variants.code.modules), None)
+        used = variants.code.modules
+        config.ffn.module = used if len(used) > 1 else next(iter(used), None)
     config.data = replace(config.data, **corpus.reading)
     config.train.eval_by_context = bool(config.train.eval_by_context)
     return RunSpec(changed(config, _absolute_paths(config)), corpus, variants)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from operator import attrgetter
 
-from mini_transformer.config.schema import Config, DataConfig, schema_defaults
+from mini_transformer.config.schema import BUILT_IN_OPTIMIZERS, Config, DataConfig, schema_defaults
 from mini_transformer.console import warn
 from mini_transformer.data.formats import has_columns
 from mini_transformer.data.sources import local_files
@@ -37,6 +37,8 @@ def _without_effect(config: Config) -> Iterator[tuple[list[str], str]]:
         yield ["ffn.ratio", "ffn.multiple_of"], f"on the width, since ffn.hidden={ffn.hidden} gives it"
     if optim.name != "muon":
         yield ["optim.momentum"], "without Muon"
+    if optim.name not in BUILT_IN_OPTIMIZERS:
+        yield ["optim.beta1", "optim.beta2"], f"on optim.name={optim.name}, which has its own settings"
     if optim.schedule != "wsd":
         yield ["optim.decay"], f"with optim.schedule={optim.schedule}"
     if optim.schedule == "constant":

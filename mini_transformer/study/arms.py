@@ -11,12 +11,13 @@ from typing import Any
 from mini_transformer.analysis.compare import MAX_ARMS
 from mini_transformer.config.checks import GROUPS
 from mini_transformer.config.compose import build, composed, is_file, parse, spell_out_ffn
-from mini_transformer.config.schema import Config, ModelConfig, Settings, flatten, schema_defaults
+from mini_transformer.config.schema import BUILT_IN_OPTIMIZERS, Config, ModelConfig, Settings, flatten, schema_defaults
 from mini_transformer.config.typed import file_settings
 from mini_transformer.errors import InputError
 
 # A preset gives these a value to start from. Setting one for all arms does not go against an arm's preset.
 SUGGESTED_BY_PRESETS = ("optim.lr", "model.context", "tokenizer.vocab_size")
+FOR_ANY_OPTIMIZER = (0.001, 0.01, 0.1, 1, 10)  # times the middle LR, since its best may lie far from ours
 WIDTH_RULES = ("ffn.ratio", "ffn.match", "ffn.multiple_of")  # these do nothing beside ffn.hidden
 
 
@@ -71,7 +72,10 @@ class Arm:
         is_in_its_name = "optim.lr" in self.point.settings | self.cell_point.settings
         if is_in_its_name or (given is not None and "optim.lr" in self.own):
             return [lr]
-        return [lr / 2, lr, lr * 2] if given is None else sorted(set(map(float, given)))
+        lrs = [lr / 2, lr, lr * 2] if given is None else sorted(set(map(float, given)))
+        if len(lrs) > 1 and self.config.optim.name not in BUILT_IN_OPTIMIZERS and "optim.lr" not in self.own:
+            return [float(f"{lrs[len(lrs) // 2] * factor:g}") for factor in FOR_ANY_OPTIMIZER]
+        return lrs
 
     def sets(self, key: str) -> bool:
         """For itself, and not as one of a cell or of the whole study."""

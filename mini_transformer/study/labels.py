@@ -11,7 +11,7 @@ from mini_transformer.errors import InputError
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import Arm
 from mini_transformer.variants.lookup import Variants, find_variants, registered_by
-from mini_transformer.variants.registry import REGISTRY, is_built_in, is_control, names_in_use, of_kind
+from mini_transformer.variants.registry import REGISTRY, ffns_in_use, is_built_in, is_control, of_kind
 
 NAMES_FFN = {"ffn", "ffn.name", "ffn.layers"}
 
@@ -32,7 +32,7 @@ def _with_its_ffn(arm: Arm, shared: Settings, modules: dict[str, Code]) -> Arm:
         raise InputError(f"The arm '{arm.name}' names an FFN, but ffn.layers would replace it. Set ffn.layers by arm.")
     if stated:
         return arm
-    registered = registered_by(ffn.module, modules) if ffn.module else REGISTRY
+    registered = registered_by(ffn.modules, modules) if ffn.module else REGISTRY
     name = _from_title(
         arm, of_kind("ffn", [*filter(is_built_in, REGISTRY), *registered]), bool(NAMES_FFN & set(shared))
     )
@@ -55,7 +55,7 @@ def _from_title(arm: Arm, known: list[str], chosen_for_all: bool) -> str:
         by_case = {name.lower(): name for name in known if not is_control(name) or (about_ffn and [name] == words[:1])}
         hinted = [by_case[near] for word in words for near in get_close_matches(word, by_case, 1, 0.9)]
         hinted += [name for name in known if name.lower() == arm.title.lower()]
-        if not hinted or set(hinted) <= set(names_in_use(arm.config.ffn)):
+        if not hinted or set(hinted) <= set(ffns_in_use(arm.config.ffn)):
             return otherwise
     other = next(name for name in hinted if name != otherwise)
     raise InputError(

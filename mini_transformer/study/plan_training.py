@@ -99,8 +99,7 @@ def _find_scores(spec: StudySpec) -> list[FoundScore]:
     """The metric comes first."""
     names = [name for name in dict.fromkeys([spec.config.metric, *spec.config.scores]) if name != "loss"]
     for config in (spec.shared, *(arm.config for arm in spec.arms)) if names else ():
-        if config.ffn.module:
-            registered_by(config.ffn.module, spec.modules)
+        registered_by(config.ffn.modules, spec.modules)
     return [find_score(name, spec.modules.values(), name == spec.config.metric) for name in names]
 
 
@@ -109,7 +108,7 @@ def _model(spec: StudySpec, arm: Arm) -> tuple[Config, Variants]:
     config, variants = arm.config, find_variants(arm.config, spec.modules)
     if variants.code and not set(variants.code.entries) <= set(variants.code.files):
         raise InputError(
-            f"A study's workers cannot be sent ffn={config.ffn.label}. Put it in a file, and name that as ffn.module."
+            f"A study's workers cannot be sent {variants.title}. Put it in a file, and name that as ffn.module."
         )
     if arm.resize:
         baseline = spec.baseline_of(arm).config
@@ -192,7 +191,10 @@ def _timings(spec: StudySpec, runs: Runs, earlier: StudyRecord | None, threads: 
 def _timing_key(spec: StudySpec, runs: Runs, arm: Arm) -> str:
     def timed(arm: Arm) -> object:
         code = runs[arm].variants.code
-        return decisive(runs[arm].config) | {"precision": arm.config.precision}, code and code.digest
+        settings = decisive(runs[arm].config)
+        if settings["arch.attention"] == "standard":  # stored studies hold these keys
+            del settings["arch.attention"]
+        return settings | {"precision": arm.config.precision}, code and code.digest
 
     return digest([timed(arm), timed(spec.baseline_of(arm))])
 

@@ -24,7 +24,7 @@ def resized(config: Config, variants: Variants, target: int) -> Config:
     specs = list({ffn.module: ffn.spec for ffn in model.ffns if ffn.spec.hidden}.values())
     if not specs or left_for_ffns <= 0:
         return config
-    hidden = fit_parameters(specs[0].site, specs[0].ffn, left_for_ffns // len(specs), config.ffn.multiple_of)
+    hidden = fit_parameters(specs[0].site, specs[0].name, left_for_ffns // len(specs), config.ffn.multiple_of)
     return changed(config, {"ffn.hidden": hidden})
 
 

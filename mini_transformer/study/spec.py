@@ -15,7 +15,6 @@ from mini_transformer.config.typed import TEXT_KEYS, expanded, listed_words, lit
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import MAX_ARMS, Arm, as_settings, make_arms, points, read_variants, rung
-from mini_transformer.study.start import why_not_local_start
 from mini_transformer.study.stored import COPIES, Stored, read_copy, read_stored
 
 MAX_RUNGS = 20
@@ -122,17 +121,18 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
     cells = [rung(shared_config.model, width) for width in study.ladder] if study.ladder else points(study.across)
     arms_with = partial(make_arms, variants, points(study.grid), cells, points(study.tune), config_dir=config_dir)
     arms, random_start = arms_with(shared), None
-    if wants_local_start and not (random_start := why_not_local_start(arms)):
-        shared["arch.init"] = "local"
-        shared_config, arms = build(shared, config_dir), arms_with(shared)
     from mini_transformer.study.labels import choose_ffns  # only now, so that a typo need not wait for torch
+    from mini_transformer.study.start import why_not_local_start
     from mini_transformer.variants.snapshot import register_again
 
     modules = {module: read_copy(file.folder, name) for module, name in file.stored.modules.items()}
-    if "ffn.module" in typed:
-        modules.pop(typed["ffn.module"], None)  # so that the file is read as it is now
+    for module in shared_config.ffn.modules if "ffn.module" in typed else []:
+        modules.pop(module, None)  # so that the file is read as it is now
     for name in file.stored.pickles:
         register_again(read_copy(file.folder, name))
+    if wants_local_start and not (random_start := why_not_local_start(arms, modules)):
+        shared["arch.init"] = "local"
+        shared_config, arms = build(shared, config_dir), arms_with(shared)
     arms = choose_ffns(arms, shared, modules)
     arms = [replace(arm, lrs=arm.starting_lrs(arm.config.optim.lr, study.lrs)) for arm in arms]
     notes += _overridden_settings(arms, shared, typed)

@@ -1,4 +1,4 @@
-"""Whether a model's FFNs do the same work in every step, as a captured graph and a compiler assume."""
+"""Whether a model's parts do the same work in every step, as a captured graph and a compiler assume."""
 
 import io
 import random
@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mini_transformer.fairness.build import GPT
-from mini_transformer.model.caller import FFNCaller, after_step_methods
+from mini_transformer.model.caller import Caller, after_step_methods
 from mini_transformer.state import TORCHS_OWN, state_restored
 from mini_transformer.variants.imports import IMPORTER
 
@@ -94,7 +94,7 @@ def _python_state(ffn: nn.Module) -> object:
 
 
 def _one_pass(ffn: nn.Module, x: Tensor, tokens: Tensor) -> None:
-    output, _ = FFNCaller(ffn)(ffn, x.clone(), tokens)
+    output, _ = Caller(ffn)(ffn, x.clone(), tokens)
     if output.requires_grad:
         torch.autograd.grad(output.sum(), x, allow_unused=True)
     with torch.no_grad():
@@ -107,11 +107,11 @@ def check_capture(model: GPT) -> CaptureCheck:
     shape, device, check = model.config.model, model.tokens.weight.device, CaptureCheck()
     x = torch.ones(2, shape.context, shape.d_model, device=device, requires_grad=True)
     tokens = torch.zeros(x.shape[:2], dtype=torch.long, device=device)
-    for _, ffn, spec in model.ffns:
+    for _, ffn, spec in model.parts:
         try:
             copy = deepcopy(ffn)  # so that the passes do not advance a schedule, wherever the FFN keeps it
         except Exception:
-            return CaptureCheck(f"ffn={spec.ffn} cannot be copied, so it may keep state in Python")
+            return CaptureCheck(f"{spec.title} cannot be copied, so it may keep state in Python")
         passes = []
         with state_restored(ffn):  # a closure in the copy still refers to it
             for _ in range(3):
@@ -120,9 +120,9 @@ def check_capture(model: GPT) -> CaptureCheck:
                 passes.append((seen.calls, _python_state(copy), _python_state(ffn)))
         check.random |= bool(seen.draws_on)
         if seen.reads_values or host.reads:
-            check.blocker = f"ffn={spec.ffn} branches on its tensors' values"
+            check.blocker = f"{spec.title} branches on its tensors' values"
         elif host.draws or seen.draws_on - {device.type}:
-            check.blocker = f"ffn={spec.ffn} draws random numbers on the CPU. Give its draws device=x.device"
+            check.blocker = f"{spec.title} draws random numbers on the CPU. Give its draws device=x.device"
         elif passes[1] != passes[2]:
-            check.blocker = f"ffn={spec.ffn} {KEEPS_STATE}"
+            check.blocker = f"{spec.title} {KEEPS_STATE}"
     return check

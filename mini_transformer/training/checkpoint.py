@@ -16,6 +16,8 @@ from mini_transformer.migrate.records import FORMAT
 from mini_transformer.storage.files import write_atomic
 from mini_transformer.storage.folder import RunFolder
 
+BYTES = "bytes of "  # how a tensor's name begins if it holds a value of the state, which the header has no room for
+
 
 class Damaged(InputError):
     pass
@@ -30,7 +32,9 @@ def _checksum(tensors: dict[str, Tensor], state: str) -> int:
 
 def save(path: Path, tensors: dict[str, Tensor], state: dict[str, Any] | None = None) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    text = json.dumps(state)
+    blobs = {key: value for key, value in (state or {}).items() if isinstance(value, bytes)}
+    tensors |= {BYTES + key: torch.frombuffer(bytearray(value), dtype=torch.uint8) for key, value in blobs.items()}
+    text = json.dumps(state and {key: value for key, value in state.items() if key not in blobs})
     # One metadata entry, since several would be written in an order that changes from run to run.
     header = json.dumps({"format": FORMAT, "state": text, "checksum": _checksum(tensors, text)})
     write_atomic(path, safetensors.torch.save(tensors, {"mini_transformer": header}))
@@ -62,7 +66,9 @@ def load(
             )
     for name, tensor in into.items():
         tensor.copy_(tensors[name])
-    return json.loads(header["state"])
+    blobs = {name.removeprefix(BYTES): tensors[name].numpy().tobytes() for name in tensors if name.startswith(BYTES)}
+    state = json.loads(header["state"])
+    return state and state | blobs
 
 
 def load_latest(folder: RunFolder, into: dict[str, Tensor]) -> Any:

@@ -24,8 +24,9 @@ def replay_steps(trainer: Trainer, capture: Callable[[Step], Step]) -> None:
     fixed_batch, fixed_lr = trainer.inputs(1)
     with _training_undone(trainer):
         replay = capture(lambda: trainer.update(fixed_batch, fixed_lr))
+        parts = trainer.model.parts
         # The graph points at any table that a variant built on its first pass, so that must outlive the undoing.
-        trainer.held_by_graph = [tree_leaves(vars(part)) for ffn in trainer.model.ffns for part in ffn.module.modules()]
+        trainer.held_by_graph = [tree_leaves(vars(inner)) for part in parts for inner in part.module.modules()]
 
     def step(batch: Tensor, lr: Tensor) -> StepMetrics:
         fixed_batch.copy_(batch)
@@ -40,7 +41,7 @@ def _training_undone(trainer: Trainer) -> Iterator[None]:
     before = {name: tensor.to("cpu", copy=True) for name, tensor in trainer.tensors().items()}
     scale = trainer.scaler.state_dict()
     try:
-        with trainer.ffn_state_restored():
+        with trainer.own_state_restored():
             yield
     finally:
         for name, tensor in trainer.tensors().items():

@@ -56,6 +56,8 @@ class Loop:
         warm_up(self.trainer)
         if state:  # only now, since the passes of the warm-up may have advanced a counter
             self.trainer.python_state.load(state.get("python", ""))
+        if state and (own := self.trainer.optimizer.own):
+            own.load(state["own optimizer"])
 
     def run(self, tracker: Tracker, signals: list[int]) -> None:
         """Trains to the last step, unless the run diverges or a stop signal appears in `signals`."""
@@ -184,7 +186,7 @@ class Loop:
         tensors = self.trainer.tensors()
         if not all(tensor.isfinite().all() for name, tensor in tensors.items() if name.startswith("model.")):
             return  # the next loss will end the run; this is not a state to come back to
-        if (python := self.python_state()) is None:
+        if (python := self.python_state(with_optimizer=True)) is None:
             return
         self.folder.append("metrics.jsonl", [], durable=True)
         state = {"step": self.step, "scaler": self.trainer.scaler.state_dict(), "monitor": self.monitor.state_dict()}
@@ -193,14 +195,16 @@ class Loop:
         checkpoint.prune(self.folder, self.step, 2, self.monitor.trouble_from)
         self.saved_step = self.step
 
-    def python_state(self) -> dict[str, str] | None:
+    def python_state(self, with_optimizer: bool = False) -> dict[str, str | bytes] | None:
         """To be saved beside the tensors. None if it cannot be."""
         try:
-            saved = self.trainer.python_state.save()
+            saved: dict[str, str | bytes] = {"python": self.trainer.python_state.save()}
+            if with_optimizer and (own := self.trainer.optimizer.own):
+                saved["own optimizer"] = own.save()
         except CannotBeSaved as name:
             self.watcher.note(
                 f"{name} changes in training, and cannot be saved. So a stopped run starts again, and a loaded model "
                 "lacks that state. Keep it in a buffer, or in plain numbers."
             )
             return None
-        return {"python": saved} if saved else {}
+        return {key: value for key, value in saved.items() if value}

@@ -1,4 +1,4 @@
-"""AdamW, Muon and the learning-rate schedules. Nothing here waits for a CUDA device."""
+"""AdamW, Muon and the learning-rate schedules. Only a user's optimiser waits for a CUDA device."""
 
 import math
 from collections import defaultdict
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from mini_transformer.config.schema import OptimConfig
+from mini_transformer.config.schema import BUILT_IN_OPTIMIZERS, OptimConfig
 from mini_transformer.fairness.build import GPT
+from mini_transformer.training.own_optim import OwnOptimizer
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
@@ -59,18 +60,19 @@ def _orthogonalising_factor(gram: Tensor) -> Tensor:
 
 
 class Optimizer:
-    """Muon and AdamW, each for the tensors whose role names it. One learning rate drives both."""
+    """Muon, AdamW and a user's own, each for the tensors whose role names it. One learning rate drives both."""
 
     def __init__(self, model: GPT, config: OptimConfig, muon_dtype: torch.dtype) -> None:
         self.config, self.muon_dtype, self.roles = config, muon_dtype, model.roles
         self.weights = dict(model.named_parameters())
         self.param_groups = [{"params": list(self.weights.values())}]  # what GradScaler reads
+        self.own = None if config.name in BUILT_IN_OPTIMIZERS else OwnOptimizer(model)
         self.state: dict[str, Tensor] = {}
         self.muon: dict[tuple[float, int, int], list[str]] = defaultdict(list)  # by LR multiple and shape
         self.adam: dict[tuple[float, bool], list[str]] = defaultdict(list)  # by LR multiple and whether they decay
         for name, weight in self.weights.items():
             role = self.roles[name]
-            if role.optimizer:
+            if role.optimizer in BUILT_IN_OPTIMIZERS:
                 self.state[f"{name}.mean"] = torch.zeros_like(weight)
             if role.optimizer == "muon":
                 rows, columns = role.matrices(weight)[0].shape
@@ -108,6 +110,8 @@ class Optimizer:
             )
         for (multiple, _, _), names in self.muon.items():
             self._muon(names, lr, multiple, 1 - skip)
+        if self.own and not skip:
+            self.own.step(float(lr))
 
     def _weights(self, names: list[str]) -> tuple[list[Tensor], list[Tensor]]:
         weights: list[Tensor] = [self.weights[name] for name in names]

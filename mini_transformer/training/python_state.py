@@ -28,13 +28,18 @@ class CannotBeSaved(Exception):
 class PythonState:
     """Made before a model's first pass, so that it knows what has changed since."""
 
-    def __init__(self, model: GPT) -> None:
-        self.model = model
+    def __init__(self, model: GPT, owners: dict[str, Any] | None = None) -> None:
+        """`owners` are the objects to watch, if not the model's own modules."""
+        self.model, self.owners = model, model.own_modules if owners is None else owners
         self.at_first = self._contents()
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.tokens.weight.device
 
     def _slots(self) -> dict[str, Slot]:
         seen: set[int] = set()
-        return dict(slot for path, module in self.model.own_modules.items() for slot in _slots(path, module, seen))
+        return dict(slot for path, owner in self.owners.items() for slot in _slots(path, owner, seen))
 
     def _contents(self) -> dict[str, object]:
         return {name: _content(getattr(*slot)) for name, slot in self._slots().items()}
@@ -44,7 +49,7 @@ class PythonState:
         slots = self._slots()
         names = [name for name, content in self._contents().items() if content not in (None, self.at_first.get(name))]
         changed = {name: getattr(*slots[name]) for name in names}
-        if odd := [name for name, value in changed.items() if not _is_plain(value)]:
+        if odd := [name for name, value in changed.items() if not is_plain(value)]:
             raise CannotBeSaved(odd[0])
         torch.save(changed, file := io.BytesIO())
         if file.tell() > MAX_BYTES:
@@ -54,15 +59,21 @@ class PythonState:
     def load(self, saved: str) -> None:
         if not saved:
             return
-        device, slots = self.model.tokens.weight.device, self._slots()
-
-        def placed(storage: Any, was_on: str) -> Any:
-            return storage if was_on == "cpu" else storage.to(device=device)
-
-        for name, value in torch.load(io.BytesIO(base64.b64decode(saved)), placed, weights_only=True).items():
+        slots = self._slots()
+        for name, value in load_plain(base64.b64decode(saved), self.device).items():
             path, _, key = name.rpartition(".")
-            owner, key = slots[name] if name in slots else (self.model.get_submodule(path), key)
-            _assign(owner, key, value)
+            if name not in slots:  # it did not exist at first
+                slots[name] = self.owners[path] if path in self.owners else self.model.get_submodule(path), key
+            _assign(*slots[name], value)
+
+
+def load_plain(saved: bytes, device: torch.device) -> Any:
+    """It runs no code. Tensors that were on an accelerator go to `device`."""
+
+    def placed(storage: Any, was_on: str) -> Any:
+        return storage if was_on == "cpu" else storage.to(device=device)
+
+    return torch.load(io.BytesIO(saved), placed, weights_only=True)
 
 
 def _slots(name: str, owner: Any, seen: set[int]) -> Iterator[tuple[str, Slot]]:
@@ -93,6 +104,8 @@ def _holdings(owner: Any) -> tuple[dict[str, Any], dict[str, Slot]]:
     if isinstance(owner, nn.Module):
         keys += sorted(owner._non_persistent_buffers_set)
         inner |= dict(owner.named_children())
+    if isinstance(owner, torch.optim.Optimizer):  # these are saved with the checkpoint's tensors
+        keys = [key for key in keys if key not in ("state", "param_groups")]
     if isinstance(owner, type):
         inner |= {key: value for key, value in vars(owner).items() if _is_users_own(value) and callable(value)}
     else:
@@ -116,9 +129,9 @@ def _is_users_own(value: object) -> bool:
     return isinstance(value, SimpleNamespace) or (hasattr(value, "__dict__") and _is_users_own(type(value)))
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, set, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
     return value is None or type(value) in (bool, int, float, str, bytes, Tensor, torch.Size, torch.device, torch.dtype)
 
 

@@ -115,17 +115,17 @@ class Trainer:
         return processes.sum(sums).cpu().double().numpy()
 
     @contextmanager
-    def ffn_state_restored(self) -> Iterator[None]:
+    def own_state_restored(self) -> Iterator[None]:
         """A user's variant may keep state of its own, which only training may change."""
         with ExitStack() as stack:
             if self.model.variants.code:
-                for ffn in self.model.ffns:
-                    stack.enter_context(state_restored(ffn.module))
+                for part in self.model.parts:
+                    stack.enter_context(state_restored(part.module))
             yield
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        with self.ffn_state_restored():
+        with self.own_state_restored():
             try:
                 self.model.eval()
                 yield

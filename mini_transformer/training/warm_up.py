@@ -33,7 +33,7 @@ def _try_gradients(trainer: Trainer) -> None:
     hardware, recompute = trainer.hardware, trainer.config.train.activation_checkpointing
     try:
         wrap_for_training(trainer.model, compiled=hardware.compiled, recompute=recompute)
-        with trainer.ffn_state_restored():
+        with trainer.own_state_restored():
             trainer.seed(1, 0)
             trainer.gradients(trainer.inputs(1)[0])
         return
@@ -60,6 +60,8 @@ def why_no_graph(trainer: Trainer, check: CaptureCheck) -> str | None:
     random = check.random or config.model.dropout or config.ffn_dropout or config.ffn.hidden_dropout
     if check.blocker:
         return check.blocker
+    if trainer.optimizer.own:
+        return f"optim.name={config.optim.name} takes its learning rate as a Python number"
     if processes.world > 1:
         return "there are several processes"
     if random and (processes.micro_batch < processes.share or config.train.activation_checkpointing):
@@ -77,4 +79,4 @@ def _try_capture(trainer: Trainer) -> str | None:
     except WaitsForDevice:
         pass
     gc.collect()  # the abandoned pass would tie later gradients to the capture's stream
-    return f"ffn={trainer.config.ffn.label} waits for the GPU, as a copy from the CPU does"
+    return f"{trainer.model.variants.title or 'The step'} waits for the GPU, as a copy from the CPU does"

@@ -20,12 +20,19 @@ from mini_transformer.errors import first_line
 
 FOLDER = "ffn_module"  # the package that a .py file and its siblings appear in
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
-LIBRARIES = PACKAGE, sysconfig.get_path("stdlib") + os.sep, os.path.dirname(torch.__file__) + os.sep
+STDLIB, TORCH = sysconfig.get_path("stdlib") + os.sep, os.path.dirname(torch.__file__) + os.sep
 
 
 def is_users(file: str) -> bool:
     """Not part of Python, of an installed package, or of this one."""
-    return not file.startswith((*LIBRARIES, "<frozen", "<eval")) and not re.search(r"(site|dist)-packages", file)
+    return not file.startswith((PACKAGE, STDLIB, TORCH, "<frozen", "<eval")) and not re.search(
+        r"(site|dist)-packages", file
+    )
+
+
+def is_torchs_or_pythons(file: str) -> bool:
+    is_installed = re.search(r"(site|dist)-packages", file)
+    return file.startswith(TORCH) or (file.startswith(STDLIB) and not is_installed)
 
 
 def import_name(entry: str, module: str) -> str:

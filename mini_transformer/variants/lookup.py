@@ -1,4 +1,4 @@
-"""The classes that a config's FFNs are built from, and the code that they stand for."""
+"""The classes that a config's parts are built from, and the code that they stand for."""
 
 import traceback
 from collections.abc import Iterator
@@ -7,15 +7,31 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from mini_transformer.config.schema import Config, FFNConfig
+from mini_transformer.config.schema import PART_KEYS, Config, FFNConfig
 from mini_transformer.errors import InputError, VariantCrashed, first_line, out_of_memory, unknown
 from mini_transformer.storage.code import CODE_FOLDER, Code, is_untrusted_path
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.variants.imports import FOLDER, IMPORTER, located, users_frames
 from mini_transformer.variants.patches import Patches, applied
-from mini_transformer.variants.registry import REGISTRY, Classes, is_built_in, names_in_use, of_kind
+from mini_transformer.variants.registry import (
+    REGISTRY,
+    Classes,
+    is_built_in,
+    keys_in_use,
+    kind_and_name,
+    of_kind,
+    title,
+)
 from mini_transformer.variants.signature import Signature
-from mini_transformer.variants.snapshot import PICKLE, Loaded, load_code, snapshot_classes, snapshot_module, sources_of
+from mini_transformer.variants.snapshot import (
+    PICKLE,
+    Loaded,
+    load_code,
+    merged,
+    snapshot_classes,
+    snapshot_module,
+    sources_of,
+)
 from mini_transformer.variants.source import source_digest
 
 
@@ -48,8 +64,17 @@ class Variants:
         classes = self._loaded.classes
         classes = {name: REGISTRY[name] for name in known if name in REGISTRY} | classes
         if missing := [name for name in self.names if name not in classes]:
-            raise InputError(f"ffn={missing[0]} is not registered by {self.origin}.")
+            raise InputError(f"{title(missing[0])} is not registered by {self.origin}.")
         return {name: classes[name] for name in self.names}
+
+    @property
+    def ffns(self) -> Classes:
+        return {name: self.classes[name] for name in of_kind("ffn", self.names)}
+
+    @property
+    def title(self) -> str:
+        """Of the user's own parts."""
+        return ", ".join(title(key) for key in self.names if not is_built_in(key))
 
     @property
     def patches(self) -> Patches:
@@ -67,13 +92,13 @@ class Variants:
         return self.code.digest if self.code else None
 
     def takes(self, option: str) -> bool:
-        return any(Signature(builder).takes_option(option) for builder in self.classes.values())
+        return any(Signature(builder).takes_option(option) for builder in self.ffns.values())
 
     def require_options(self, config: FFNConfig) -> None:
         unknown_options = [option for option in config.options if not self.takes(option)]
         if not unknown_options:
             return
-        known = [name for builder in self.classes.values() for name in Signature(builder).options]
+        known = [name for builder in self.ffns.values() for name in Signature(builder).options]
         if not known:
             raise InputError(f"Unknown option ffn.options.{unknown_options[0]}: ffn={config.label} has no options.")
         raise unknown(f"option of ffn={config.label}:", unknown_options[0], known)
@@ -90,46 +115,64 @@ class Variants:
             if self.code is None or isinstance(error, InputError) or out_of_memory(error):
                 raise
             if traceback.extract_tb(error.__traceback__)[-1].name == "_engine_run_backward":  # which keeps no line
-                failure = f"The backward pass of the FFN in {self.origin} failed: {first_line(error)}."
+                failure = f"The backward pass of the code in {self.origin} failed: {first_line(error)}."
                 raise VariantCrashed(failure) from error
             if not users_frames(error):
                 raise
-            raise VariantCrashed(f"ffn={', '.join(self.classes)} failed at {located(error)}.") from error
+            raise VariantCrashed(f"{self.title} failed at {located(error)}.") from error
 
 
 def find_variants(config: Config, modules: dict[str, Code] | None = None) -> Variants:
     """`modules` holds the snapshots taken so far, so that a study reads each file once."""
     ffn, modules = config.ffn, {} if modules is None else modules
-    names = names_in_use(ffn)
+    names = keys_in_use(config)
     own = [name for name in names if not is_built_in(name)]
     if not own:
         return Variants(names)
-    if ffn.module and Path(ffn.module, "run.json").is_file():  # as experiment=RUN/config.yaml sets it
-        return stored_variants(RunFolder(ffn.module), config.trust_code, names)
-    if ffn.module and set(own) & set(registered_by(ffn.module, modules)):
-        return Variants(names, modules[ffn.module])
-    for name in own:
-        if name not in REGISTRY or (ffn.module and REGISTRY[name].__module__.startswith(FOLDER)):
-            choices = [*filter(is_built_in, REGISTRY), *registered_by(ffn.module, modules)] if ffn.module else REGISTRY
-            raise InputError(
-                f"{unknown('ffn', name, of_kind('ffn', choices))} For a variant of your own, set ffn.module."
-            )
+    if ffn.modules and _is_a_run(ffn.modules[0]):  # as experiment=RUN/config.yaml sets it
+        return stored_variants(RunFolder(ffn.modules[0]), config.trust_code, names)
+    in_files = registered_by(ffn.modules, modules)
+    from_files = bool(set(own) & set(in_files))
+    for key in own:
+        is_live = key in REGISTRY and not (ffn.module and REGISTRY[key].__module__.startswith(FOLDER))
+        if key not in in_files and (from_files or not is_live):
+            kind, name = kind_and_name(key)
+            choices = of_kind(kind, [*filter(is_built_in, REGISTRY), *in_files] if ffn.module else REGISTRY)
+            refusal = unknown(PART_KEYS.get(kind, kind), name, choices)
+            raise InputError(f"{refusal} For a variant of your own, set ffn.module.")
+    if from_files:
+        needed = {_home_of(key, ffn.modules, modules) for key in own}
+        return Variants(names, merged([modules[module] for module in dict.fromkeys(ffn.modules) if module in needed]))
     live = {name: REGISTRY[name] for name in own}
     return Variants(names, snapshot_classes(live), live)
 
 
-def registered_by(module: str, modules: dict[str, Code]) -> list[str]:
-    if Path(module, "run.json").is_file():
-        return names_in_use(RunFolder(module).config.ffn)
-    if module not in modules:
-        modules[module] = snapshot_module(module)
-    return modules[module].names
+def _is_a_run(module: str) -> bool:
+    return Path(module, "run.json").is_file()
+
+
+def _home_of(key: str, listed: list[str], modules: dict[str, Code]) -> str:
+    """The one that registers it. Another of them may do so too, by importing that one."""
+    homes = sorted((module for module in listed if key in modules[module].names), key=lambda m: len(modules[m].files))
+    for other in homes[1:]:
+        if not set(modules[homes[0]].places.values()) <= set(modules[other].places.values()):
+            raise InputError(f"{homes[0]} and {other} both register {title(key)}. Rename one, or leave a file out.")
+    return homes[0]
+
+
+def registered_by(listed: list[str], modules: dict[str, Code]) -> list[str]:
+    keys = []
+    for module in listed:
+        if not _is_a_run(module) and module not in modules:
+            modules[module] = snapshot_module(module)
+        keys += keys_in_use(RunFolder(module).config) if _is_a_run(module) else modules[module].names
+    return keys
 
 
 def stored_variants(run: RunFolder, trust_code: bool, names: list[str] | None = None) -> Variants:
     """The code that a stored run was trained with. Unless it is the user's own, it runs only with `trust_code`."""
     config, code = run.config, run.code
-    names = names or names_in_use(config.ffn)
+    names = names or keys_in_use(config)
     if all(map(is_built_in, names)):
         return Variants(names)
     if code and can_be_loaded(code):
@@ -137,8 +180,9 @@ def stored_variants(run: RunFolder, trust_code: bool, names: list[str] | None = 
             code.require_own(run.path, run.path / CODE_FOLDER)
         return Variants(names, code)
     # Without a copy that this Python can load, the code is taken as it is now.
-    if not (module := config.ffn.module):
+    if not config.ffn.module:
         return find_variants(config)
+    module = config.ffn.modules[0]
     if not trust_code:
         named = sources_of(module)
         file = Path(module if module.endswith(".py") else named.places[min(named.entries)])

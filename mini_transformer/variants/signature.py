@@ -20,8 +20,8 @@ MULTIPLES = {"mult", "multiplier", "ratio", "factor", "expansion", "expand"}
 
 RECIPE = """To pass the arguments yourself, register a function:
 
-    @register_ffn("{name}")
-    def build(d_model, hidden, bias):
+    @register_{kind}("{name}")
+    def build({arguments}):
         return {builder}(...)"""
 
 

@@ -21,9 +21,9 @@ from mini_transformer.config.schema import digest
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, VariantError, first_line
 from mini_transformer.storage.code import Code
-from mini_transformer.variants.imports import IMPORTER, Sources, import_name, is_users, located
+from mini_transformer.variants.imports import IMPORTER, Sources, import_name, is_torchs_or_pythons, is_users, located
 from mini_transformer.variants.patches import Patches, taken_back
-from mini_transformer.variants.registry import REGISTRY, Classes
+from mini_transformer.variants.registry import REGISTERED, REGISTRY, Classes, title
 from mini_transformer.variants.seeding import seeded
 from mini_transformer.variants.source import normalised, source_digest
 
@@ -72,19 +72,33 @@ def snapshot_module(module: str) -> Code:
     return code
 
 
+def merged(codes: list[Code]) -> Code:
+    """Several of ffn.module's files as one snapshot."""
+    whole = Code(digest([code.digest for code in codes]), {}, {}, {})
+    for code in codes:
+        if clash := next((key for key in code.files if whole.files.get(key, code.files[key]) != code.files[key]), None):
+            raise InputError(f"{whole.places[clash]} and {code.places[clash]} have the same name. Rename one.")
+        whole.entries |= code.entries
+        whole.places |= code.places
+        whole.files |= code.files
+        whole.names += code.names
+        whole.packages += code.packages
+    return codes[0] if len(codes) == 1 else whole
+
+
 def load_code(code: Code) -> Loaded:
     """Runs it afresh, so that no run sees what another left in a module."""
     IMPORTER.serve(code.files, code.places)
     if not code.modules:
         unpickled = pickle.loads(code.files[PICKLE])
         return Loaded(dict(zip(code.names or unpickled, unpickled.values())), {}, [])
-    modules, registered = set(sys.modules), dict(REGISTRY)
+    modules = set(sys.modules)
+    REGISTERED.clear()
     with taken_back() as patches:
         for entry, module in code.entries.items():
             _import(entry, str(module), code)
     imported = [sys.modules[new] for new in set(sys.modules) - modules if isinstance(sys.modules[new], ModuleType)]
-    classes = {key: value for key, value in REGISTRY.items() if registered.get(key) is not value}
-    return Loaded(classes, patches, imported)
+    return Loaded({key: REGISTRY[key] for key in REGISTERED}, patches, imported)
 
 
 def _import(entry: str, module: str, code: Code) -> None:
@@ -146,7 +160,7 @@ def snapshot_classes(classes: Classes) -> Code:
     try:
         return _pickled(classes, {cls.__module__ for cls in classes.values()})
     except pickle.PicklingError as error:
-        warn(f"ffn={', '.join(classes)} cannot be copied ({error}), so its runs are never reused.")
+        warn(f"{', '.join(map(title, classes))} cannot be copied ({error}), so its runs are never reused.")
         return Code(uuid.uuid4().hex[:16], {PICKLE: None}, {}, {})
 
 
@@ -161,6 +175,10 @@ def snapshot_scorer(name: str) -> Code:
         ) from None
 
 
+def _is_copied(file: str, is_home: bool) -> bool:
+    return is_users(file) or (is_home and not is_torchs_or_pythons(file))
+
+
 def _pickled(named: dict, homes: set[str]) -> Code:
     """`homes` are the modules that define them."""
     files = {
@@ -168,7 +186,7 @@ def _pickled(named: dict, homes: set[str]) -> Code:
         for name, module in list(sys.modules.items())
         if isinstance(module, ModuleType)
     }
-    own = [sys.modules[name] for name, file in files.items() if file and (name in homes or is_users(file))]
+    own = [sys.modules[name] for name, file in files.items() if file and _is_copied(file, name in homes)]
     pickled, marked = io.BytesIO(), io.BytesIO()
     seen = _DigestPickler(marked)
     with ExitStack() as stack:

@@ -30,7 +30,10 @@ def _needed(source: bytes, names: Collection[str]) -> str:
 def _registered(statement: ast.stmt) -> set[str]:
     """The keys under which its decorators register it. Empty if a variant's name is not written out."""
     keys = set()
-    for call in getattr(statement, "decorator_list", []):
+    calls = getattr(statement, "decorator_list", [])
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):  # register_norm("x")(nn.RMSNorm)
+        calls = [statement.value.func]
+    for call in calls:
         if isinstance(call, ast.Call) and (kind := ast.unparse(call.func).partition("register_")[2]):
             name = call.args[0].value if call.args and isinstance(call.args[0], ast.Constant) else None
             if name is None and kind != "score":

@@ -6,7 +6,7 @@ from helpers import tokens
 from mini_transformer import GPT, load_config
 from mini_transformer.config.compose import presets
 from mini_transformer.fairness.accounting import measure
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 
 def sizes(*overrides, vocab=50257):
@@ -35,7 +35,7 @@ def test_a_model_of_any_size_can_be_counted():
 def test_every_variant_is_matched_within_one_percent(model, arch):
     config = load_config([f"model={model}", f"arch={arch}", "model.n_layers=1"])
     plain = measure(config, 1).params["ffn"]
-    for config.ffn.name in set(REGISTRY) - {"none"}:
+    for config.ffn.name in set(BUILT_IN_FFNS) - {"none"}:
         found = measure(config, 1)
         assert found.ffn_match_error == found.params["ffn"] / plain - 1 == pytest.approx(0, abs=0.01)
 

@@ -15,9 +15,9 @@ def test_each_head_starts_on_its_own_distance(make, width, heads, more):
     model = GPT(make(LOCAL, more, f"model.d_model={width}", f"model.n_heads={heads}", "arch.base_width=32"), 257)
     block, table = model.blocks[0], rotary_table(12, width // heads, torch.device("cpu"))
     x, attention = block.attention_norm(model.tokens(tokens(256, 12))), block.attention
-    query = rotate(attention.query_norm(attention.query(x).unflatten(-1, (heads, -1))), table)
-    key = rotate(attention.key_norm(attention.key(x).unflatten(-1, (heads, -1))), table)
-    weights = (torch.einsum("bhd,bthd->bht", query[:, -1], key) / (width // heads) ** 0.5).softmax(-1).mean(0)
+    query = rotate(attention.query_norm(attention.query(x).unflatten(-1, (heads, -1))).transpose(1, 2), table)
+    key = rotate(attention.key_norm(attention.key(x).unflatten(-1, (heads, -1))).transpose(1, 2), table)
+    weights = (torch.einsum("bhd,bhtd->bht", query[:, :, -1], key) / (width // heads) ** 0.5).softmax(-1).mean(0)
     assert (11 - weights.argmax(-1)).tolist() == list(range(1, heads + 1)) and weights.amax(-1).min() > 0.25
 
 

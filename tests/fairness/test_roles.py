@@ -11,7 +11,7 @@ from mini_transformer import GPT, InputError
 from mini_transformer.fairness.accounting import measure
 from mini_transformer.fairness.treatment import treatment_notes
 from mini_transformer.training.optim import Optimizer
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 # For each spelling of GELU: its two tensors, given the built-in's (hidden, d_model) and (d_model, hidden).
 SPELLINGS = {
@@ -116,7 +116,7 @@ def test_values_set_in_init_are_not_redrawn_in_silence(make):
         GPT(make(WRITTEN, "ffn=zeroed_too_soon"), 257)
 
 
-@pytest.mark.parametrize("name", [*REGISTRY, "twice", "tied", "memory", "conv", "hf_llama", "hf_mixtral"])
+@pytest.mark.parametrize("name", [*BUILT_IN_FFNS, "twice", "tied", "memory", "conv", "hf_llama", "hf_mixtral"])
 def test_flops_equal_torchs_count_and_are_matched(make, name):
     config = make(WRITTEN, f"ffn={name}", "ffn.match=flops", "model.n_layers=1")
     ffn = GPT(config, 257).blocks[0].ffn

@@ -10,12 +10,12 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock, 
 from helpers import run, scramble, tokens
 from mini_transformer import GPT
 from mini_transformer.model import moe
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.variants.registry import BUILT_IN_FFNS
 
-every_variant = pytest.mark.parametrize("name", list(REGISTRY))
+every_variant = pytest.mark.parametrize("name", list(BUILT_IN_FFNS))
 
 
-def build_ffn(config, hidden):
+def build_part(config, hidden):
     config.ffn.hidden = hidden
     return GPT(config, 257).blocks[0].ffn
 
@@ -74,7 +74,7 @@ def inputs():
 @every_variant
 @pytest.mark.parametrize("bias", [False, True])
 def test_equals_its_formula(make, name, bias):
-    ffn, x = scramble(build_ffn(make(f"ffn={name}", f"ffn.bias={bias}"), 24)).double(), inputs().double()
+    ffn, x = scramble(build_part(make(f"ffn={name}", f"ffn.bias={bias}"), 24)).double(), inputs().double()
     weights = {key: value.numpy() for key, value in ffn.state_dict().items()}
     assert any(key.endswith("bias") for key in weights) == (bias and name != "none")
     np.testing.assert_allclose(ffn(x).detach(), formula(name, weights, x.numpy()), atol=1e-9)
@@ -82,7 +82,7 @@ def test_equals_its_formula(make, name, bias):
 
 @every_variant
 def test_is_position_wise(make, name):
-    ffn, x, order = build_ffn(make(f"ffn={name}"), 24).double(), inputs().double(), torch.randperm(9)
+    ffn, x, order = build_part(make(f"ffn={name}"), 24).double(), inputs().double(), torch.randperm(9)
     others_changed = -3 * x
     others_changed[1, 4] = x[1, 4]
     torch.testing.assert_close(ffn(others_changed)[1, 4], ffn(x)[1, 4])
@@ -116,12 +116,12 @@ def test_learns(make, name):
 
 def test_xielu_equals_transformers(make):
     x = inputs()
-    torch.testing.assert_close(build_ffn(make("ffn=xielu"), 8).activation(x), XIELUActivation(dtype=torch.float32)(x))
+    torch.testing.assert_close(build_part(make("ffn=xielu"), 8).activation(x), XIELUActivation(dtype=torch.float32)(x))
 
 
 @torch.no_grad()
 def test_clamped_swiglu_equals_gpt_oss(make):
-    ours, x = build_ffn(make("ffn=swiglu_clamped", "ffn.bias=true"), 24), 2 * inputs()[0]
+    ours, x = build_part(make("ffn=swiglu_clamped", "ffn.bias=true"), 24), 2 * inputs()[0]
     theirs = GptOssExperts(GptOssConfig(hidden_size=32, intermediate_size=24, num_local_experts=1))
     theirs.gate_up_proj[0] = torch.stack([ours.gate.weight.T, ours.up.weight.T], -1).flatten(1)
     theirs.gate_up_proj_bias[0] = torch.stack([ours.gate.bias, ours.up.bias], -1).flatten()
@@ -132,7 +132,7 @@ def test_clamped_swiglu_equals_gpt_oss(make):
 
 @torch.no_grad()
 def test_moe_and_its_balance_loss_equal_mixtral(make):
-    ours, x = build_ffn(make("ffn=moe"), 24), inputs()[:1]
+    ours, x = build_part(make("ffn=moe"), 24), inputs()[:1]
     theirs = MixtralSparseMoeBlock(MixtralConfig(hidden_size=32, intermediate_size=24, num_local_experts=4))
     theirs.gate.weight.copy_(ours.router.weight)
     for i, expert in enumerate(ours.experts):
@@ -151,7 +151,7 @@ def test_the_balance_loss_stays_out_of_the_reported_loss(make):
 
 
 def test_rounding_the_experts_batches_changes_no_output_or_gradient(make, monkeypatch):
-    ffn, x, found = build_ffn(make("ffn=moe"), 24), torch.randn(4, 50, 32), []
+    ffn, x, found = build_part(make("ffn=moe"), 24), torch.randn(4, 50, 32), []
     for rows in 1, 32:
         monkeypatch.setattr(moe, "ROUND_TO", rows)
         with torch.autocast("cpu", torch.bfloat16):

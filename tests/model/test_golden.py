@@ -7,7 +7,7 @@ import pytest
 
 from helpers import ROOT
 from mini_transformer import load_config, train
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_losses.json").read_text())
 SETTINGS = [
@@ -18,7 +18,7 @@ SETTINGS = [
 RECIPES = "arch=modern optim=muon", "arch=gpt2 optim=adamw optim.weight_decay=0.1"
 
 
-@pytest.mark.parametrize("name", list(REGISTRY))
+@pytest.mark.parametrize("name", list(BUILT_IN_FFNS))
 def test_the_loss_is_as_released(name):
     losses = [train(load_config([*SETTINGS, f"ffn={name}", *r.split()]), plots=False).test_loss for r in RECIPES]
     assert losses == pytest.approx(GOLDEN[name], abs=5e-5)

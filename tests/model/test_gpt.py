@@ -9,12 +9,12 @@ from helpers import WRITTEN, run, scramble, tokens
 from mini_transformer import GPT, InputError, load_run
 from mini_transformer.fairness.accounting import measure
 from mini_transformer.model import loss
-from mini_transformer.model.attention import attend_by_products
+from mini_transformer.model.attention import Attention, attend_by_products
 from mini_transformer.model.ffn import SwiGLU
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.norm import RMSNorm
 from mini_transformer.model.shape import ModelShape
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 
 def assert_same_with_gradients(fast, plain, leaves):
@@ -32,7 +32,7 @@ def leaf(*shape):
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])
 def test_every_variant_starts_from_the_same_weights_outside_the_ffn(make, arch):
     relu = GPT(make("ffn=relu", f"arch={arch}"), 257).state_dict()
-    for name in REGISTRY:
+    for name in BUILT_IN_FFNS:
         torch.manual_seed(len(name))
         for key, weight in GPT(make(f"ffn={name}", f"arch={arch}"), 257).state_dict().items():
             assert ".ffn." in key or torch.equal(weight, relu[key])
@@ -85,7 +85,7 @@ def test_a_large_vocabulary_keeps_no_logits_for_the_backward_pass(monkeypatch):
 
 def test_the_model_needs_only_a_shape_and_its_ffns():
     shape = ModelShape(vocab_size=11, context=8, d_model=8, n_layers=2, n_heads=2)
-    model = Transformer(shape, [[SwiGLU(8, 16, False)] for _ in range(2)])
+    model = Transformer(shape, lambda: RMSNorm(8), lambda: Attention(8, 2), [[SwiGLU(8, 16, False)] for _ in range(2)])
     assert model(tokens(3, 8, vocab=11)).shape == (3, 8, 11)
 
 

@@ -16,7 +16,7 @@ from mini_transformer import GPT
 from mini_transformer.training import optim
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 OWN = """import random, numpy, torch
 from mini_transformer import PlainFFN, register_ffn
@@ -56,7 +56,7 @@ def step_on_meta(monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [
-        f"ffn.layers=[{','.join(name for name in REGISTRY if name != 'moe')}] model.n_layers={len(REGISTRY) - 1}",
+        f"ffn.layers=[{','.join(name for name in BUILT_IN_FFNS if name != 'moe')}] model.n_layers={len(BUILT_IN_FFNS) - 1}",
         "optim.skip_spikes=true optim.adaptive_clip=true optim.z_loss=1e-4 train.micro_batch_size=2",
         "arch=gpt2 arch.local_mixing=true arch.macaron=true model.dropout=0.1 optim.weight_decay=0.1",
     ],

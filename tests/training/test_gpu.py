@@ -10,7 +10,7 @@ from mini_transformer import InputError, load_config, load_run, run_study
 from mini_transformer.fairness.build import GPT
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +19,7 @@ def losses(folder):
     return [row["loss"] for row in folder.metrics] + [folder.result.val_loss]
 
 
-@pytest.mark.parametrize("name", list(REGISTRY))
+@pytest.mark.parametrize("name", list(BUILT_IN_FFNS))
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("bf16", 0.05), ("fp16", 0.05)])
 def test_tracks_the_cpu(make, name, precision, tolerance):
     gpu = run(make(f"ffn={name}", "device=cuda", f"precision={precision}", "run_dir=gpu"))
@@ -50,7 +50,7 @@ def test_a_step_does_not_synchronise(make, precision):
 @pytest.mark.parametrize(
     "settings",
     [
-        *(f"ffn={name}" for name in REGISTRY if name != "moe"),
+        *(f"ffn={name}" for name in BUILT_IN_FFNS if name != "moe"),
         *("optim=adamw arch=gpt2", "precision=fp16", "model.dropout=0.1", "train.micro_batch_size=3", "compile=true"),
         "optim.skip_spikes=true optim.adaptive_clip=true train.steps=60",
         *("arch.local_mixing=true", "train.activation_checkpointing=true", "precision=fp32"),

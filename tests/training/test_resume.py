@@ -1,6 +1,5 @@
 """Runs that are stopped, killed, repeated, damaged or short of disk."""
 
-import os
 import random
 import resource
 import shutil
@@ -10,31 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, WRITTEN, finish, record, run, start, steps_logged, wait_for
-from mini_transformer import InputError, load_config, load_run, train
-from mini_transformer.errors import Interrupted
+from helpers import ROOT, WRITTEN, finish, record, run, start, steps_logged, stop_at, wait_for
+from mini_transformer import InputError, load_config, load_run
 from mini_transformer.migrate.records import FORMAT
 from mini_transformer.storage.files import locked
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.training.hardware import Hardware
-from mini_transformer.training.step import Trainer
 
 AWKWARD = "train.steps=40", "model.dropout=0.1", "train.eval_every=7", "train.checkpoint_every=5"
-
-
-def stop_at(config, step, signum=signal.SIGINT):
-    """Trains until a real signal, sent during the given step, stops the run."""
-    real = Trainer.train_step
-
-    def train_step(self, number):
-        if number == step and self.config.model == config.model:  # and not the fingerprint's miniature
-            os.kill(os.getpid(), signum)
-        return real(self, number)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted) as stop:
-        patch.setattr(Trainer, "train_step", train_step)
-        train(config, plots=False)
-    assert stop.value.signum == signum
 
 
 @pytest.mark.parametrize(

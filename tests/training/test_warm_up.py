@@ -17,9 +17,9 @@ from mini_transformer.training.capture_check import CaptureCheck, check_capture
 from mini_transformer.training.graph import replay_steps
 from mini_transformer.training.step import StepMetrics, Trainer
 from mini_transformer.training.warm_up import why_no_graph
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.variants.registry import BUILT_IN_FFNS
 
-DENSE = [name for name in REGISTRY if name != "moe"]
+DENSE = [name for name in BUILT_IN_FFNS if name != "moe"]
 
 
 def trainer(config):
@@ -137,7 +137,7 @@ def test_more_than_eight_layers_that_differ_are_all_compiled(make, monkeypatch):
 
 
 def test_a_run_says_why_it_has_no_graph(make, capsys):
-    assert [name for name in REGISTRY if check_capture(GPT(make(f"ffn={name}"), 257)).blocker] == ["moe"]
+    assert [name for name in BUILT_IN_FFNS if check_capture(GPT(make(f"ffn={name}"), 257)).blocker] == ["moe"]
     assert not run(make("ffn=moe", "train.cuda_graph=true", "train.steps=1")).result.cuda_graph
     assert "without a CUDA graph: ffn=moe branches" in capsys.readouterr().out
     assert "micro-batch" in why_no_graph(trainer(make("model.dropout=0.1", "train.micro_batch_size=1")), CaptureCheck())

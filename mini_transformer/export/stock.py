@@ -1,20 +1,14 @@
-"""A trained model as a folder that a stock `transformers` class loads. `transformers` itself is not needed."""
+"""A trained model in the terms of a stock `transformers` class."""
 
-import json
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from mini_transformer.data.tokenizer import end_of_text
 from mini_transformer.errors import InputError
 from mini_transformer.fairness.build import GPT
 from mini_transformer.model.attention import ROTARY_BASE
 from mini_transformer.model.norm import EPS
-from mini_transformer.run.load import Run
-from mini_transformer.storage.files import write_atomic, writing
 
 Exported = tuple[dict[str, Any], dict[str, Tensor]]  # config.json, and the tensors
 PLAIN = {"relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_new", "silu": "silu", "relu2": "relu2", "linear": "linear"}
@@ -29,37 +23,18 @@ FAMILIES = {
 }
 
 
-def export_run(run: Run, out: Path) -> str:
-    """Returns the name of the class that loads `out`."""
-    settings, tensors = convert(run.model)
-    end = end_of_text(run.tokenizer)
-    token = None if end is None else run.tokenizer.id_to_token(end)
-    tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": token, "eos_token": token}
-    tokenizer |= {"model_max_length": run.config.model.context, "clean_up_tokenization_spaces": False}  # type: ignore[dict-item]
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-        if any(out.iterdir()):
-            raise InputError(f"{out} is not empty. Choose a new folder for the export.")
-    tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-    write_atomic(out / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
-    plain = json.loads(run.tokenizer.to_str()) | {"post_processor": None}  # it would add tokens that training did not
-    write_atomic(out / "tokenizer.json", json.dumps(plain))
-    write_atomic(out / "tokenizer_config.json", json.dumps(tokenizer, indent=2))
-    ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
-    write_atomic(out / "config.json", json.dumps(settings | ids, indent=2))
-    return settings["architectures"][0]
-
-
 def _refusal(what: str) -> InputError:
-    return InputError(f"No stock transformers class has {what}, so this run cannot be exported. Use load_run instead.")
+    return InputError(f"No stock transformers class has {what}, so this run needs its code. Add --with-code.")
 
 
 def convert(model: GPT) -> Exported:
     ffn, arch = model.config.ffn, model.config.arch
-    if len(names := {spec.ffn for spec in model.specs}) > 1:
+    if len(names := {spec.name for spec in model.specs}) > 1:
         raise _refusal("ffn.layers that differ")
     if not names <= {*PLAIN, *GATED, "xielu"}:
         raise _refusal(f"ffn={ffn.label}")
+    if arch.attention != "standard":
+        raise _refusal(f"arch.attention={arch.attention}")
     if arch.norm_position != "pre":
         raise _refusal(f"arch.norm_position={arch.norm_position}")
     for key in "parallel", "macaron", "local_mixing":
@@ -80,7 +55,7 @@ def convert(model: GPT) -> Exported:
 
 
 def _gpt2(model: Any) -> Exported:
-    config, ffn = model.config, model.specs[0].ffn
+    config, ffn = model.config, model.specs[0].name
     if ffn not in PLAIN or config.arch.qk_norm:
         raise _refusal(f"LayerNorm and learned positions with {'QK-norm' if config.arch.qk_norm else f'ffn={ffn}'}")
     layers = {"ln_f": [model.norm]}
@@ -110,7 +85,7 @@ def _gpt2(model: Any) -> Exported:
 
 
 def _llama_like(model: GPT) -> Exported:
-    config, shape, ffn = model.config, model.config.model, model.specs[0].ffn
+    config, shape, ffn = model.config, model.config.model, model.specs[0].name
     family, norms = FAMILIES[ffn in GATED, config.arch.qk_norm]
     if config.ffn_bias and config.arch.qk_norm:
         raise _refusal("QK-norm with ffn.bias=true")

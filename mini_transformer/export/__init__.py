@@ -1,0 +1,1 @@
+"""A trained model as a folder for `transformers`, which is not needed to write one."""
