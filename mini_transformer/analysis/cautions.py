@@ -47,7 +47,8 @@ def _about_our_runs(study: JudgedStudy) -> Iterator[str]:
         yield f"Held-out documents that also occur in the training split: {leaked:,}."
     if study.split == "val":
         yield "There is no test split, so the table gives validation loss."
-    compares_ffns = any(arm.config.ffn != study.baselines[arm.cell].config.ffn for arm in study.arms)
+    pairs = [(arm, study.baselines[arm.cell]) for arm in study.arms]
+    compares_ffns = any(arm.config.ffn != base.config.ffn and not arm.parts_unlike(base) for arm, base in pairs)
     if compares_ffns and study.record.metric.is_loss and not any(arm.control_kind for arm in study.arms):
         yield "There is no control, so the runs may be too short for any FFN to matter. Add the arm linear to find out."
     if compares_ffns and all(arm.config.arch.local_mixing for arm in study.arms):

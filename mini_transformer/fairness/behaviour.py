@@ -75,6 +75,7 @@ def _isolated(model: GPT, training: bool) -> Iterator[None]:
         ):
             stack.enter_context(context)
         modules.train(training)
+        torch.manual_seed(0)
         yield
 
 

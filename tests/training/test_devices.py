@@ -1,5 +1,6 @@
 """What other devices need, shown on a CPU: with the meta device, or with torch's own errors injected."""
 
+from mini_transformer.model.ffn import DENSE_FFNS
 import random
 from functools import partial
 from pathlib import Path
@@ -56,7 +57,7 @@ def step_on_meta(monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [
-        f"ffn.layers=[{','.join(name for name in BUILT_IN_FFNS if name != 'moe')}] model.n_layers={len(BUILT_IN_FFNS) - 1}",
+        f"ffn.layers=[{','.join(DENSE_FFNS)}] model.n_layers={len(DENSE_FFNS)}",
         "optim.skip_spikes=true optim.adaptive_clip=true optim.z_loss=1e-4 train.micro_batch_size=2",
         "arch=gpt2 arch.local_mixing=true arch.macaron=true model.dropout=0.1 optim.weight_decay=0.1",
     ],
