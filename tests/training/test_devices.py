@@ -1,6 +1,5 @@
 """What other devices need, shown on a CPU: with the meta device, or with torch's own errors injected."""
 
-from mini_transformer.model.ffn import DENSE_FFNS
 import random
 from functools import partial
 from pathlib import Path
@@ -14,10 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from helpers import record, run
 from mini_transformer import GPT
+from mini_transformer.model.ffn import DENSE_FFNS
 from mini_transformer.training import optim
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.step import Trainer
-from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 OWN = """import random, numpy, torch
 from mini_transformer import PlainFFN, register_ffn

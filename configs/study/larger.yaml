@@ -1,0 +1,10 @@
+# The question of study=quick, in a plain GPT that starts at random. Each run takes over 100 times the FLOPs.
+variants: [relu, gelu, swiglu, linear]
+baseline: gelu
+lrs: [0.005, 0.01, 0.02]
+seeds: 4
+margin: 0.02
+overrides:
+  model: {d_model: 128, n_layers: 3, n_heads: 4, context: 32}
+  tokenizer.vocab_size: 512
+  train: {steps: 1400, batch_size: 32, eval_every: 0}
