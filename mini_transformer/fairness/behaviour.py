@@ -21,6 +21,7 @@ from mini_transformer.model.block import Block
 from mini_transformer.model.caller import Caller, after_step_methods, split_result
 from mini_transformer.precision import matmul_precision
 from mini_transformer.state import state_restored
+from mini_transformer.variants.seeding import seed_device
 
 TOLERANCE = 1e-3  # of the output's RMS, which is far above rounding in fp32
 
@@ -75,7 +76,7 @@ def _isolated(model: GPT, training: bool) -> Iterator[None]:
         ):
             stack.enter_context(context)
         modules.train(training)
-        torch.manual_seed(0)
+        seed_device(0, device)
         yield
 
 
@@ -110,7 +111,7 @@ def _through_blocks(
         for module in specs:
             hooks.enter_context(module.register_forward_hook(keep))
         for layer in range(len(model.blocks)):
-            torch.manual_seed(noise_seed)
+            seed_device(noise_seed, x.device)
             Block.forward(model.blocks[layer], x, rotary, tokens)  # and not its compiled form
         model.norm(x)
     return outputs
@@ -167,7 +168,7 @@ def mixes_positions(model: GPT) -> bool:
 
 
 def _call(ffn: nn.Module, x: Tensor, tokens: Tensor) -> Tensor:
-    torch.manual_seed(0)
+    seed_device(0, x.device)
     return Caller(ffn)(ffn, x, tokens)[0].detach().float()
 
 

@@ -23,6 +23,7 @@ from mini_transformer.errors import InputError, out_of_memory
 from mini_transformer.fairness.accounting import Sizes
 from mini_transformer.precision import matmul_precision
 from mini_transformer.training.parallel import Processes
+from mini_transformer.variants.seeding import seed_device
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Dense 16-bit TFLOP/s, by the first entry that occurs in the device's name. Other devices get no MFU.
@@ -197,13 +198,9 @@ class Hardware:
 
     def seed(self, seed: int) -> None:
         """A variant may draw from any of these generators, whatever the device."""
-        torch.default_generator.manual_seed(seed)
+        seed_device(seed, self.device)
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        if self.cuda:
-            torch.cuda.manual_seed(seed)
-        elif self.device.type == "mps":
-            torch.mps.manual_seed(seed)
 
     def put(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))

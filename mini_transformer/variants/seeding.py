@@ -23,3 +23,10 @@ def seeded(seed: int, name: str) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def seed_device(seed: int, device: torch.device) -> None:
+    """And the CPU. `torch.manual_seed` would also record a traceback for each device that is absent."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
