@@ -1,3 +1,4 @@
+import compileall
 import gc
 import os
 import random
@@ -9,11 +10,18 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPOR
 
 import torch  # noqa: E402
 
-from helpers import TINY  # noqa: E402
+from helpers import ROOT, TINY  # noqa: E402
 from mini_transformer import load_config, run_study  # noqa: E402
 from mini_transformer.cli import main  # noqa: E402
+from mini_transformer.run import fingerprint  # noqa: E402
+from mini_transformer.study import workers  # noqa: E402
+from mini_transformer.study.training import Training  # noqa: E402
 from mini_transformer.variants.imports import IMPORTER  # noqa: E402
 from mini_transformer.variants.registry import REGISTRY  # noqa: E402
+
+
+def pytest_configure():
+    compileall.compile_dir(ROOT / "mini_transformer", quiet=2)  # once, where Python is told to write no bytecode
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,6 +53,40 @@ def own_folder_and_registry(tmp_path, monkeypatch):
     REGISTRY.clear()
     REGISTRY.update(before)
     IMPORTER.serve({}, {})
+
+
+@pytest.fixture(scope="session")
+def known_maths():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def shortcuts(request, monkeypatch, known_maths):
+    """Skips two fixed costs that dwarf a tiny run: starting a worker, and measuring this package's maths again."""
+    if request.node.get_closest_marker("no_shortcuts"):
+        return
+    in_workers = workers.Workers.run
+
+    def in_this_process(self, jobs):
+        if self.share.workers > 1 or not all(isinstance(job.task, Training) for job in jobs):
+            yield from in_workers(self, jobs)
+            return
+        for job in jobs:
+            with monkeypatch.context() as patch:
+                patch.setattr(workers.console, "quiet", True)
+                ended = workers.run_job(job)
+            yield [(job, ended)], []
+
+    def measured_once(config, variants):
+        if variants.patches:
+            return fingerprint.maths_fingerprint(config, variants)
+        key = repr(fingerprint._miniature(config))
+        if key not in known_maths:
+            known_maths[key] = fingerprint.maths_fingerprint(config, variants)
+        return known_maths[key]
+
+    monkeypatch.setattr(workers.Workers, "run", in_this_process)
+    monkeypatch.setattr("mini_transformer.run.spec.maths_fingerprint", measured_once)
 
 
 @pytest.fixture(scope="session")

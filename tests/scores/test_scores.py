@@ -150,6 +150,7 @@ def test_sparsity_costs_one_percent_of_perplexity_and_covers_exact_zeros(trained
     assert cost(share - 0.01) < 0.01 < cost(share + 0.01) and share > max(zeros) > 0.3
 
 
+@pytest.mark.no_shortcuts
 def test_adding_scores_trains_nothing_and_one_that_fails_loses_no_run(cli, tiny):
     study = *tiny, "ffn.module=own.py", "study.variants=[gelu,still]", "study.lrs=0.01", "study.seeds=2"
     study += "study.workers=1", "study.dir=s", "study.report=false", "train.steps=4"

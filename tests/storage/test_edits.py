@@ -5,7 +5,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from helpers import ROOT, run
+
+pytestmark = pytest.mark.no_shortcuts
 
 # An edit is made to a copy of the package, which is then imported afresh. torch is imported only once.
 ASK = """

@@ -10,6 +10,8 @@ from helpers import run
 from mini_transformer import InputError, load_run
 from mini_transformer.analysis.loose_runs import load_runs
 
+pytestmark = pytest.mark.no_shortcuts
+
 SOURCE = """
 import functools, os, pathlib, random, runpy, time
 import torch, torch.nn.functional as F

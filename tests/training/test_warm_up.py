@@ -158,6 +158,7 @@ def test_a_step_that_waits_for_the_gpu_trains_without_a_graph_as_if_none_had_bee
     assert record(tried.path) == record(plain.path)
 
 
+@pytest.mark.no_shortcuts
 def test_arms_are_timed_alike_if_only_one_can_have_a_graph(study, monkeypatch, capsys):
     monkeypatch.setattr(warm_up, "why_no_graph", lambda _, check: check.blocker)
     monkeypatch.setattr(warm_up, "cuda_graph", lambda step: step)

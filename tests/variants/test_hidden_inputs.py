@@ -43,6 +43,7 @@ def test_runs_in_two_precisions_are_two_runs(make, monkeypatch):
 
 
 @pytest.mark.parametrize("when", ["on import", "while training"])
+@pytest.mark.no_shortcuts
 def test_one_arms_patch_does_not_reach_another(study, make, when):
     write(f"""
 gelu = F.gelu
