@@ -1,4 +1,4 @@
-"""All that a reader should know before trusting a comparison."""
+"""All that a reader should know before trusting a comparison. A paper's table shows the first sentence of each."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -16,7 +16,7 @@ NOT_OUR_RUNS = "Another trainer made these runs, so the arms' sizes were not mat
 def cautions(study: JudgedStudy) -> list[str]:
     found = [_why_absent(arm) for arm in study.absent]
     for change in study.record.changed_late:
-        found.append(f"After results had been seen, {change} by hand. A false verdict is then likelier than 5%.")
+        found.append(f"After results had been seen, {change} by hand, so a false verdict is likelier than 5%.")
     found += study.record.notes
     for arm in study.arms:
         found += _about_runs(study, arm)
@@ -62,7 +62,7 @@ def _is_about_width(note: str) -> bool:
 
 def _why_absent(arm: Outcome) -> str:
     if arm.refusal:
-        return f"{arm.name} gets no verdict. {arm.refusal}"
+        return f"{arm.name} gets no verdict: {arm.refusal}"
     return f"{arm.name} has no run that ended, or its baseline has none, and is left out.{_first_failure(arm.trials)}"
 
 
@@ -81,7 +81,7 @@ def _about_tuning(study: JudgedStudy) -> Iterator[str]:
             "A verdict holds only at that LR, which can suit some arms better than others."
         )
     if carried := study.record.carried_lr:
-        yield f"Only the lowest rungs were tuned. Under muP, {', '.join(carried)} took the LR of the rung below."
+        yield f"Only the lowest rungs were tuned, and under muP {', '.join(carried)} took the LR of the rung below."
     for cell in study.baselines:
         arms = study.in_cell(cell)
         if len({len({trial.tuned for trial in arm.trials}) for arm in arms}) > 1:
@@ -92,7 +92,7 @@ def _about_tuning(study: JudgedStudy) -> Iterator[str]:
 def _about_runs(study: JudgedStudy, arm: Outcome) -> Iterator[str]:
     row, seeds = arm.summary, {trial.seed for trial in arm.trials if trial.stage == "confirm"}
     if row.diverged:
-        yield f"{arm.name}: {row.diverged} of {len(seeds)} diverged. Its figures cover the rest only."
+        yield f"{arm.name}: {row.diverged} of {len(seeds)} diverged, and its figures cover the rest only."
     if arm.failed:
         planned = sum(trial.stage in JUDGED for trial in arm.trials)
         yield (
@@ -112,7 +112,7 @@ def _about_options(arm: Outcome) -> Iterator[str]:
         values = sorted({one[key] for one in tried.values() if type(one.get(key)) in (int, float)})
         if len(values) > 1 and chosen in (values[0], values[-1]) and f"{key.split('.')[-1]}=" in arm.example.tuned:
             listed = ", ".join(f"{value:g}" for value in values)
-            yield f"The verdict on {arm.name} is about the values tried, {key}={listed}. The best was {chosen:g}."
+            yield f"The verdict on {arm.name} is about the values tried, {key}={listed}, of which the best was {chosen:g}."
 
 
 def _about_local_mixing(arm: Outcome, base: Outcome) -> Iterator[str]:

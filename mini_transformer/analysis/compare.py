@@ -47,7 +47,12 @@ def compare(
 
 
 def compare_by_seed(
-    table: dict[str, Losses], baseline: str, margin: float | None, paired: bool, higher_is_better: bool
+    table: dict[str, Losses],
+    baseline: str,
+    margin: float | None,
+    paired: bool,
+    higher_is_better: bool,
+    counts: bool = False,
 ) -> dict[str, Difference]:
     if baseline not in table:
         raise unknown("baseline", baseline, table)
@@ -64,7 +69,7 @@ def compare_by_seed(
             )
     if higher_is_better:
         table = {name: {seed: value and -value for seed, value in arm.items()} for name, arm in table.items()}
-    found = judge(table, baseline, margin) if paired else _judge_unpaired(table, baseline, margin)
+    found = judge(table, baseline, margin, counts=counts) if paired else _judge_unpaired(table, baseline, margin)
     if higher_is_better:
         for difference in found.values():
             difference.negate()

@@ -7,6 +7,7 @@ from pathlib import Path
 from mini_transformer.analysis.cautions import cautions
 from mini_transformer.analysis.judged import JudgedStudy
 from mini_transformer.analysis.ladder import Ladder
+from mini_transformer.analysis.pairs import compared_pairs
 from mini_transformer.analysis.score_table import score_rows
 from mini_transformer.errors import InputError
 from mini_transformer.storage.records import StudyRecord
@@ -24,6 +25,16 @@ class Comparison(JudgedStudy):
     def scores(self) -> list[dict[str, object]]:
         """The rows of scores.csv."""
         return [asdict(row) for row in score_rows(self)]
+
+    @cached_property
+    def pairs(self) -> list[dict[str, object]]:
+        """The rows of pairs.csv."""
+        return [pair.row for cells in compared_pairs(self).values() for pair in cells if self.record.all_pairs]
+
+    @cached_property
+    def checks(self) -> list[dict[str, object]]:
+        """The rows of checks.csv."""
+        return [pair.check_row for cells in compared_pairs(self).values() for pair in cells if self.record.checks]
 
     @cached_property
     def ladder(self) -> Ladder | None:

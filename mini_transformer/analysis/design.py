@@ -9,12 +9,22 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mini_transformer.analysis import tuning
-from mini_transformer.analysis.reasons import Evidence, withhold
+from mini_transformer.analysis.reasons import Evidence, why_too_short, withhold
 from mini_transformer.analysis.search import Choice, PlannedRun, Results, Search, failed_searches, regret, tuning_curves
 from mini_transformer.analysis.tuning import Regret
-from mini_transformer.analysis.verdicts import ALPHA, Difference, Losses, holds_over, judge, look_shares, sidak
+from mini_transformer.analysis.verdicts import (
+    ALPHA,
+    Difference,
+    Losses,
+    family_size,
+    holds_over,
+    judge,
+    look_shares,
+    sidak,
+)
 
 FIRST_SEEDS = 3  # after which the design says how small a gap it will find
+Gaps = dict[tuple[str, str], Difference]  # by an arm, and the arm that it is compared with
 
 
 @dataclass(frozen=True)
@@ -22,7 +32,7 @@ class DesignArm:
     name: str
     baseline: str  # the arm that it is compared with; a baseline names itself
     search: Search = Search()
-    below: str | None = None  # on a ladder, the same arm one rung down
+    below: str | None = None  # the arm whose LR its search starts from: itself one rung down, or in the main cell
     carries_lr: bool = False  # it takes that arm's LR without a search
     timing_error: float = 0.0  # the standard error of the log of its steps, if those were timed
     further_looks: int = 0  # how many earlier studies showed its gap on these seeds, under other looks
@@ -40,6 +50,8 @@ class Design:
     margin: float | None = None
     tuning_seed: int = 0  # the seeds after it confirm
     replicate_from: int | None = None  # the first seed on which winners are repeated; None: they are not
+    all_pairs: bool = False  # every arm of a cell is compared with every other
+    counts: bool = False  # the results after tuning are counts of events
 
     @property
     def confirming_seeds(self) -> range:
@@ -81,7 +93,7 @@ class Design:
             if len(self.looks) > 1:
                 while further := self._further_tuning(seen, choices):
                     yield further
-                going = self._with_baselines(self._undecided(seen))
+                going = self._arms_in(self._undecided(seen))
 
         if self.replicate_from is not None:
             yield [run(arm, "replicate", seed) for seed, arm in self._replications(seen, self.replicate_from)]
@@ -127,8 +139,8 @@ class Design:
 
         It tells how good the chosen LR is, and does not move it.
         """
-        held = [name for name, gap in self._undecided(results).items() if gap.tuning_error**2 > gap.error**2 / 2]
-        curves, names = tuning_curves(results), set(self._with_baselines(held)) - failed_searches(results)
+        held = [pair for pair, gap in self._undecided(results).items() if gap.tuning_error**2 > gap.error**2 / 2]
+        curves, names = tuning_curves(results), set(self._arms_in(held)) - failed_searches(results)
         return [
             PlannedRun(arm.name, "tune", lr, self.tuning_seed, choices[arm.name].tuned)
             for arm in self.arms
@@ -136,50 +148,57 @@ class Design:
             if (lr := arm.search.further_lr(curves[arm.name], choices[arm.name]))
         ]
 
-    def _undecided(self, results: Results) -> dict[str, Difference]:
+    def _undecided(self, results: Results) -> Gaps:
         """More seeds would not help an arm that has failed, that always diverges, or whose verdict is withheld."""
         failed = {run.arm for run, loss in results.items() if run.stage == "confirm" and math.isnan(loss)}
         sound = {run.arm for run, loss in results.items() if run.stage == "confirm" and math.isfinite(loss)} - failed
         return {
-            name: gap
-            for name, gap in self._first_verdicts(results).items()
-            if (gap.verdict == "inconclusive" or gap.pairs < 2) and sound.issuperset(self._with_baselines([name]))
+            pair: gap
+            for pair, gap in self._first_gaps(results).items()
+            if (gap.verdict == "inconclusive" or gap.pairs < 2) and sound.issuperset(pair)
         }
 
-    def _with_baselines(self, names: Collection[str]) -> list[str]:
-        baselines = {arm.baseline for arm in self.arms if arm.name in names}
-        return [arm.name for arm in self.arms if arm.name in names or arm.name in baselines]
+    def _arms_in(self, pairs: Collection[tuple[str, str]]) -> list[str]:
+        return [arm.name for arm in self.arms if any(arm.name in pair for pair in pairs)]
 
     def _replications(self, results: Results, first_seed: int) -> list[tuple[int, str]]:
         """Each winner gets as many seeds as it took to win, and so does its baseline. It gets no second try."""
-        found, runs = self._first_verdicts(results), []
+        found, runs = self._first_gaps(results), []
         for arm in self.arms:
-            if arm.name in found and found[arm.name].verdict == "better":
-                seeds = arm.replicated_on or range(first_seed, first_seed + found[arm.name].pairs)
+            if (gap := found.get((arm.name, arm.baseline))) and gap.verdict == "better":
+                seeds = arm.replicated_on or range(first_seed, first_seed + gap.pairs)
                 runs += [(seed, name) for seed in seeds for name in (arm.baseline, arm.name)]
         return sorted(dict.fromkeys(runs), key=lambda run: run[0])
 
     def verdicts(self, results: Results, known: Sequence[Evidence] = ()) -> dict[str, Difference]:
-        """For each arm but the baselines. `known` has what the results alone do not tell."""
-        found = self._first_verdicts(results, known)
+        """For each arm against its baseline. `known` has what the results alone do not tell."""
+        return {name: gap for (name, other), gap in self.gaps(results, known).items() if other in self._baselines}
+
+    @property
+    def _baselines(self) -> list[str]:
+        return list(dict.fromkeys(arm.baseline for arm in self.arms))
+
+    def gaps(self, results: Results, known: Sequence[Evidence] = ()) -> Gaps:
+        """The same for every pair that is compared. Only a win over the baseline is repeated."""
+        found = self._first_gaps(results, known)
         if self.replicate_from is not None:
-            winners = {name for name, difference in found.items() if difference.verdict == "better"}
-            for name, second in self._judge(results, "replicate", winners, looks=[]).items():
-                second.first, found[name] = found[name], second
-        cells = len({arm.baseline for arm in self.arms})
+            wins = [pair for pair, gap in found.items() if gap.verdict == "better" and pair[1] in self._baselines]
+            for pair, second in self._judge(results, "replicate", {name for name, _ in wins}, looks=[]).items():
+                second.first, found[pair] = found[pair], second
+        cells = len(self._baselines)
         lrs = {run.arm: run.lr for run in results if run.stage == "confirm"}
-        for name, difference in found.items():
+        for (name, _), difference in found.items():
             difference.lr = lrs.get(name)
             if cells > 1:
                 difference.holds_over_cells = holds_over(cells, difference, self.margin)
         return found
 
-    def _first_verdicts(self, results: Results, known: Sequence[Evidence] = ()) -> dict[str, Difference]:
+    def _first_gaps(self, results: Results, known: Sequence[Evidence] = ()) -> Gaps:
         return self._judge(results, "confirm", {arm.name for arm in self.arms}, self.looks, known)
 
     def _judge(
         self, results: Results, stage: str, names: set[str], looks: list[int], known: Sequence[Evidence] = ()
-    ) -> dict[str, Difference]:
+    ) -> Gaps:
         losses, curves = _losses(results, stage), tuning_curves(results)
         choices = {run.arm: Choice(run.lr, run.tuned) for run in results if run.stage == stage}
         twins, timing_variances = self._twins(losses), self._timing_variances(results)
@@ -187,17 +206,26 @@ class Design:
         evidence = {arm.name: Evidence(arm.name) for arm in self.arms} | {arm.name: arm for arm in known}
         for name, choice in choices.items():
             open_side = tuning.open_side(curves[name].get(choice.tuned, {}))
-            evidence[name] = replace(evidence[name], losses=losses[name], open_side=open_side, same_as=twins.get(name))
+            evidence[name] = replace(evidence[name], open_side=open_side)
+            if not self.counts:  # which may well be the same on every seed, or in two arms
+                evidence[name] = replace(evidence[name], losses=losses[name], same_as=twins.get(name))
 
         def regret_of(arm: str, noise: float) -> Regret:
-            mean, variance = regret(curves[arm], choices[arm], noise)
+            mean, variance = Regret() if self.counts else regret(curves[arm], choices[arm], noise)
             return Regret(mean, variance + timing_variances.get(arm, 0))
 
-        found: dict[str, Difference] = {}
-        for baseline in dict.fromkeys(arm.baseline for arm in self.arms):
-            cell = [baseline, *(arm.name for arm in self.arms if arm.baseline == baseline and arm.name in names)]
+        found: Gaps = {}
+        all_pairs = self.all_pairs and stage == "confirm"
+        for baseline in self._baselines:
+            others = [arm.name for arm in self.arms if arm.baseline == baseline != arm.name and arm.name in names]
+            cell, too_short = [baseline, *others], None
             table = {name: losses[name] for name in cell}
-            found |= withhold(judge(table, baseline, self.margin, looks, regret_of, further_looks), evidence, baseline)
+            for place, against in enumerate(cell[:-1] if all_pairs else [baseline]):
+                gaps = judge(table, against, self.margin, looks, regret_of, further_looks, all_pairs, self.counts)
+                if against == baseline:
+                    too_short = why_too_short(gaps, evidence, baseline)
+                withhold(gaps, evidence, against, too_short)
+                found |= {(name, against): gaps[name] for name in cell[place + 1 :]}
         return found
 
     def _timing_variances(self, results: Results) -> Mapping[str, float]:
@@ -229,10 +257,10 @@ class Design:
         if any(len(losses[arm.name]) < first for arm in self.arms):
             return None
         gaps = []
-        for name, found in self._judge(results, "confirm", set(losses), looks=[]).items():
+        for (name, _), found in self._judge(results, "confirm", set(losses), looks=[]).items():
             if found.error:
                 baseline = next(arm.baseline for arm in self.arms if arm.name == name)
-                family = sum(arm.baseline == baseline for arm in self.arms) - 1
+                family = family_size(sum(arm.baseline == baseline for arm in self.arms), self.all_pairs)
                 gaps.append(found.detectable_with(self.looks[-1], sidak(look_shares(self.looks)[-1] * ALPHA, family)))
         return sorted(gaps)[len(gaps) // 2] if gaps else None
 

@@ -40,25 +40,33 @@ class JudgedStudy:
         self._judge()
 
     def _judge(self) -> None:
-        timing_errors, further_looks = self.record.timing_errors, self.record.further_looks
+        record = self.record
         arms = [
             DesignArm(
                 arm.name,
                 self.baselines[arm.cell].name,
-                timing_error=timing_errors.get(arm.name, 0.0),
-                further_looks=further_looks.get(arm.name, 0),
+                timing_error=record.timing_errors.get(arm.name, 0.0),
+                further_looks=record.further_looks.get(arm.name, 0),
             )
             for arm in self.arms
         ]
         # Winners were repeated only against the study's own baseline.
-        replicate_from = self.record.replicate_from if self.baseline.label == self.record.baseline else None
-        design = Design(arms, self.record.looks, self.record.margin, replicate_from=replicate_from)
+        replicate_from = record.replicate_from if self.baseline.label == record.baseline else None
+        design = Design(
+            arms,
+            record.looks,
+            record.margin,
+            replicate_from=replicate_from,
+            all_pairs=record.all_pairs,
+            counts=record.metric.is_count,
+        )
         results = {trial.run: arm.for_design(trial) for arm in self.arms for trial in arm.trials}
-        found = design.verdicts(results, [self._evidence(arm) for arm in self.arms if self.is_ours])
+        self.gaps = design.gaps(results, [self._evidence(arm) for arm in self.arms if self.is_ours])
+        if record.metric.higher_is_better:
+            for gap in self.gaps.values():
+                gap.negate()
         for arm in self.arms:
-            arm.difference = found.get(arm.name, Difference("baseline"))
-            if self.record.metric.higher_is_better:
-                arm.difference.negate()
+            arm.difference = self.gaps.get((arm.name, self.baselines[arm.cell].name), Difference("baseline"))
 
     def _evidence(self, arm: Outcome) -> Evidence:
         """What only the built-in trainer knows. A control need not lose on a score."""
@@ -97,6 +105,11 @@ class JudgedStudy:
             )
             for name, at in places.items()
         ]
+
+    @property
+    def main_cell(self) -> str | None:
+        """The cell that the others are checks of, if they are."""
+        return self.record.place(self.record.arms[0]).cell if self.record.checks else None
 
     def in_cell(self, cell: str) -> list[Outcome]:
         return [arm for arm in self.arms if arm.cell == cell]

@@ -17,8 +17,10 @@ JUDGED = ("confirm", "replicate")  # the stages whose runs a gap is taken from
 
 
 def measured(folder: RunFolder, score: Score, split: str) -> float | None:
-    """Of a run that has finished."""
+    """None for a run that has not finished, unless that is what is counted."""
     result = folder.result
+    if result and result.status == "diverged" and score.is_count and score.name == "diverged":
+        return 1.0
     if result is None or result.status != "finished":
         return None
     return folder.scores.get(score) if not score.is_loss else result[f"{split}_loss"]
@@ -26,7 +28,7 @@ def measured(folder: RunFolder, score: Score, split: str) -> float | None:
 
 def for_design(folder: RunFolder, stage: str, split: str, metric: Score) -> float:
     """A run's result with the sign of a loss. Tuning is on validation loss, unless the metric is a score."""
-    status = folder.status
+    status, metric = folder.status, metric.for_tuning if stage == "tune" else metric
     if status not in ("finished", "diverged"):
         return FAILED
     if status == "finished" and not metric.is_loss and metric not in folder.scores:  # its scorer raised an error
@@ -98,6 +100,10 @@ class Outcome:
 
     def values(self, score: Score, stage: str = "confirm") -> Losses:
         return {trial.seed: measured(trial.folder, score, self.split) for trial in self.stage(stage)}
+
+    def events(self, kind: str) -> list[int]:
+        """How many each confirming run had."""
+        return [trial.result.events.get(kind, 0) for trial in self.stage("confirm")]
 
     def for_design(self, trial: Trial) -> float:
         return for_design(trial.folder, trial.stage, self.split, self.metric)

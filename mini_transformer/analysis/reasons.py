@@ -25,18 +25,29 @@ class Evidence:
     changed_file: str | None = None  # a file that its code read, and that was not the same in all of its runs
 
 
-def withhold(found: dict[str, Difference], arms: dict[str, Evidence], baseline: str) -> dict[str, Difference]:
+def withhold(
+    found: dict[str, Difference], arms: dict[str, Evidence], baseline: str, too_short: str | None = None
+) -> dict[str, Difference]:
     """For the arms of one cell. An arm keeps its figures, which are then no more than a description of its runs."""
-    controls = [arms[name] for name in found if arms[name].control_kind and not arms[baseline].control_kind]
-    unbeaten = [control for control in controls if found[control.name].verdict != "worse"]
     for name, difference in found.items():
-        if reason := next(_reasons(difference, arms[name], arms[baseline], unbeaten), None):
+        if reason := next(_reasons(difference, arms[name], arms[baseline], too_short), None):
             difference.verdict, difference.reason = NO_VERDICT, reason
         difference.same_as = arms[name].same_as
     return found
 
 
-def _reasons(found: Difference, arm: Evidence, baseline: Evidence, unbeaten: list[Evidence]) -> Iterator[str]:
+def why_too_short(found: dict[str, Difference], arms: dict[str, Evidence], baseline: str) -> str | None:
+    for name, difference in found.items():
+        if arms[name].control_kind and not arms[baseline].control_kind and difference.verdict != "worse":
+            return (
+                f"{TOO_SHORT}: {baseline} does not beat {name}, which has no {arms[name].control_kind}. "
+                "Train for longer, or on more seeds, before ranking FFNs."
+            )
+    return None
+
+
+def _reasons(found: Difference, arm: Evidence, baseline: Evidence, too_short: str | None) -> Iterator[str]:
+    """Each states its fact in the first sentence, which is all that a paper's table shows."""
     for one in arm, baseline:
         if one.short_log:
             yield (
@@ -55,9 +66,9 @@ def _reasons(found: Difference, arm: Evidence, baseline: Evidence, unbeaten: lis
             f"The FFN of {arm.name} could not be matched to that of {baseline.name}: its size is {change:+.1%} off. "
             "Let its width take finer steps, or choose the size yourself with ffn.hidden or ffn.match=none."
         )
-    if abs(arm.parts_size) > SIZE_TOLERANCE:
+    if abs(added := arm.parts_size - baseline.parts_size) > SIZE_TOLERANCE:
         yield (
-            f"Its norm or attention gives {arm.name} {arm.parts_size:+.1%} non-embedding parameters against "
+            f"Its norm or attention gives {arm.name} {added:+.1%} non-embedding parameters against "
             f"{baseline.name}. Add `resize: true` to the arm, or choose its size with ffn.ratio or ffn.match=none."
         )
     if arm.same_as:
@@ -70,11 +81,8 @@ def _reasons(found: Difference, arm: Evidence, baseline: Evidence, unbeaten: lis
     for one in arm, baseline:
         if len(set(one.losses.values()) - {None}) == 1:
             yield f"Every seed gives {one.name} the same result, so its noise is unknown. Make its runs use the seed."
-    for control in unbeaten:
-        yield (
-            f"{TOO_SHORT}: {baseline.name} does not beat {control.name}, which has no {control.control_kind}. "
-            "Train for longer, or on more seeds, before ranking FFNs."
-        )
+    if too_short:
+        yield too_short
     for one in arm, baseline:
         if one.open_side:
             yield (

@@ -32,7 +32,7 @@ def score_rows(study: JudgedStudy) -> list[ScoreRow]:
 def _in_cell(study: JudgedStudy, score: Score, cell: str) -> list[ScoreRow]:
     arms, base = study.in_cell(cell), study.baselines[cell]
     values = {arm.name: arm.values(score) for arm in arms}
-    secondary = compare_by_seed(values, base.name, None, True, score.higher_is_better)
+    secondary = compare_by_seed(values, base.name, None, True, score.higher_is_better, score.is_count)
     rows = []
     for arm in arms:
         found, verdict = arm.difference, arm.difference.verdict

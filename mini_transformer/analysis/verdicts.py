@@ -128,11 +128,13 @@ def judge(
     looks: Sequence[int] = (),
     regret_of: RegretOf = lambda arm, noise: Regret(),
     further_looks: Mapping[str, int] | None = None,
+    all_pairs: bool = False,
+    counts: bool = False,
 ) -> dict[str, Difference]:
     """The arms and the looks are one family: the chance of any wrong verdict among them is at most ALPHA.
 
     An arm keeps the figures of the look that decided it. `further_looks` counts, for each arm, the earlier studies
-    that showed its gap on these seeds under other looks.
+    that showed its gap on these seeds under other looks. With `all_pairs` the family is every pair of arms.
     """
     seeds = sorted({seed for losses in table.values() for seed in losses})
     if len(looks) < 2:
@@ -146,7 +148,7 @@ def judge(
             if found[name].verdict in DECIDED or not has_new_seeds:
                 continue
             left = share_left((further_looks or {}).get(name, 0))
-            found[name] = _estimate(known, name, baseline, share * left, regret_of)
+            found[name] = _estimate(known, name, baseline, share * left, regret_of, all_pairs, counts)
             paired = ~np.isnan(known[name] - known[baseline])
             found[name].describe(known[name][paired].tolist(), known[baseline][paired].tolist())
             finished = [(table[name][seed] is not None, table[baseline][seed] is not None) for seed in shared]
@@ -155,16 +157,30 @@ def judge(
     return found
 
 
-def _estimate(known: dict[str, np.ndarray], arm: str, baseline: str, share: float, regret_of: RegretOf) -> Difference:
+def _estimate(
+    known: dict[str, np.ndarray],
+    arm: str,
+    baseline: str,
+    share: float,
+    regret_of: RegretOf,
+    all_pairs: bool,
+    counts: bool,
+) -> Difference:
     gaps = _gaps(known[arm], known[baseline])
     pairs = len(gaps)
     if pairs < 2:
         return Difference(pairs=pairs, diff=float(gaps[0]) if pairs else None)
     mean, own_variance = float(gaps.mean()), float(gaps.var(ddof=1))
-    if np.abs(gaps).max() <= 1e-12 * np.nanmax(np.abs(known[baseline])):  # the two have the same losses
+    if not counts and np.abs(gaps).max() <= 1e-12 * np.nanmax(np.abs(known[baseline])):  # the very same losses
         return Difference("inconclusive", pairs, mean, 0.0, 0.0, 1.0, mean, mean, 1.0)
 
-    variance, df = _pooled_variance(known, arm, baseline)
+    if counts:
+        variance, df = _count_variance(known[arm], known[baseline]), pairs - 1
+        own_variance = variance
+    elif all_pairs:  # the same whichever of the two is called the baseline
+        variance, df = _pooled_variance(known, max(arm, baseline), min(arm, baseline))
+    else:
+        variance, df = _pooled_variance(known, arm, baseline)
     run_sd = math.sqrt(variance / 2)
     ours, theirs = regret_of(arm, run_sd), regret_of(baseline, run_sd)
     tuning_variance = ours.variance + theirs.variance + (ours.mean - theirs.mean) ** 2
@@ -173,11 +189,21 @@ def _estimate(known: dict[str, np.ndarray], arm: str, baseline: str, share: floa
         # Satterthwaite's formula. It may add only half, since both parts rest on the same estimate of the noise.
         of_tuning = tuning_variance / error**2
         df = min(round(1 / ((1 - of_tuning) ** 2 / df + of_tuning**2 / TUNING_DF)), df + df // 2)
-    found = simultaneous(mean, error, df, share, family=len(known) - 1)
+    found = simultaneous(mean, error, df, share, family_size(len(known), all_pairs))
     found.pairs, found.tuning_error = pairs, math.sqrt(tuning_variance)
     reach, found.p_plain = t_test(mean, math.sqrt(own_variance / pairs), pairs - 1, ALPHA)
     found.ci_low, found.ci_high = mean - reach, mean + reach
     return found
+
+
+def family_size(arms: int, all_pairs: bool) -> int:
+    return math.comb(arms, 2) if all_pairs else arms - 1
+
+
+def _count_variance(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """Of a gap in counts. A few seeds often agree exactly, so it is at least Poisson's, with one event added."""
+    both = ~np.isnan(ours - theirs)
+    return max(float(_gaps(ours, theirs).var(ddof=1)), float((ours + theirs)[both].sum() + 1) / int(both.sum()))
 
 
 def simultaneous(mean: float, error: float, df: float, share: float, family: int) -> Difference:
@@ -258,6 +284,18 @@ def holds_over(cells: int, difference: Difference, margin: float | None) -> bool
     reach, _ = t_test(difference.diff, difference.error, max(difference.df, 1), sidak(difference.level, cells))
     margin = margin if difference.verdict == "equivalent" else None
     return _verdict(difference.diff - reach, difference.diff + reach, margin) == difference.verdict
+
+
+def change_in_gap(gap: Difference, main: Difference, family: int) -> tuple[float, float, float] | None:
+    """How a gap differs from that in the main cell, with its interval. The two cells count as independent."""
+    if gap.diff is None or main.diff is None or not (gap.error and main.error):
+        return None
+    if any(one.reason or math.isinf((one.high or 0) - (one.low or 0)) for one in (gap, main)):
+        return None
+    error, change = math.hypot(gap.error, main.error), gap.diff - main.diff
+    df = error**4 / (gap.error**4 / gap.df + main.error**4 / main.df)
+    reach, _ = t_test(change, error, df, sidak(min(gap.level, main.level), family))
+    return change, change - reach, change + reach
 
 
 def add_holm(differences: list[Difference]) -> None:

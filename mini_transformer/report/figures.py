@@ -116,7 +116,7 @@ def loss_lr(study: Comparison) -> Figure | None:
     """The search for each arm's learning rate. A ring marks a run with a spike, a cross on top one that diverged."""
     if len(lrs := study.lrs_tried) < 2:
         return None
-    metric = study.record.metric
+    metric = study.record.metric.for_tuning
     name = "Validation loss" if study.is_ours and metric.is_loss else study.metric_name
     figure, axes = canvas(xlabel="Learning rate", ylabel=name, xscale="log")
     for arm in study.arms:

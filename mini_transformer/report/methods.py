@@ -7,7 +7,8 @@ from pathlib import Path
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.outcomes import Outcome
-from mini_transformer.analysis.verdicts import ALPHA, EARLY_SHARE, share_left
+from mini_transformer.analysis.verdicts import ALPHA, EARLY_SHARE, family_size, share_left
+from mini_transformer.config.schema import DataConfig
 from mini_transformer.storage.identity import decisive
 
 NORMS = {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}
@@ -83,11 +84,10 @@ def _baseline(base: Outcome) -> Iterator[str]:
     if arch.base_width:
         yield f"Initial scales, learning rates and logits follow muP, from a base width of {arch.base_width}."
     optimiser = OPTIMISERS.get(optim.name, f"the optimiser {optim.name}")
-    source = Path(data.path).name if data.path else data.hub or "the Python standard library"
     warmup = f"{optim.warmup:.0%} of steps" if optim.warmup < 1 else f"{optim.warmup:g} steps"
     clipping = f"clipping at {optim.clip:g}" if optim.clip else "no clipping"
     yield (
-        f"It was trained on {source} ({config.tokenizer.kind} tokenizer, vocabulary {result.data['vocab_size']:,}) "
+        f"It was trained on {_source(data)} ({config.tokenizer.kind} tokenizer, vocabulary {result.data['vocab_size']:,}) "
         f"for {config.train.steps:,} steps of {config.tokens_per_step:,} tokens, with {optimiser} "
         f"({optim.schedule} schedule, warm-up of {warmup}, weight decay {optim.weight_decay:g}, {clipping}), "
         f"in {result.precision} on {result.hardware['name']}."
@@ -97,16 +97,22 @@ def _baseline(base: Outcome) -> Iterator[str]:
         yield f"Unless set outright, each FFN's width was matched to a plain FFN of its ratio on {measure}."
 
 
+def _source(data: DataConfig) -> str:
+    return Path(data.path).name if data.path else data.hub or "the Python standard library"
+
+
 def _changes(arm: Outcome, base: Outcome) -> str:
     ours, theirs = decisive(arm.config), decisive(base.config)
     if (
         arm.config.data != base.config.data
         and arm.example.result.data["fingerprint"] != base.example.result.data["fingerprint"]
     ):
-        ours["data"] = Path(arm.config.data.path).name if arm.config.data.path else arm.config.data.hub
+        ours["data"] = _source(arm.config.data)
     told = {"seed": ours["seed"], "optim.lr": ours["optim.lr"], "ffn.name": arm.label}
     return ", ".join(
-        f"{key}={value}" for key, value in ours.items() if value != theirs.get(key) and value != told.get(key)
+        f"no {key}" if value is None else f"{key}={value}"
+        for key, value in ours.items()
+        if value != theirs.get(key) and value != told.get(key)
     )
 
 
@@ -140,13 +146,22 @@ def _tuning(study: Comparison) -> Iterator[str]:
         choice = "the vertex of a parabola fitted to the runs near the best"
         if study.record.tuning == "grid":
             choice = "the best of those tried"
-        judged_on = "validation loss" if study.is_ours and study.record.metric.is_loss else f"the {study.metric_name}"
+        judged_on = (
+            "validation loss"
+            if study.is_ours and study.record.metric.for_tuning.is_loss
+            else f"the {study.metric_name}"
+        )
         yield (
             f"{whose} learning rate was chosen on {judged_on}, with one seed, by the same search "
             f"({lrs[0]:g} to {lrs[-1]:g} were tried), as {choice}. The arms were then trained on fresh seeds."
         )
     if tuned := [f"{arm.name} ({arm.summary.tuned})" for arm in study.arms if arm.summary.tuned]:
         yield f"Options were chosen in that search too, for {', '.join(tuned)}."
+    for arm in study.arms:
+        if tried := dict.fromkeys(trial.tuned for trial in arm.stage("tune") if trial.tuned):
+            yield f"For {arm.name}, the values tried were {', '.join(tried)}."
+    if study.record.checks:
+        yield "In a check, the search started from the learning rate that the arm had in the main cell."
     if trials := [f"{arm.name} {arm.summary.tuning_runs}" for arm in study.arms if arm.summary.tuning_runs]:
         yield f"The numbers of tuning trials were: {', '.join(trials)}."
     if at_edge := [arm.name for arm in study.arms if arm.lr_at_edge]:
@@ -156,12 +171,17 @@ def _tuning(study: Comparison) -> Iterator[str]:
 def _statistics(study: Comparison) -> Iterator[str]:
     result, record = study.baseline.example.result, study.record
     seeds = {trial.seed for arm in study.arms for trial in arm.stage("confirm")}
-    family = f"{len(study.by_label) - 1} comparisons" + (" in each cell" if len(study.baselines) > 1 else "")
     yield (
-        f"Differences in {study.metric_name} are paired by seed, on up to {len(seeds)} seeds. Their 95% t intervals "
-        f"use a variance pooled with that of the other arms, and hold simultaneously over the {family} (Sidak's "
-        "correction). An arm is better or worse if its interval excludes zero."
+        f"Differences in {study.metric_name} are paired by seed, on up to {len(seeds)} seeds, with 95% t intervals. "
+        "An arm is better or worse if its interval excludes zero."
     )
+    if record.metric.is_count:
+        yield "The variance of a difference is taken to be no less than that of Poisson counts."
+    if (family := family_size(len(study.by_label), record.all_pairs)) > 1:
+        where = " in each cell" if len(study.baselines) > 1 else ""
+        yield f"The intervals hold simultaneously over the {family} comparisons{where} (Sidak's correction)."
+        if not record.metric.is_count:
+            yield "Each uses a variance that is pooled with that of the other arms."
     if any(arm.difference.tuning_error for arm in study.arms):
         yield "The intervals include the uncertainty of how far tuning left each arm from its best loss."
     if record.margin:

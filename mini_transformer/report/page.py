@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.report import figures, prose, tables
 from mini_transformer.report.canvas import STYLE, arm_style
+from mini_transformer.report.methods import methods
 
 
 def page_files(study: Comparison, repeat: str | None) -> dict[str, bytes]:
@@ -25,6 +26,7 @@ def page_files(study: Comparison, repeat: str | None) -> dict[str, bytes]:
     page = templates.get_template("page.html").render(
         study=study,
         prose=prose,
+        methods=methods,
         tables=tables,
         images=images,
         repeat=repeat,

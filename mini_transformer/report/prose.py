@@ -1,6 +1,7 @@
 """The report's answer, in sentences."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
@@ -9,12 +10,12 @@ from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.judged import JudgedStudy
 from mini_transformer.analysis.ladder import Ladder
 from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.analysis.pairs import Pair, compared_pairs
 from mini_transformer.analysis.reasons import TOO_SHORT
 from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS, NO_VERDICT, Difference
-from mini_transformer.report.methods import methods
 from mini_transformer.report.numbers import digits
 
-__all__ = ["findings", "headline", "ladder_findings", "methods", "over_all_cells", "withheld", "without_probes"]
+FEW_ARMS = 4
 PHRASES = {
     "better": "Better than",
     "worse": "Worse than",
@@ -30,15 +31,58 @@ def headline(study: Comparison) -> str:
         return reason if reason.startswith(TOO_SHORT) else f"No verdict: {reason}"
     if study.ladder:
         answer = _ladder_headline(study.ladder)
+    elif len(study.baselines) > 1 and study.baseline.cell == study.main_cell:
+        answer = " ".join(_checked(*cells) for cells in compared_pairs(study).values() if len(cells) > 1)
     elif len(study.baselines) > 1:
         challengers = [arms for label, arms in study.by_label.items() if label != study.baseline.label]
         answer = " ".join(_across(arms, study) for arms in challengers)
     else:
-        names = {verdict: [arm.name for arm in study.arms if arm.difference.verdict == verdict] for verdict in PHRASES}
-        answer = " ".join(f"{PHRASES[v]} {study.baseline.name}: {', '.join(names[v])}." for v in PHRASES if names[v])
+        answer = " ".join(_by_verdict(study))
     if not answer:
         answer = f"No verdict: that takes an arm beside {study.baseline.label}."
     return f"On {study.metric_name}: {answer}" if not study.record.metric.is_loss else answer
+
+
+def _by_verdict(study: Comparison) -> Iterator[str]:
+    """Against the baseline, and then against the other arms if there are few."""
+    opponents = list(dict.fromkeys(against for _, against in study.gaps))
+    for against in opponents if len(study.arms) <= FEW_ARMS else opponents[:1]:
+        for verdict, phrase in PHRASES.items():
+            if names := [arm for (arm, other), gap in study.gaps.items() if (other, gap.verdict) == (against, verdict)]:
+                yield f"{phrase} {against}: {', '.join(names)}."
+
+
+def _checked(main: Pair, *checks: Pair) -> str:
+    """Where the main cell's verdict holds, reverses or is open, and where the gap is of another size."""
+    verdict, cells = main.gap.verdict, defaultdict(list)
+    for check in checks:
+        found = check.gap.verdict
+        if found not in DECIDED:
+            cells["is open" if found == "inconclusive" else "is withheld"].append(check.cell)
+        elif {found, verdict} == {"better", "worse"}:
+            cells["reverses"].append(check.cell)
+        else:
+            cells["holds" if found == verdict else f"becomes {found}"].append(check.cell)
+    opening = "has no verdict against" if verdict == NO_VERDICT else f"is {PHRASES[verdict].lower()}"
+    outcomes = "; ".join(f"{how} in {_listed(names)}" for how, names in cells.items())
+    differing = [check.cell for check in checks if check.differs_from_main]
+    size = f"differs from the main one in {_listed(differing)}" if differing else "is not shown to differ between cells"
+    return f"{main.variant} {opening} {main.against}: that {outcomes}; and the gap {size}."
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def table_notes(study: Comparison) -> list[str]:
+    """The first sentence of each reason and caution, which states its fact. The advice after it is for the author."""
+    names = "|".join(re.escape(arm.label) for arm in (*study.arms, *study.absent))  # one may have a full stop in it
+
+    def fact(note: str) -> str:
+        return re.findall(rf"(?s)(?:{names}|.)*?(?:\.(?= [A-Z])|$)", note)[0]
+
+    reasons = [f"No verdict on {', '.join(arms)}. {fact(reason)}" for reason, arms in study.reasons.items()]
+    return reasons + list(map(fact, study.cautions))
 
 
 def withheld(study: JudgedStudy) -> list[str]:

@@ -4,9 +4,11 @@ import csv
 import io
 import re
 from collections.abc import Callable
+from functools import partial
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.ladder import Ladder, Rung
+from mini_transformer.analysis.pairs import Pair, compared_pairs
 from mini_transformer.analysis.score_table import ScoreRow, score_rows
 from mini_transformer.analysis.summary import Summary
 from mini_transformer.report.numbers import digits
@@ -40,6 +42,11 @@ def _seeds(row: Summary) -> str:
     return ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count) or str(row.pairs or row.n)
 
 
+def _events(counts: dict[str, list[int]], row: Summary) -> str:
+    by_run = counts[row.variant]
+    return f"{sum(by_run)} in {sum(map(bool, by_run))} of {len(by_run)} runs" if any(by_run) else "0"
+
+
 def _mean_and_sd(row: Summary, spec: str) -> str:
     mean, sd = (row.metric_mean, row.metric_sd) if row.paired_mean is None else (row.paired_mean, row.paired_sd)
     return number(mean, spec) + ("" if sd is None else f" ({sd:{spec}})")
@@ -68,6 +75,10 @@ def main_table(study: Comparison) -> Grid:
             columns["Differs by"] = lambda row: parts[row.variant]
         columns |= {"Parameters": lambda row: f"{row.params:,}", "FLOPs/token": lambda row: f"{row.flops_per_token:,}"}
     columns |= {"LR": lambda row: ", ".join(filter(None, [number(row.lr, "g"), row.tuned])), "Seeds": _seeds}
+    for kind in "spike", "plateau":
+        counts = {arm.name: arm.events(kind) for arm in study.arms}
+        if any(map(any, counts.values())):
+            columns[f"{kind.capitalize()}s"] = partial(_events, counts)
     rows = [arm.summary for arm in study.arms]
     columns |= verdict_columns(
         study.metric_name if not study.record.metric.is_loss else study.loss_name.capitalize(), rows
@@ -94,11 +105,30 @@ def score_table(study: Comparison) -> Grid:
     return list(columns), [[cell(row) for cell in columns.values()] for row in rows]
 
 
+def pair_table(study: Comparison) -> Grid:
+    pairs = [pair for cells in compared_pairs(study).values() for pair in cells]
+    spec = digits((pair.gap.mean for pair in pairs), [pair.gap for pair in pairs])
+    columns: dict[str, Callable[[Pair], str]] = {"Variant": lambda row: row.variant, "Against": lambda row: row.against}
+    if len(study.baselines) > 1:
+        columns["Cell"] = lambda row: row.cell
+    columns |= {
+        "Seeds": lambda row: str(row.gap.pairs),
+        "Difference": lambda row: number(row.gap.diff, f"+{spec}"),
+        "95% interval": lambda row: interval(row.gap.low, row.gap.high, spec),
+    }
+    if study.record.checks:
+        columns["Change from main"] = lambda row: interval(*row.change[1:], spec) if row.change else ""
+    columns["Verdict"] = lambda row: row.gap.verdict
+    return list(columns), [[cell(pair) for cell in columns.values()] for pair in pairs]
+
+
 def for_a_paper(study: Comparison) -> dict[str, Grid]:
     """By the names of their files."""
     found = {"table": main_table(study)}
     if study.ladder:
         found["ladder"] = ladder_table(study.ladder)
+    if study.gaps and (study.record.checks or study.record.all_pairs):
+        found["checks" if study.record.checks else "pairs"] = pair_table(study)
     if study.record.scores:
         found["scores"] = score_table(study)
     return found

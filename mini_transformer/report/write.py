@@ -23,7 +23,10 @@ def write_report(
         for trial in study.ended:
             trial.validate_log()  # whichever figures are drawn
     repeat = None
-    if is_study and (study.folder / STUDY_FILE).is_file():
+    if is_study and study.baseline.label != study.record.baseline:
+        flags = [f"--baseline={study.baseline.label}", *([] if out == folders[0] else [f"--out={out}"])]
+        repeat = shlex.join(["mini-transformer", "report", str(study.folder), *flags])
+    elif is_study and (study.folder / STUDY_FILE).is_file():
         repeat = shlex.join(["mini-transformer", "study", f"study={study.folder / STUDY_FILE}"])
     files = _table_files(study)
     if page:
@@ -48,9 +51,10 @@ def write_report(
 
 def _table_files(study: Comparison) -> dict[str, bytes]:
     rows = {"runs": study.runs, "results": study.results, "scores": study.scores}
+    rows |= {"pairs": study.pairs, "checks": study.checks}
     rows["ladder"] = study.ladder.rows if study.ladder else []
     texts = {f"{name}.csv": tables.to_csv(table) for name, table in rows.items() if table}
-    notes = [*prose.withheld(study), *study.cautions]
+    notes = prose.table_notes(study)
     for name, table in tables.for_a_paper(study).items():
         texts |= {f"{name}.md": tables.to_markdown(table, notes), f"{name}.tex": tables.to_latex(table, notes)}
     return {name: text.encode() for name, text in texts.items()}

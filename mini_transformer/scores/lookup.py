@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.errors import InputError, unknown
@@ -34,6 +35,17 @@ def _stored(result: Result, what: str) -> float:
     return result[f"val_{what}" if result.test_loss is None else f"test_{what}"]
 
 
+def _count(kind: str, run: Run) -> int:
+    if not run.result or not run.config.train.diagnostics:
+        raise InputError("it needs a run that has ended, and that had train.diagnostics on")
+    return run.result.events.get(kind, 0)
+
+
+COUNTS = {
+    "spikes": Scorer(partial(_count, "spike")),
+    "plateaus": Scorer(partial(_count, "plateau")),
+    "diverged": Scorer(lambda run: run.result and run.result.status == "diverged"),
+}
 BUILT_IN = {
     "loss": Scorer(_loss),
     "perplexity": Scorer(lambda run: math.exp(_loss(run))),
@@ -55,7 +67,7 @@ class FoundScore:
     def measure(self, run: Run) -> float | None:
         """On a run of its own, since a score may change the model. It may read anything, so no value is cached."""
         name = self.score.name
-        scorer = _load(self.code, name) if self.code else BUILT_IN[name]
+        scorer = _load(self.code, name) if self.code else (BUILT_IN | COUNTS)[name]
         try:
             with seeded(run.config.seed, "score"):
                 returned = scorer.function(run)
@@ -84,8 +96,10 @@ def find_score(name: str, modules: Iterable[Code], is_metric: bool = False) -> F
     modules = list(modules)
     code = next((code for code in modules if name in of_kind("score", code.names)), None)
     if code is None and name not in of_kind("score", REGISTRY):
+        if name in COUNTS:
+            return FoundScore(Score(name, is_count=True))
         registered = of_kind("score", [*REGISTRY, *(key for code in modules for key in code.names)])
-        choices = dict.fromkeys([*BUILT_IN, *registered])
+        choices = dict.fromkeys([*BUILT_IN, *COUNTS, *registered])
         raise InputError(f"{unknown('score', name, choices)} For one of your own, name the file that registers it.")
     code = code or snapshot_scorer(name)
     higher = _load(code, name).higher_is_better

@@ -144,6 +144,12 @@ class Score:
 
     name: str = "loss"
     higher_is_better: bool = False
+    is_count: bool = field(default=False, compare=False)  # of a run's events
+
+    @property
+    def for_tuning(self) -> "Score":
+        """The fewest events would be at the lowest LR, so a count is compared at each arm's best loss."""
+        return Score() if self.is_count else self
 
     @property
     def is_loss(self) -> bool:
@@ -164,6 +170,8 @@ class StudyRecord:
     looks: list[int] = field(default_factory=list)  # the seed counts at which verdicts are drawn; empty: `seeds`
     margin: float | None = None
     ladder: bool = False
+    checks: bool = False  # whether the cells after the first are checks of it
+    all_pairs: bool = False
     lr_search: dict[str, str] = field(default_factory=dict)  # a digest of each arm's
     carried_lr: list[str] = field(default_factory=list)  # arms that take their LR from the rung below
     changed_late: list[str] = field(default_factory=list)  # what was changed by hand after results had been seen

@@ -12,11 +12,20 @@ MANIFEST = ".report.json"
 TABLES = ("report.html", "table.md", "table.tex", "results.csv", "runs.csv", "ladder.csv", "ladder.md", "ladder.tex")
 FIGURE_NAMES = (
     *("forest", "loss_tokens", "loss_flops", "loss_time", "loss_lr", "paired_curves", "parameter_share", "loss_share"),
-    *("probes", "gap_by_cell", "ladder_loss", "ladder_multiplier"),
+    *(
+        "probes",
+        "gap_by_cell",
+        "ladder_loss",
+        "ladder_multiplier",
+        "checks",
+        "activations",
+        "gap_by_token",
+        "loss_option",
+    ),
 )
 REPORT_FILES = (
     *TABLES,
-    *("scores.csv", "scores.md", "scores.tex"),
+    *(f"{name}.{kind}" for name in ("scores", "pairs", "checks", "learned") for kind in ("csv", "md", "tex")),
     *(f"figures/{name}.{kind}" for name in FIGURE_NAMES for kind in ("png", "pdf")),
 )
 

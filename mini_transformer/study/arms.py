@@ -23,7 +23,7 @@ WIDTH_RULES = ("ffn.ratio", "ffn.match", "ffn.multiple_of")  # these do nothing 
 
 @dataclass(frozen=True)
 class Point:
-    """A combination from `study.grid`, `study.across` or `study.tune`, or a rung."""
+    """A combination from `study.grid`, `study.across` or `study.tune`, a check or a rung."""
 
     settings: Settings
     tags: dict[str, str]  # what its keys add to an arm's name
@@ -120,7 +120,9 @@ def _is_a_key(name: str, value: Any, study_keys: Iterable[str], titles: list[str
     if name == "baseline":  # a fair name for an arm, unless it points at another
         return value in titles
     if isinstance(value, dict):
-        return name in ("overrides", "grid", "across", "tune", "slurm") or any(f"{name}.{key}" in keys for key in value)
+        return name in ("overrides", "grid", "across", "checks", "tune", "slurm") or any(
+            f"{name}.{key}" in keys for key in value
+        )
     return name in {*keys, *study_keys, "overrides"}
 
 
@@ -136,6 +138,8 @@ def points(axes: Any) -> list[Point]:
 
 
 def tag(key: str, value: Any, values: list[Any]) -> str:
+    if value is None:
+        return "default text" if key == "data.path" else f"no {key.split('.')[-1]}"
     if key.endswith("path") and len({Path(str(other)).name for other in values}) == len(values):
         value = Path(str(value)).name
     return str(value) if key == "ffn" else f"{key.split('.')[-1]}={value}"

@@ -74,7 +74,7 @@ def _still_belongs(run: StudyRun, earlier: StudyRecord, new: StudyRecord, plan: 
 def _same_design(earlier: StudyRecord, new: StudyRecord) -> bool:
     def design(record: StudyRecord) -> object:
         places = {arm: record.place(arm) for arm in record.arms}
-        method = record.schedule, record.margin, record.tuning, record.replicate_from, record.metric
+        method = record.schedule, record.margin, record.tuning, record.replicate_from, record.metric, record.all_pairs
         return places, record.baseline, method
 
     return design(earlier) == design(new) and earlier.lr_search in ({}, new.lr_search)

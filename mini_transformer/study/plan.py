@@ -44,7 +44,14 @@ class Plan:
         self._beyond: dict[tuple[str, str], list[str]] = {}
         looks = look_counts(self.study.seeds, self.study.max_seeds)
         arms = {arm.name: arm for arm in self.arms}.values()
-        self.design = Design(list(map(self._design_arm, arms)), looks, self.study.margin, self.spec.shared.seed)
+        self.design = Design(
+            list(map(self._design_arm, arms)),
+            looks,
+            self.study.margin,
+            self.spec.shared.seed,
+            all_pairs=self.study.pairs == "all",
+            counts=self.metric.is_count,
+        )
         if self.study.tune:
             self.stored_results()  # which adds the combinations that a stored search went on to
 
@@ -63,9 +70,12 @@ class Plan:
         return {other.tuned: other.lrs for other in self.arms if other.name == arm.name}
 
     def _below(self, arm: Arm) -> list[str]:
-        """On a ladder, the same arm on the lower rungs."""
-        rungs = list(dict.fromkeys(other.name for other in self.arms if other.label == arm.label))
-        return rungs[: rungs.index(arm.name)] if self.study.ladder else []
+        """The same arm on the lower rungs of a ladder, or in the cell that this one checks."""
+        names = list(dict.fromkeys(other.name for other in self.arms if other.label == arm.label))
+        earlier = names[: names.index(arm.name)]
+        if self.study.checks:
+            return earlier[:1]
+        return earlier if self.study.ladder else []
 
     def _combinations_beyond(self, name: str, tuned: str) -> list[str]:
         """Those a step past the edges of study.tune at which `tuned` lies. They join `tasks`."""
@@ -123,6 +133,8 @@ class Plan:
             looks=design.looks,
             margin=design.margin,
             ladder=bool(self.study.ladder),
+            checks=bool(self.study.checks),
+            all_pairs=design.all_pairs,
             lr_search={arm.name: self._search_digest(arms[arm.name], arm.carries_lr) for arm in design.arms},
             carried_lr=[arm.name for arm in design.arms if arm.carries_lr],
             tuning=self.tuning,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,8 @@ from mini_transformer.config.schema import Config, Count, Positive, Settings, Wh
 from mini_transformer.config.typed import TEXT_KEYS, expanded, listed_words, literal, read_yaml
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.storage.code import Code
-from mini_transformer.study.arms import MAX_ARMS, Arm, as_settings, make_arms, points, read_variants, rung
+from mini_transformer.study.arms import MAX_ARMS, Arm, Point, as_settings, make_arms, points, read_variants, rung
+from mini_transformer.study.checks import MAIN, read_checks, with_setting
 from mini_transformer.study.stored import COPIES, Stored, read_copy, read_stored
 
 MAX_RUNGS = 20
@@ -28,10 +28,12 @@ class StudyConfig:
     variants: Any = None  # FFN names, or names with overrides
     grid: Any = None  # keys with lists of values; every variant is run with every combination
     across: Any = None  # the same, but each combination is a cell with its own baseline
+    checks: Any = None  # cells that each change one thing: built-in names, or names with settings
     ladder: list[int] | None = None  # widths, each a cell
     tokens_per_param: Positive = 20.0  # on a ladder
     tune_rungs: Count | None = None  # with muP: how many of the lowest rungs are tuned; None: all
     baseline: str | None = None  # None: the first arm
+    pairs: Literal["baseline", "all"] = "baseline"  # what each arm is compared with
     match: str | None = None  # ffn.match for every arm
     equal_flops: bool = False  # each arm gets the steps that make its training FLOPs the baseline's
     equal_time: bool = False  # the same in measured seconds
@@ -119,8 +121,14 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
     _refuse_set(study, ("pattern", "cwd", "files", "higher_is_better"), "needs study.command")
 
     cells = [rung(shared_config.model, width) for width in study.ladder] if study.ladder else points(study.across)
-    arms_with = partial(make_arms, variants, points(study.grid), cells, points(study.tune), config_dir=config_dir)
-    arms, random_start = arms_with(shared), None
+    if study.checks:
+        cells = [MAIN]
+
+    def arms_in(cells: list[Point]) -> list[Arm]:
+        return make_arms(variants, points(study.grid), cells, points(study.tune), shared, config_dir)
+
+    arms, random_start = arms_in(cells), None
+    checks = read_checks(study.checks, shared_config)
     from mini_transformer.study.labels import choose_ffns  # only now, so that a typo need not wait for torch
     from mini_transformer.study.start import why_not_local_start
     from mini_transformer.variants.snapshot import register_again
@@ -132,7 +140,18 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
         register_again(read_copy(file.folder, name))
     if wants_local_start and not (random_start := why_not_local_start(arms, modules)):
         shared["arch.init"] = "local"
-        shared_config, arms = build(shared, config_dir), arms_with(shared)
+        for check in checks:
+            if "arch.init" not in check.settings and (reason := why_not_local_start(arms_in([check]), modules)):
+                check.settings["arch.init"] = shared_config.arch.init
+                notes.append(f"The check {check.name} also starts at random, since {reason}.")
+        shared_config, arms = build(shared, config_dir), arms_in(cells)
+    for check in checks:
+        if [arm.config for arm in arms_in([check])] == [arm.config for arm in arms]:
+            notes.append(f"The check {check.name} is left out, since it would change nothing.")
+        else:
+            cells.append(check)
+    if checks:
+        arms = arms_in(cells)
     arms = choose_ffns(arms, shared, modules)
     arms = [replace(arm, lrs=arm.starting_lrs(arm.config.optim.lr, study.lrs)) for arm in arms]
     notes += _overridden_settings(arms, shared, typed)
@@ -142,7 +161,7 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
 
 
 def _commands(study: StudyConfig, variants: list[tuple[str, Settings]]) -> dict[str, Settings]:
-    ours_only = (*AXES, "ladder", "match", "equal_flops", "equal_time", "scores", "metric")
+    ours_only = (*AXES, "checks", "ladder", "match", "equal_flops", "equal_time", "scores", "metric")
     _refuse_set(study, ours_only, "is for the built-in trainer, and cannot be used with a command")
     commands: dict[str, Settings] = {}
     for name, own in variants:
@@ -235,6 +254,8 @@ def _study_config(own: Settings, typed: Settings) -> StudyConfig:
         name, _, inner = key.partition(".")
         if inner and name in AXES:
             value = flatten(own.get(name) or {}) | {inner: value}
+        elif inner and name == "checks":
+            value = with_setting(own.get(name), inner, value)
         elif inner and name == "slurm":
             value = (own.get(name) or {}) | {inner: value}
         own[name] = value
@@ -242,7 +263,7 @@ def _study_config(own: Settings, typed: Settings) -> StudyConfig:
             own["across"] = {
                 axis: values for axis, values in flatten(own["across"]).items() if axis not in flatten(value)
             }
-    free_form = {key: own.pop(key, None) for key in ("variants", *AXES)}  # text, even with a ${ in it
+    free_form = {key: own.pop(key, None) for key in ("variants", "checks", *AXES)}  # text, even with a ${ in it
     for key in "lrs", "scores", "files":  # a single value needs no brackets
         if (value := own.pop(key, None)) is not None:
             own[key] = value if isinstance(value, list) else [value]
@@ -276,6 +297,8 @@ def _check_arms(study: StudyConfig) -> None:
         )
         if study.across:
             raise InputError("study.ladder and study.across both make cells. Run a ladder for each value instead.")
+    if study.checks and (study.ladder or study.across):
+        raise InputError("study.checks makes cells, as study.ladder and study.across do. Choose one of them.")
     if study.equal_flops and study.equal_time:
         raise InputError("study.equal_flops and study.equal_time both set the arms' steps. Choose one.")
     if study.tune_rungs and not study.ladder:

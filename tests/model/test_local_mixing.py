@@ -6,7 +6,7 @@ import torch
 from helpers import WRITTEN, run, scramble, tokens
 from mini_transformer import GPT, InputError
 from mini_transformer.fairness.accounting import measure
-from mini_transformer.report import prose
+from mini_transformer.report.methods import methods as write_methods
 
 MIXING = "arch.local_mixing=true"
 
@@ -46,7 +46,7 @@ def test_a_run_samples_and_a_variant_that_looks_ahead_is_still_refused(make, cli
 def test_the_report_says_that_it_is_another_model_and_which_arms_lack_it(study):
     Path("s.yaml").write_text("variants: {gelu:, linear:, none:, plain: {arch.local_mixing: false}}")
     found = study("study=s.yaml", MIXING)
-    assert "It uses local mixing" in prose.methods(found)
+    assert "It uses local mixing" in write_methods(found)
     assert [arm.control_kind for arm in found.arms] == [None, "nonlinearity", "FFN", None]
     lacking = [caution.split()[4] for caution in found.cautions if "no local mixing" in caution]
     assert lacking == ["none", "plain"]

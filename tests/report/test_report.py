@@ -13,8 +13,9 @@ from mini_transformer import load_study
 from mini_transformer.analysis.loose_runs import load_runs
 from mini_transformer.analysis.verdicts import Difference
 from mini_transformer.cli import main
-from mini_transformer.report import figures, prose
+from mini_transformer.report import figures
 from mini_transformer.report.canvas import arm_style
+from mini_transformer.report.methods import methods as write_methods
 
 NAMES = ["<b>a_b&=1", "=1+1", r"[x] $\y^{ 5% | #~"]
 
@@ -49,7 +50,7 @@ def test_the_page_stands_alone_and_opens_with_the_answer(study):
 
 
 def test_the_methods_do_not_call_a_fixed_lr_tuned(study):
-    methods = prose.methods(load_study(study))
+    methods = write_methods(load_study(study))
     assert "variance 1 / (2 x fan-in)" in methods and "Muon for the blocks' matrices and AdamW for" in methods
     assert f"fixed, not tuned, for {NAMES[2]} (1e+30). Each other arm's learning rate was chosen" in methods
 

@@ -13,7 +13,7 @@ import pytest
 
 from helpers import finish, rows, start, wait_for
 from mini_transformer import InputError, load_study, run_custom_study, run_study
-from mini_transformer.report import prose
+from mini_transformer.report.methods import methods as write_methods
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.study.command import split_command
 
@@ -228,7 +228,7 @@ def test_raising_the_seeds_is_a_further_look():
     levels = [attempt("newer", f"study.seeds={seeds}").arms[1].difference.level for seeds in (5, 5, 8, 5)]
     assert levels == pytest.approx([0.01, 0.01, 0.005, 0.01]) and attempt("newer").arms[1].difference == first
     with_another = attempt("newer,other", "study.seeds=8")
-    assert with_another.record.further_looks == {"newer": 2} and "further look" in prose.methods(with_another)
+    assert with_another.record.further_looks == {"newer": 2} and "further look" in write_methods(with_another)
 
 
 def test_someone_elses_commands_need_trust(cli, monkeypatch, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from helpers import WRITTEN, rows
 from mini_transformer import InputError, PlainFFN, compare, load_study, register_ffn
 from mini_transformer.report import figures, prose, tables
+from mini_transformer.report.methods import methods as write_methods
 
 OWN = """from mini_transformer import PlainFFN, register_ffn
 @register_ffn("own")
@@ -127,7 +128,7 @@ def test_with_mup_a_ladder_may_tune_its_lowest_rung_only(study):
     found = study(*settings, "study.tune_rungs=1", "arch.base_width=8", "study.seeds=1")
     low, high = found.arms
     assert low.stage("tune") and not high.stage("tune") and high.summary.lr == low.summary.lr
-    assert "Only the lowest rungs were tuned" in " ".join(found.cautions) and "carried over" in prose.methods(found)
+    assert "Only the lowest rungs were tuned" in " ".join(found.cautions) and "carried over" in write_methods(found)
 
 
 def test_a_class_from_a_notebook_and_one_that_looks_ahead(study):

@@ -9,6 +9,7 @@ from helpers import WRITTEN, rows
 from mini_transformer import InputError, load_study
 from mini_transformer.errors import Interrupted
 from mini_transformer.report import prose
+from mini_transformer.report.methods import methods as write_methods
 from mini_transformer.study.conduct import Conductor
 
 # Far better than an FFN that barely learns, on the seeds on which it does not raise.
@@ -50,7 +51,7 @@ def test_tuning_an_option_confirms_one_arm_and_counts_its_trials(study):
     assert [(row["variant"], row["tuned"]) for row in found.results] == [("gelu", ""), ("factored", best)]
     assert [f"rank={trial.folder.config.ffn.options['rank']}" for trial in found.arms[1].finished] == [best] * 2
     assert "different numbers of tuning trials (gelu 0, factored 2)" in " ".join(found.cautions)
-    assert "A verdict holds only at that LR" in " ".join(found.cautions) and best in prose.methods(found)
+    assert "A verdict holds only at that LR" in " ".join(found.cautions) and best in write_methods(found)
     assert "about the values tried, ffn.options.rank=2, 8." in " ".join(found.cautions)
 
 

@@ -11,7 +11,7 @@ from helpers import ROOT, record, run, stop_at
 from mini_transformer import GPT, InputError, load_run, register_attention, register_norm, register_optimizer
 from mini_transformer.config.compose import parse
 from mini_transformer.fairness.accounting import sizes_of
-from mini_transformer.report import prose
+from mini_transformer.report.methods import methods as write_methods
 from mini_transformer.study.spec import load_study_spec
 
 EXAMPLES = "ffn.module=[dyt.py,gated_attention.py,lion.py]"
@@ -210,5 +210,5 @@ def test_a_larger_arm_has_no_verdict_unless_it_is_resized(study):
     found = study("study=s.yaml", EXAMPLES, "train.steps=2")
     assert [row["reason"] for row in found.results[2:]] == [None, None]
     assert f"{2 * 32 * 32 / 24800:+.1%} non-embedding" in found.results[1]["reason"]
-    assert "dyt differs by arch.norm=dyt. It has 5 more non-embedding parameters" in prose.methods(found)
+    assert "dyt differs by arch.norm=dyt. It has 5 more non-embedding parameters" in write_methods(found)
     assert "| dyt | arch.norm=dyt |" in (found.folder / "table.md").read_text()
