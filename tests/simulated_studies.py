@@ -8,6 +8,9 @@ from collections import defaultdict
 import numpy as np
 
 from mini_transformer import run_custom_study
+from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.search import Search
+from mini_transformer.analysis.verdicts import judge
 
 SD, CURVATURE, LRS = 0.011, 0.029, [0.01, 0.02, 0.04]  # as measured on a GPT of width 32
 # The loss above an arm's best, at d doublings from its best LR. None is a run that diverges.
@@ -86,6 +89,35 @@ def kept_in_a_loop(count, ideas, gap=0):
     return kept / count
 
 
+def false_pairs(count, arms, looks, curve="parabola"):
+    """The share of studies of equal arms in which any pair gets a false verdict, under study.pairs=all."""
+    random, false = np.random.default_rng([3, count, arms, *looks]), 0
+    design = Design([DesignArm(str(arm), "0", Search({"": LRS})) for arm in range(arms)], looks, all_pairs=True)
+    for _ in range(count):
+        world, results = World(random, [0] * arms, curve), {}
+        while runs := design.next_runs(results):
+            results |= {run: world(int(run.arm), run.lr, run.seed) or math.inf for run in runs}
+        false += any(gap.verdict in ("better", "worse") for gap in design.gaps(results).values())
+    return false / count
+
+
+def count_verdicts(count, seeds, draw, ratio=1):
+    """How often an arm with `ratio` times the baseline's events is called better, and worse."""
+    random = np.random.default_rng([4, count, seeds])
+    tables = (
+        {arm: dict(enumerate(draw(random, rate, seeds))) for arm, rate in (("a", 1), ("b", ratio))}
+        for _ in range(count)
+    )
+    verdicts = [judge(table, "a", None, counts=True)["b"].verdict for table in tables]
+    return verdicts.count("better") / count, verdicts.count("worse") / count
+
+
+COUNTS = {
+    "rare": lambda random, rate, seeds: random.poisson(0.3 * rate, seeds),
+    "common": lambda random, rate, seeds: random.poisson(5 * rate, seeds),
+    "in bursts": lambda random, rate, seeds: random.poisson(random.gamma(0.5, 4 * rate, seeds)),
+    "yes or no": lambda random, rate, seeds: random.binomial(1, 0.2 * rate, seeds),
+}
 UNEQUAL = {  # with five seeds
     "3 arms, one 3x noisier": {"arms": 3, "sds": [1, 3, 1]},
     "3 arms, the baseline 3x noisier": {"arms": 3, "sds": [3, 1, 1]},
@@ -110,5 +142,12 @@ if __name__ == "__main__":
     early, count = {"seeds": 3, "max_seeds": 12}, count // 5  # these are slow
     false, equivalent = false_verdicts(count, 4, **early), false_equivalents(count, 4, **early)
     print(f"4 arms, 3 to 12 seeds: false {false:.1%}; falsely equivalent {equivalent:.1%}", flush=True)
+    for looks in [5], [4, 6, 9, 14]:
+        print(f"All pairs of 5 arms, {looks} seeds: false {false_pairs(count, 5, looks):.1%}", flush=True)
+    for name, draw in COUNTS.items():
+        false = ", ".join(f"{sum(count_verdicts(5 * count, seeds, draw)):.1%}" for seeds in (4, 10, 30))
+        print(
+            f"Counts, {name}: false {false}; four times as many found {count_verdicts(5 * count, 10, draw, 4)[1]:.0%}"
+        )
     print(f"Loops with replication: of 20 placebos one is kept in {kept_in_a_loop(count, 20):.1%}", flush=True)
     print(f"A gain of 4 sd is kept in {kept_in_a_loop(count, 1, gap=4):.1%}")

@@ -1,12 +1,11 @@
 """All that a reader should know before trusting a comparison. A paper's table shows the first sentence of each."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from typing import cast
 
 from mini_transformer.analysis.judged import JudgedStudy
 from mini_transformer.analysis.outcomes import JUDGED, Outcome, Trial
 from mini_transformer.analysis.summary import Summary
-from mini_transformer.config.schema import flatten
 from mini_transformer.storage.records import IGNORES_WIDTH, NOT_MATCHED, Result
 
 SIZE_TOLERANCE = 0.01
@@ -107,12 +106,12 @@ def _about_runs(study: JudgedStudy, arm: Outcome) -> Iterator[str]:
 
 def _about_options(arm: Outcome) -> Iterator[str]:
     """A number from study.tune that ended at an edge, beyond which the search could not go."""
-    tried = {trial.tuned: flatten(asdict(trial.folder.config)) for trial in arm.stage("tune") if trial.tuned}
-    for key, chosen in tried.get(arm.example.tuned, {}).items():
-        values = sorted({one[key] for one in tried.values() if type(one.get(key)) in (int, float)})
-        if len(values) > 1 and chosen in (values[0], values[-1]) and f"{key.split('.')[-1]}=" in arm.example.tuned:
-            listed = ", ".join(f"{value:g}" for value in values)
-            yield f"The verdict on {arm.name} is about the values tried, {key}={listed}, of which the best was {chosen:g}."
+    for key, by_value in arm.option_search.items():
+        values = sorted(cast(float, value) for value in by_value if type(value) in (int, float))
+        for edge in values[:1] + values[1:][-1:]:
+            if any(trial.tuned == arm.example.tuned for trial in by_value[edge]):
+                listed = ", ".join(f"{value:g}" for value in values)
+                yield f"The verdict on {arm.name} is about the values tried, {key}={listed}, and the best was {edge:g}."
 
 
 def _about_local_mixing(arm: Outcome, base: Outcome) -> Iterator[str]:

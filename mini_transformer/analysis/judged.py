@@ -111,6 +111,11 @@ class JudgedStudy:
         """The cell that the others are checks of, if they are."""
         return self.record.place(self.record.arms[0]).cell if self.record.checks else None
 
+    @property
+    def featured(self) -> list[Outcome]:
+        """The arms that the findings and most figures are about. Checks have a table and a figure of their own."""
+        return self.in_cell(self.baseline.cell) if self.record.checks else self.arms
+
     def in_cell(self, cell: str) -> list[Outcome]:
         return [arm for arm in self.arms if arm.cell == cell]
 
@@ -121,14 +126,14 @@ class JudgedStudy:
 
     @property
     def best_first(self) -> list[Outcome]:
-        """The arms, within each cell."""
+        """The featured arms, within each cell."""
         sign = -1 if self.record.metric.higher_is_better else 1
 
         def rank(arm: Outcome) -> tuple[int, bool, float]:
             is_unknown = arm.difference.diff is None and arm.difference.verdict != "baseline"
             return arm.cell_index, is_unknown, sign * (arm.difference.diff or 0)
 
-        return sorted(self.arms, key=rank)
+        return sorted(self.featured, key=rank)
 
     @property
     def loss_name(self) -> str:

@@ -1,6 +1,7 @@
 """An arm of a stored study, with its runs."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from statistics import fmean
@@ -9,7 +10,7 @@ from mini_transformer.analysis.search import DIVERGED, FAILED, PlannedRun, tunin
 from mini_transformer.analysis.summary import Summary, summarise
 from mini_transformer.analysis.tuning import lr_sensitivity, open_side
 from mini_transformer.analysis.verdicts import Difference, Losses
-from mini_transformer.config.schema import PART_KEYS, Config
+from mini_transformer.config.schema import PART_KEYS, Config, flatten
 from mini_transformer.storage.folder import CHANGED_MIDWAY, RunFolder
 from mini_transformer.storage.records import Result, Score, StepRow, StudyRun, Treatment
 
@@ -128,6 +129,16 @@ class Outcome:
         trials = [trial for trial in self.trials if (trial.stage, trial.tuned) == ("tune", self.example.tuned)]
         trials = [trial for trial in trials if trial.ended or trial.folder.failure]
         return sorted(trials, key=lambda trial: trial.lr)
+
+    @property
+    def option_search(self) -> dict[str, dict[object, list[Trial]]]:
+        """For each key of study.tune, the tuning runs at each of its values."""
+        found: dict[str, dict[object, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+        for trial in self.stage("tune"):
+            for key, value in flatten(asdict(trial.folder.config)).items() if trial.tuned else []:
+                if f" {key.split('.')[-1]}=" in f" {trial.tuned}":
+                    found[key][value if isinstance(value, int | float) else str(value)].append(trial)
+        return {key: by_value for key, by_value in found.items() if len(by_value) > 1}
 
     @property
     def lr_at_edge(self) -> bool:

@@ -2,9 +2,8 @@
 
 import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -104,32 +103,21 @@ def draw_run(folder: RunFolder, result: Result) -> None:
 
 
 def draw_probes(probes: Sequence[Probe], path: Path) -> None:
-    layers = max(row["layer"] for row in probes) + 1
-    lines = []
-    for layer in range(layers):
-        colour = colormaps["viridis"](0.9 * layer / max(layers - 1, 1))
-        lines.append(([row for row in probes if row["layer"] == layer], {"color": colour, "marker": "."}))
+    """A panel for each probe that has values, with a line for each layer."""
+    keys = [key for key in PROBES if np.isfinite(column(probes, key)).any()]
+    layers, columns = max(row["layer"] for row in probes) + 1, 4
     figure = Figure((13, 5.5))
     figure.subplots_adjust(left=0.05, right=0.93, bottom=0.09, top=0.94, hspace=0.45, wspace=0.32)
-    if panels := probe_panels(figure, lines, against="step", keys=PROBES, columns=4):
-        figure.legend(panels[0].lines, map(str, range(layers)), title="Layer", loc="center right", frameon=False)
-    save_figure(figure, path)
-
-
-def probe_panels(
-    figure: Figure, lines: Sequence[tuple[list[Probe], dict[str, Any]]], against: str, keys: Iterable[str], columns: int
-) -> list[Axes]:
-    """A panel for each probe that has values. A line is its rows and its style; rows at the same x are averaged."""
-    keys = [key for key in keys if any(np.isfinite(column(rows, key)).any() for rows, _ in lines)]
-    panels = []
     for number, key in enumerate(keys, 1):
         axes = figure.add_subplot(math.ceil(len(keys) / columns), columns, number, title=PROBES[key])
         if number > len(keys) - columns:
-            axes.set_xlabel(against.capitalize())
+            axes.set_xlabel("Step")
         axes.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(3))
-        for rows, style in lines:
-            x, values = column(rows, against), column(rows, key)
-            axes.plot(np.unique(x), [values[x == at].mean() for at in np.unique(x)], linewidth=1, **style)
-        panels.append(axes)
-    return panels
+        for layer in range(layers):
+            rows = [row for row in probes if row["layer"] == layer]
+            colour = colormaps["viridis"](0.9 * layer / max(layers - 1, 1))
+            axes.plot(column(rows, "step"), column(rows, key), ".-", color=colour, linewidth=1)
+    if keys:
+        figure.legend(axes.lines, map(str, range(layers)), title="Layer", loc="center right", frameon=False)
+    save_figure(figure, path)

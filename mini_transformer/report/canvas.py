@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from mini_transformer.analysis.judged import JudgedStudy
 from mini_transformer.analysis.outcomes import Outcome
 
 # Okabe and Ito's palette without its yellow, then five of Paul Tol's muted one. Markers and dashes back them up.
@@ -26,7 +27,7 @@ STYLE: Any = {
     "axes.spines.right": False,
     "font.size": 10,
 }
-WIDTH, POINTS = 5.6, 60
+WIDTH, POINTS, MOST_LINES = 5.6, 60, 8
 LABEL_WIDTH, LONGEST_WORD = 20, 30  # characters
 
 
@@ -39,6 +40,28 @@ def arm_style(arm: Outcome, **changes: Any) -> dict[str, Any]:
 def canvas(height: float = 3.4, **labels: Any) -> tuple[Figure, Axes]:
     figure = Figure((WIDTH, height), layout="constrained")
     return figure, figure.add_subplot(**labels)
+
+
+def panels(count: int, height: float, width: float = WIDTH, **shared: Any) -> tuple[Figure, list[Axes]]:
+    """`height` is that of a row. Many panels get a wider figure."""
+    columns = min(count, 3 if count < 10 else 5)
+    rows = math.ceil(count / columns)
+    figure = Figure((width * max(columns / 3, 1), height * rows), layout="constrained")
+    all_axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for spare in all_axes[count:]:
+        spare.remove()
+    return figure, all_axes[:count]
+
+
+def few_arms(study: JudgedStudy) -> list[Outcome]:
+    """For a figure with a line for each: the baseline, and as many of the best arms as can be told apart."""
+    labels = list(dict.fromkeys([study.baseline.label, *(arm.label for arm in study.best_first)]))[:MOST_LINES]
+    return [arm for arm in study.featured if arm.label in labels]
+
+
+def shorten(name: str) -> str:
+    """To one line. Names tend to differ at their ends."""
+    return name if len(name) <= LONGEST_WORD else f"{name[:12]}\u2026{name[-17:]}"
 
 
 class IntervalBar(NamedTuple):

@@ -5,11 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, NullLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter, NullLocator
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.outcomes import Outcome
-from mini_transformer.report.canvas import IntervalBar, arm_style, canvas, draw_intervals, with_legend, wrap
+from mini_transformer.analysis.pairs import compared_pairs
+from mini_transformer.analysis.verdicts import DECIDED
+from mini_transformer.report.canvas import (
+    MOST_LINES,
+    WIDTH,
+    IntervalBar,
+    arm_style,
+    canvas,
+    draw_intervals,
+    panels,
+    shorten,
+    with_legend,
+    wrap,
+)
 
 
 def _first_of_each(study: Comparison) -> list[Outcome]:
@@ -18,7 +31,7 @@ def _first_of_each(study: Comparison) -> list[Outcome]:
 
 def gap_by_cell(study: Comparison) -> Figure | None:
     """Each arm's difference from the baseline of its cell, with its 95% interval."""
-    if len(cells := list(study.baselines)) < 2:
+    if len(cells := list(study.baselines)) < 2 or study.record.checks:
         return None
     figure, axes = canvas(ylabel=f"Difference in {study.metric_name}", xlim=(-0.5, len(cells) - 0.5))
     axes.axhline(0, color=arm_style(study.baseline)["color"], linewidth=1.2)
@@ -30,6 +43,35 @@ def gap_by_cell(study: Comparison) -> Figure | None:
         intervals.append(IntervalBar(x, found.low, found.high, arm_style(arm)["color"]))
     draw_intervals(axes, intervals, upright=True)
     return with_legend(figure, _first_of_each(study))
+
+
+def checks(study: Comparison) -> Figure | None:
+    """Each comparison in the main cell and in its checks, with 95% intervals. A hollow mark has no verdict or an open
+    one, a dotted line is the main gap, and a star marks a gap that differs from it."""
+    pairs, cells = compared_pairs(study), list(study.baselines)
+    if len(pairs) > MOST_LINES:
+        pairs = {labels: found for labels, found in pairs.items() if labels[1] == study.baseline.label}
+    if not study.record.checks or len(cells) < 2 or not pairs:
+        return None
+    figure, all_axes = panels(len(pairs), height=1.2 + 0.3 * len(cells), sharey=True, width=1.3 * WIDTH)
+    for axes, ((label, against), found) in zip(all_axes, pairs.items()):
+        style = arm_style(study.by_label[label][0], linestyle="", markersize=7)
+        axes.axvline(0, color="#777777", linewidth=0.8)
+        axes.axvline(found[0].gap.diff or 0, color=style["color"], linewidth=0.8, linestyle=":")
+        placed = [(cells.index(pair.cell), pair) for pair in found if pair.gap.diff is not None]
+        for y, pair in placed:
+            face = style["color"] if pair.gap.verdict in DECIDED else "white"
+            axes.plot(pair.gap.diff or 0, y, **style, markerfacecolor=face, zorder=3)
+            if pair.differs_from_main:
+                axes.text(1, y, "*", transform=axes.get_yaxis_transform(), va="center", fontsize=14)
+        axes.set_yticks(range(len(cells)), map(shorten, cells))
+        axes.set_ylim(len(cells) - 0.4, -0.6)
+        axes.set_title(f"{shorten(label)}\nminus {shorten(against)}", fontsize=10)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        bars = [IntervalBar(y, pair.gap.low, pair.gap.high, style["color"]) for y, pair in placed]
+        draw_intervals(axes, bars, upright=False)
+    figure.supxlabel(f"Difference in {study.metric_name}", fontsize=10)
+    return figure
 
 
 def ladder_loss(study: Comparison) -> Figure | None:

@@ -1,6 +1,5 @@
 """The figures of a comparison."""
 
-import math
 from collections.abc import Callable
 
 import matplotlib
@@ -13,19 +12,21 @@ from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.outcomes import Outcome, Trial, measured
 from mini_transformer.analysis.verdicts import DECIDED
 from mini_transformer.diagnostics.curve import column
-from mini_transformer.diagnostics.plots import PROBES, probe_panels
 from mini_transformer.report.canvas import (
     POINTS,
     STYLE,
-    WIDTH,
     IntervalBar,
     arm_style,
     by_arm,
     canvas,
     draw_intervals,
+    few_arms,
     with_legend,
 )
-from mini_transformer.report.cell_figures import gap_by_cell, ladder_loss, ladder_multiplier
+from mini_transformer.report.cell_figures import checks, gap_by_cell, ladder_loss, ladder_multiplier
+from mini_transformer.report.why_figures import activations, gap_by_token, loss_option, probes
+
+SAME_COST = 1.02  # within this factor, loss against FLOPs would repeat loss against tokens
 
 
 def _losses(trials: list[Trial]) -> np.ndarray:
@@ -83,7 +84,7 @@ def forest(study: Comparison) -> Figure:
 def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.ndarray]) -> Figure | None:
     figure, axes = canvas(xlabel=xlabel, ylabel="Training loss")
     lows, highs = [], []
-    for arm in study.arms:
+    for arm in few_arms(study):
         if arm.finished:
             y = _draw_seeds(axes, arm, _binned(np.mean([x_of(t) for t in arm.finished], 0)), _losses(arm.finished))
             lows.append(y.min())
@@ -94,7 +95,7 @@ def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.nda
     axes.set_ylim(min(lows) - margin, max(highs) + margin)
     if axes.get_xlim()[1] > 1000:  # else half a second would read 500m
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    return with_legend(figure, study.arms)
+    return with_legend(figure, few_arms(study))
 
 
 def loss_tokens(study: Comparison) -> Figure | None:
@@ -104,6 +105,9 @@ def loss_tokens(study: Comparison) -> Figure | None:
 
 def loss_flops(study: Comparison) -> Figure | None:
     """The same against training FLOPs, taken as three times the forward pass."""
+    costs = [arm.summary.flops_per_token for arm in few_arms(study)]
+    if max(costs) < SAME_COST * min(costs):
+        return None
     return _loss_against(study, "FLOPs", lambda t: 3 * t.result["flops"]["total"] * column(t.metrics, "tokens"))
 
 
@@ -114,12 +118,12 @@ def loss_time(study: Comparison) -> Figure | None:
 
 def loss_lr(study: Comparison) -> Figure | None:
     """The search for each arm's learning rate. A ring marks a run with a spike, a cross on top one that diverged."""
-    if len(lrs := study.lrs_tried) < 2:
+    if len(lrs := sorted({trial.lr for arm in few_arms(study) for trial in arm.lr_search})) < 2:
         return None
     metric = study.record.metric.for_tuning
     name = "Validation loss" if study.is_ours and metric.is_loss else study.metric_name
     figure, axes = canvas(xlabel="Learning rate", ylabel=name, xscale="log")
-    for arm in study.arms:
+    for arm in few_arms(study):
         trials = arm.lr_search
         values = np.array([measured(trial.folder, metric, "val") for trial in trials], float)
         axes.plot([trial.lr for trial in trials], values, **arm_style(arm), linewidth=1.2)
@@ -133,7 +137,7 @@ def loss_lr(study: Comparison) -> Figure | None:
     axes.set_xticks(shown, [f"{lr:g}" for lr in shown])
     axes.set_xlim(lrs[0] / 1.2, lrs[-1] * 1.2)
     axes.xaxis.set_minor_locator(NullLocator())
-    return with_legend(figure, study.arms)
+    return with_legend(figure, few_arms(study))
 
 
 def paired_curves(study: Comparison) -> Figure | None:
@@ -145,20 +149,20 @@ def paired_curves(study: Comparison) -> Figure | None:
         train = arm.config.train
         return train.steps, train.batch_size, arm.config.model.context, arm.example.result["data"]["fingerprint"]
 
-    for arm in study.arms:
+    for arm in few_arms(study):
         baseline = study.baselines[arm.cell]
         base = {trial.seed: trial for trial in baseline.finished}
         trials = [trial for trial in arm.finished if trial.seed in base]
         if trials and arm is not baseline and batches(arm) == batches(baseline):
             gaps = _losses(trials) - _losses([base[trial.seed] for trial in trials])
             _draw_seeds(axes, arm, _binned(np.arange(1, gaps.shape[1] + 1)), gaps)
-    return with_legend(figure, study.arms) if len(axes.lines) > 1 else None
+    return with_legend(figure, few_arms(study)) if len(axes.lines) > 1 else None
 
 
 def parameter_share(study: Comparison) -> Figure:
     """Where the parameters are: the FFN in colour, attention and norms in grey, embeddings in light grey."""
-    figure, axes = by_arm(study.arms, "Parameters")
-    for y, arm in enumerate(study.arms):
+    figure, axes = by_arm(study.featured, "Parameters")
+    for y, arm in enumerate(study.featured):
         result = arm.example.result
         for part, colour in ("total", "#E4E4E4"), ("non_embedding", "#B4B4B4"), ("ffn", arm_style(arm)["color"]):
             axes.barh(y, result["params"][part], 0.7, color=colour)
@@ -180,24 +184,8 @@ def loss_share(study: Comparison) -> Figure | None:
     return with_legend(figure, study.arms)
 
 
-def probes(study: Comparison) -> Figure | None:
-    """FFN probes by layer at the last evaluation, averaged over seeds."""
-    lines = []
-    for arm in study.arms:
-        last = [row for trial in arm.finished for row in trial.folder.probes if row["step"] == trial.result.steps]
-        lines.append((last, arm_style(arm)))
-    # The last update is as small as the schedule makes it, which says nothing about the variant.
-    keys = [key for key in PROBES if key != "update_ratio"]
-    figure = Figure(layout="constrained")
-    panels = probe_panels(figure, lines, against="layer", keys=keys, columns=2)
-    if not panels:
-        return None
-    figure.set_size_inches(WIDTH, 1.7 * math.ceil(len(panels) / 2))
-    return with_legend(figure, study.arms)
-
-
 FIGURES = (
-    *(forest, gap_by_cell, ladder_loss, ladder_multiplier),
+    *(forest, gap_by_cell, ladder_loss, ladder_multiplier, checks, activations, gap_by_token, loss_option),
     *(loss_tokens, loss_flops, loss_time, loss_lr, paired_curves, parameter_share, loss_share, probes),
 )
 CAPTIONS = {draw.__name__: " ".join((draw.__doc__ or "").split()) for draw in FIGURES}

@@ -87,7 +87,8 @@ def _baseline(base: Outcome) -> Iterator[str]:
     warmup = f"{optim.warmup:.0%} of steps" if optim.warmup < 1 else f"{optim.warmup:g} steps"
     clipping = f"clipping at {optim.clip:g}" if optim.clip else "no clipping"
     yield (
-        f"It was trained on {_source(data)} ({config.tokenizer.kind} tokenizer, vocabulary {result.data['vocab_size']:,}) "
+        f"It was trained on {_source(data)} "
+        f"({config.tokenizer.kind} tokenizer, vocabulary {result.data['vocab_size']:,}) "
         f"for {config.train.steps:,} steps of {config.tokens_per_step:,} tokens, with {optimiser} "
         f"({optim.schedule} schedule, warm-up of {warmup}, weight decay {optim.weight_decay:g}, {clipping}), "
         f"in {result.precision} on {result.hardware['name']}."
@@ -109,11 +110,8 @@ def _changes(arm: Outcome, base: Outcome) -> str:
     ):
         ours["data"] = _source(arm.config.data)
     told = {"seed": ours["seed"], "optim.lr": ours["optim.lr"], "ffn.name": arm.label}
-    return ", ".join(
-        f"no {key}" if value is None else f"{key}={value}"
-        for key, value in ours.items()
-        if value != theirs.get(key) and value != told.get(key)
-    )
+    changed = {key: value for key, value in ours.items() if value != theirs.get(key) and value != told.get(key)}
+    return ", ".join(f"no {key}" if value is None else f"{key}={value}" for key, value in changed.items())
 
 
 def _arms(study: Comparison) -> Iterator[str]:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.report import figures, prose, tables
-from mini_transformer.report.canvas import STYLE, arm_style
+from mini_transformer.report.canvas import MOST_LINES, STYLE, arm_style
 from mini_transformer.report.methods import methods
 
 
@@ -30,6 +30,7 @@ def page_files(study: Comparison, repeat: str | None) -> dict[str, bytes]:
         tables=tables,
         images=images,
         repeat=repeat,
+        most_lines=MOST_LINES,
         captions=figures.CAPTIONS,
         colours={name: arm_style(arm)["color"] for arm in study.arms for name in (arm.name, arm.label)},
     )

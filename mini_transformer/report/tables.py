@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from mini_transformer.analysis.comparison import Comparison
+from mini_transformer.analysis.explanations import learned_rows
 from mini_transformer.analysis.ladder import Ladder, Rung
 from mini_transformer.analysis.pairs import Pair, compared_pairs
 from mini_transformer.analysis.score_table import ScoreRow, score_rows
@@ -122,6 +123,22 @@ def pair_table(study: Comparison) -> Grid:
     return list(columns), [[cell(pair) for cell in columns.values()] for pair in pairs]
 
 
+def learned_table(study: Comparison) -> Grid:
+    """For the first seed of each arm."""
+
+    def values(row: dict[str, object], when: str) -> str:
+        mean, least, most = (row[f"{when}_{key}"] for key in ("mean", "least", "most"))
+        return f"{mean:.4g}" + ("" if least == most else f" ({least:.3g} to {most:.3g})")
+
+    first = [(arm.name, arm.finished[0].seed) for arm in study.featured if arm.finished]
+    rows = [row for row in learned_rows(study) if (row["variant"], row["seed"]) in first]
+    cells = [
+        [*(str(row[key]) for key in ("variant", "tensor", "size", "seed")), values(row, "start"), values(row, "end")]
+        for row in rows
+    ]
+    return ["Variant", "Tensor", "Size", "Seed", "Start: mean (range)", "End: mean (range)"], cells
+
+
 def for_a_paper(study: Comparison) -> dict[str, Grid]:
     """By the names of their files."""
     found = {"table": main_table(study)}
@@ -131,6 +148,8 @@ def for_a_paper(study: Comparison) -> dict[str, Grid]:
         found["checks" if study.record.checks else "pairs"] = pair_table(study)
     if study.record.scores:
         found["scores"] = score_table(study)
+    if (learned := learned_table(study))[1]:
+        found["learned"] = learned
     return found
 
 
@@ -169,10 +188,10 @@ def cost_table(study: Comparison) -> Grid:
 def event_table(study: Comparison) -> Grid:
     kinds = list(dict.fromkeys(kind for trial in study.ended for kind in trial.result.events))
     rows = [
-        [arm.name, stage, *(str(sum(trial.result["events"].get(kind, 0) for trial in trials)) for kind in kinds)]
+        [arm.name, stage, *map(str, counts)]
         for arm in study.arms
         for stage in ("tune", "confirm", "replicate")
-        if (trials := arm.stage(stage))
+        if any(counts := [sum(trial.result.events.get(kind, 0) for trial in arm.stage(stage)) for kind in kinds])
     ]
     return ["Variant", "Stage", *(kind.capitalize() for kind in kinds)], rows
 

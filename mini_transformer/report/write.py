@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mini_transformer.analysis.comparison import Comparison, load_study
+from mini_transformer.analysis.explanations import learned_rows
 from mini_transformer.analysis.loose_runs import load_runs
 from mini_transformer.console import say, show_table, warn
 from mini_transformer.report import prose, tables
@@ -37,8 +38,9 @@ def write_report(
     if aside := replace_report(out, files):
         say(f"Files of the last report that you may have edited are kept in {aside}.")
 
-    for table in tables.for_a_paper(study).values():
-        show_table(*table)
+    for name, table in tables.for_a_paper(study).items():
+        if name != "learned":  # which has rows for every layer
+            show_table(*table)
     findings = prose.ladder_findings(study.ladder) if study.ladder else prose.findings(study)
     say("\n".join([prose.headline(study), *prose.over_all_cells(study), *findings]))
     for caution in study.cautions:
@@ -51,7 +53,7 @@ def write_report(
 
 def _table_files(study: Comparison) -> dict[str, bytes]:
     rows = {"runs": study.runs, "results": study.results, "scores": study.scores}
-    rows |= {"pairs": study.pairs, "checks": study.checks}
+    rows |= {"pairs": study.pairs, "checks": study.checks, "learned": learned_rows(study)}
     rows["ladder"] = study.ladder.rows if study.ladder else []
     texts = {f"{name}.csv": tables.to_csv(table) for name, table in rows.items() if table}
     notes = prose.table_notes(study)

@@ -17,7 +17,7 @@ from mini_transformer.migrate.records import FORMAT
 from mini_transformer.run.fingerprint import package_digest
 from mini_transformer.run.store import final_fingerprint
 from mini_transformer.storage.files import to_json, write_atomic
-from mini_transformer.storage.folder import FINAL_FINGERPRINT
+from mini_transformer.storage.folder import DETAILS, FINAL_FINGERPRINT
 from mini_transformer.storage.records import Result
 from mini_transformer.training import checkpoint
 from mini_transformer.training.loop import Loop
@@ -83,6 +83,8 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
         checkpoint.save(folder.path / "model.safetensors", model.tensors(), loop.python_state() or None)
         if fingerprint := final_fingerprint(folder, model.variants, model.shape.vocab_size, model.widths):
             folder.write_record(FINAL_FINGERPRINT, {"ffn": fingerprint})
+        if config.train.diagnostics:
+            folder.write_record(DETAILS, dict(watcher.details()))
     if plots and status != "interrupted":
         from mini_transformer.diagnostics.plots import draw_run
 

@@ -204,5 +204,5 @@ def _ending(loop: Loop) -> Ending:
             return Ending("refused", reason=str(error))
         if mixes := mixes_positions(loop.trainer.model):
             warn(f"ffn={loop.config.ffn.label} reads other positions, so it is not position-wise.")
-    test_loss = loop.watcher.loss("test") if "test" in loop.watcher.rows else None
-    return Ending("finished", test_loss, mixes_positions=mixes)
+    loss = loop.watcher.loss(split := loop.watcher.held_out)
+    return Ending("finished", loss if split == "test" else None, mixes_positions=mixes)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from mini_transformer import __version__
 from mini_transformer.config.schema import Config, Settings
@@ -18,7 +19,7 @@ from mini_transformer.storage.code import CODE_FOLDER, Code
 from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
 from mini_transformer.storage.fingerprint import Fingerprint
 from mini_transformer.storage.identity import Identity
-from mini_transformer.storage.records import Event, Probe, Result, Score, StepRow
+from mini_transformer.storage.records import Details, Event, Probe, Result, Score, StepRow
 
 FAILURE = "failure.log"  # why the last attempt at the run raised an error or was killed
 FINAL_FINGERPRINT = "witness.json"  # of a user's variant, with its final weights
@@ -26,10 +27,11 @@ READS = "reads.json"  # the files that a user's variant read
 CHANGED_MIDWAY = "changed midway"  # stands there for the digest of such a file
 SCORES = "scores.json"
 # All that a run writes, in the order in which it is removed.
+DETAILS = "details.json"
 OWN_FILES = (
     *(FAILURE, "result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
     *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", FINAL_FINGERPRINT, READS, SCORES),
-    CODE_FOLDER,
+    *(DETAILS, CODE_FOLDER),
 )
 REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
 
@@ -100,6 +102,11 @@ class RunFolder:
         """Those that have been measured. None is a score that does not apply, or was not finite."""
         path = self.path / SCORES
         return {Score(**row["score"]): row["value"] for row in read_json(path)["scores"]} if path.exists() else {}
+
+    @cached_property
+    def details(self) -> Details:
+        """Empty for a run that did not finish, had no diagnostics, or was stored without them."""
+        return cast(Details, read_json(self.path / DETAILS) if (self.path / DETAILS).exists() else {})
 
     def write_scores(self, scores: dict[Score, float | None]) -> None:
         rows = [{"score": asdict(score), "value": value} for score, value in scores.items()]

@@ -138,6 +138,36 @@ class Place:
     cell: str
 
 
+class Values(TypedDict):
+    size: int
+    mean: float
+    least: float
+    most: float
+
+
+class Bucket(TypedDict):
+    name: str
+    tokens: int
+    loss: float
+
+
+class Nonlinearity(TypedDict):
+    x: list[float]
+    share: list[float]  # of the real inputs, between each `x` and the next
+    low: list[float]  # the function at each `x`: the 10th, 50th and 90th percentile over the units
+    median: list[float]
+    high: list[float]
+
+
+class Details(TypedDict, total=False):
+    """details.json."""
+
+    start: dict[str, Values]  # by a tensor's name
+    end: dict[str, Values]
+    by_token: dict[str, list[Bucket]]  # by `frequency` and by `position`
+    nonlinearity: Nonlinearity | None
+
+
 @dataclass(frozen=True)
 class Score:
     """A number that a study measures on each run."""

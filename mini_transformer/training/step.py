@@ -104,15 +104,15 @@ class Trainer:
             return nullcontext()
         return self.wrapped.no_sync()
 
-    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The summed loss of each row. The processes share the batches out."""
+    def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> Tensor:
+        """The loss of each target. The processes share the batches out."""
         processes, size = self.processes, self.processes.micro_batch
         ours = np.arange(len(inputs)) // size % processes.world == processes.rank
-        sums = torch.zeros(len(inputs), device=self.hardware.device)
+        losses = torch.zeros(targets.shape, device=self.hardware.device)
         with self.observing(), self.hardware.autocast():
             if ours.any():
-                sums[ours] = target_losses(self.model, (inputs[ours], targets[ours]), size).sum(1)
-        return processes.sum(sums).cpu().double().numpy()
+                losses[ours] = target_losses(self.model, (inputs[ours], targets[ours]), size)
+        return processes.sum(losses).cpu()
 
     @contextmanager
     def own_state_restored(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ None of them changes a weight.
 """
 
 import numpy as np
+from torch import Tensor
 
 from mini_transformer.console import warn
 from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits, training_batch
@@ -11,7 +12,8 @@ from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.diagnostics import probes
 from mini_transformer.fairness.hidden_units import output_layers
-from mini_transformer.storage.records import DataFacts, Probe
+from mini_transformer.storage.records import DataFacts, Details, Probe
+from mini_transformer.training.details import learned_values, loss_by_token, middle_nonlinearity
 from mini_transformer.training.step import Trainer
 from mini_transformer.variants.imports import located
 
@@ -25,6 +27,8 @@ class Watcher:
         self.rows = evaluation_splits(corpus, self.config)
         self.probing = self.config.train.diagnostics
         self.notes: list[str] = []
+        self.at_start = learned_values(trainer.model)  # before any checkpoint is loaded
+        self.latest: dict[str, Tensor] = {}  # by split, the loss of each target
 
     def note(self, text: str) -> None:
         """A warning about the variant, which the result keeps for the report."""
@@ -34,7 +38,26 @@ class Watcher:
 
     def loss(self, split: str) -> float:
         inputs, targets = self.rows[split]
-        return float(self.trainer.evaluate(inputs, targets).sum() / (targets >= 0).sum())
+        self.latest[split] = self.trainer.evaluate(inputs, targets)
+        return float(self.latest[split].sum(1).double().numpy().sum() / (targets >= 0).sum())
+
+    @property
+    def held_out(self) -> str:
+        return "test" if "test" in self.rows else "val"
+
+    def details(self) -> Details:
+        """After the held-out loss of the final weights has been measured."""
+        model, split = self.trainer.model, self.held_out
+        with self.trainer.observing():
+            curve = middle_nonlinearity(model, self._probe_rows()[0])
+        by_token = loss_by_token(self.latest[split].double().numpy(), self.rows[split][1])
+        return Details(start=self.at_start, end=learned_values(model), by_token=by_token, nonlinearity=curve)
+
+    def _probe_rows(self) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.rows["val"]
+        count = min(max(PROBE_TOKENS // self.config.model.context, 1), len(inputs))
+        rows = np.arange(count) * (len(inputs) // count)
+        return self.trainer.hardware.put(inputs[rows]), self.trainer.hardware.put(targets[rows])
 
     def bits_per_byte(self, split: str, loss: float | None) -> float | None:
         if loss is None:
@@ -58,7 +81,7 @@ class Watcher:
     def remeasure(self, step: int) -> tuple[float, str]:
         """The present model's loss on the batch of an earlier step, and the start of that batch's worst sequence."""
         batch = training_batch(self.trainer.tokens, self.config, step)
-        losses = self.trainer.evaluate(batch[:, :-1], batch[:, 1:]) / self.config.model.context
+        losses = self.trainer.evaluate(batch[:, :-1], batch[:, 1:]).sum(1).double().numpy() / self.config.model.context
         return float(losses.mean()), self.corpus.tokenizer.decode(batch[np.argmax(losses)].tolist())[:EXCERPT]
 
     def snapshot(self) -> list[probes.Weights]:
@@ -67,13 +90,10 @@ class Watcher:
     def probe(self, step: int, before: list[probes.Weights]) -> list[Probe]:
         """`before` holds the FFNs as they were ahead of this step's update. A probe that fails ends only the probes."""
         model, hardware = self.trainer.model, self.trainer.hardware
-        inputs, targets = self.rows["val"]
-        count = min(max(PROBE_TOKENS // self.config.model.context, 1), len(inputs))
-        rows = np.arange(count) * (len(inputs) // count)
         try:
             outputs = [output_layers(block.ffn, spec) for block, spec in zip(model.blocks, model.specs)]
             with self.trainer.observing(), hardware.autocast():
-                layers = probes.probe(model, hardware.put(inputs[rows]), hardware.put(targets[rows]), outputs, before)
+                layers = probes.probe(model, *self._probe_rows(), outputs, before)
         except Exception as error:
             self.note(f"The FFN cannot be probed ({located(error)}), so this run has no probes.")
             self.probing = False

@@ -1,0 +1,102 @@
+from pathlib import Path
+
+import pytest
+
+from helpers import rows
+from mini_transformer import InputError
+from mini_transformer.analysis.pairs import Pair
+from mini_transformer.analysis.verdicts import Difference
+from mini_transformer.report import prose
+from mini_transformer.report.methods import methods
+from mini_transformer.study.spec import load_study_spec
+
+QUICK = {"study": "quick", "study.variants": ["gelu", "relu"]}
+
+
+def test_each_built_in_check_changes_one_thing():
+    spec = load_study_spec(QUICK | {"study.checks": ["adamw", "longer", "wider", "deeper", "random_start"]})
+    found = {
+        arm.cell: (c.optim.name, c.train.steps, c.model.d_model, c.model.n_layers, c.arch.init)
+        for arm in spec.arms
+        if (c := arm.config)
+    }
+    assert found == {
+        "main": ("muon", 110, 64, 1, "local"),
+        "adamw": ("adamw", 110, 64, 1, "fan_in"),
+        "longer": ("muon", 440, 64, 1, "local"),
+        "wider": ("muon", 110, 128, 1, "local"),
+        "deeper": ("muon", 110, 64, 2, "local"),
+        "random_start": ("muon", 110, 64, 1, "fan_in"),
+    }
+    assert spec.notes == ["The check adamw also starts at random, since that start serves only Muon."]
+
+
+def test_a_check_that_changes_nothing_is_left_out():
+    spec = load_study_spec(QUICK | {"arch.init": "fan_in", "study.checks": ["random_start", "longer"]})
+    assert {arm.cell for arm in spec.arms} == {"main", "longer"} and "random_start is left out" in spec.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"study.checks": "longr"}, "longer"),
+        ({"study.checks.main.train.steps": 3}, "cannot be named main"),
+        ({"study.checks": "longer", "study.ladder": [32, 48]}, "Choose one"),
+    ],
+)
+def test_bad_checks_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        load_study_spec(QUICK | settings)
+
+
+def test_checks_and_pairs_are_reported_and_repeated(study, cli):
+    Path("other.txt").write_text("so shaken as we are, so wan with care\n" * 900)
+    arms = "study.variants=[gelu,relu,silu]", "study.pairs=all", "train.steps=2", "study.report=false", "study.dir=s"
+    found = study(*arms, "study.checks.verse.data.path=other.txt")
+    assert [(row["variant"], row["against"], row["cell"]) for row in rows("s/pairs.csv")] == [
+        (*pair, cell) for pair in (("relu", "gelu"), ("silu", "gelu"), ("silu", "relu")) for cell in ("main", "verse")
+    ]
+    main, verse = found.checks[-2:]
+    assert verse["change"] == verse["diff"] - main["diff"] and verse["change_low"] < verse["change"]
+    assert "The cell verse differs by data=other.txt" in methods(found)
+    status, out, _ = cli("study", "study=s/study.yaml", "study.dir=s", "study.report=false")
+    assert status == 0 and "No run needs training" in out
+
+
+def test_a_check_starts_its_search_at_the_main_cells_lr(study):
+    found = study(
+        "study.variants=gelu",
+        "study.checks=longer",
+        "study.lrs=[0.01,0.02,0.04]",
+        "study.extend=1",
+        "train.steps=2",
+        "study.seeds=1",
+        "study.report=false",
+    )
+    main, longer = found.arms
+    assert main.example.lr != 0.02 and main.example.lr in [trial.lr for trial in longer.stage("tune")]
+
+
+def test_the_sentence_says_where_a_verdict_holds():
+    verdicts = {"main": "better", "a": "better", "b": "worse", "c": "inconclusive", "d": "better"}
+    pairs = [Pair("new", "old", cell, Difference(verdict)) for cell, verdict in verdicts.items()]
+    pairs[2].change, pairs[3].change = (0.2, 0.1, 0.3), (0.1, -0.1, 0.3)
+    assert prose._checked(*pairs) == (
+        "new is better than old: that holds in a and d; reverses in b; is open in c; "
+        "and the gap differs from the main one in b."
+    )
+
+
+def test_divergence_is_a_score_and_gets_a_verdict(study):
+    arms = "study.variants={calm: {ffn: gelu}, wild: {ffn: gelu, optim.lr: 1e30}}"
+    found = study(
+        arms,
+        "optim=adamw",
+        "study.metric=diverged",
+        "study.scores=spikes",
+        "study.seeds=8",
+        "train.steps=3",
+        "study.report=false",
+    )
+    assert [(row["verdict"], row["diff"]) for row in found.results] == [("baseline", None), ("worse", 1)]
+    assert {(row["variant"], row["score"]): row["mean"] for row in found.scores}["calm", "spikes"] == 0
