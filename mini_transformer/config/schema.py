@@ -123,6 +123,7 @@ class DataConfig(Section):
     test_path: Text | None = None
     hub: Text | None = None
     subset: Text | None = None  # the Hub dataset's configuration
+    revision: Text | None = None  # its branch, tag or commit; None: the latest
     column: Any = "text"  # or a list of columns to join
     lines: bool = False  # rows are the lines of one document
     encoding: Text = "utf-8"

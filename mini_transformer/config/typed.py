@@ -17,7 +17,8 @@ from mini_transformer.errors import InputError, first_line
 
 # Hydra's grammar would trip over the spaces, accents, commas and brackets in these, so they are taken as typed.
 TEXT_KEYS = (
-    *("data.path", "data.val_path", "data.test_path", "data.hub", "data.subset", "data.column", "data.cache_dir"),
+    *("data.path", "data.val_path", "data.test_path", "data.hub", "data.subset", "data.revision", "data.column"),
+    "data.cache_dir",
     *("tokenizer.name", "ffn.module", "run_dir", "init_from", "wandb.project", "wandb.group"),
     *("experiment", "study", "study.dir", "study.name", "study.baseline", "study.command", "study.pattern"),
     "study.cwd",

@@ -70,22 +70,23 @@ def prepare(config: Config) -> Corpus:
     root = Path(data.cache_dir or default).expanduser().absolute()
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
-    sources = {"train": training_source(data, root)}
-    for split, path in ("val", data.val_path), ("test", data.test_path):
-        if path:
-            sources[split] = local_source(f"data.{split}_path", path, data)
     name = config.init_from or config.tokenizer.name
     if config.init_from:
         config = replace(config, tokenizer=RunFolder(config.init_from).config.tokenizer)
     pretrained = tokenizing.load(tokenizing.pretrained_file(name)) if name else None
 
-    unkeyed = "path", "hub", "cache_dir", *EARLIER_READINGS
+    unkeyed = "path", "hub", "revision", "cache_dir", *EARLIER_READINGS
     settings = {key: value for key, value in asdict(data).items() if not key.endswith(unkeyed)}
     if not data.split_copies:
         settings["split_copies"] = False
     if not data.split_lists:
         settings["split_lists"] = False
     kind = pretrained.to_str() if pretrained else [config.tokenizer.kind, config.tokenizer.vocab_size]
+    note = root / f"{digest(data.hub, data.revision, settings, kind)}.revision"
+    sources = {"train": training_source(data, note)}
+    for split, path in ("val", data.val_path), ("test", data.test_path):
+        if path:
+            sources[split] = local_source(f"data.{split}_path", path, data)
     contents = {split: source.content for split, source in sources.items()}
     folder = root / digest(1 if data.read_as_format_1 else READING, contents, settings, kind)
     if not _intact(folder):
@@ -95,6 +96,8 @@ def prepare(config: Config) -> Corpus:
                     warn(f"The cached tokens in {folder} are damaged, and are being made again.")
                 say(f"Preparing {sources['train'].name}")
                 _build(folder, config, sources, pretrained)
+    if (commit := sources["train"].commit) and not (note.exists() and note.read_text() == commit):
+        write_atomic(note, commit)
 
     corpus = Corpus(
         folder, read_json(folder / "meta.json"), {key: bool(getattr(data, key)) for key in EARLIER_READINGS}

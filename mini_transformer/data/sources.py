@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mini_transformer.config.schema import DataConfig, digest
-from mini_transformer.console import warn
+from mini_transformer.config.schema import DataConfig
 from mini_transformer.data import formats
 from mini_transformer.data.folders import SPLIT_NAMES, find_files, walk
+from mini_transformer.data.hub import dataset_commit
 from mini_transformer.data.records import Document, from_records
 from mini_transformer.errors import InputError, first_line
 from mini_transformer.migrate import format_1_text
 from mini_transformer.reading.text import suffix
-from mini_transformer.storage.files import file_hash, write_atomic
+from mini_transformer.storage.files import file_hash
 
 Splits = dict[str, Iterable[Document]]
 Reader = Callable[[Path, DataConfig], Iterator[Document]]
@@ -31,13 +31,15 @@ class Source:
     content: object  # changes whenever the text does
     open: Callable[[], Splits]  # always has "train"
     skipped_files: list[Path] = field(default_factory=list)
+    commit: str | None = None  # of a Hub dataset
 
 
-def training_source(config: DataConfig, cache_dir: Path) -> Source:
+def training_source(config: DataConfig, note: Path) -> Source:
+    """`note` is where the cache keeps a Hub dataset's commit."""
     if config.path:
         return local_source("data.path", config.path, config)
     if config.hub:
-        return _hub_source(config.hub, config, cache_dir)
+        return _hub_source(config.hub, config, note)
     root = Path(sysconfig.get_path("stdlib"))
     files = [path for path in walk(root, lambda folder: folder.name in NOT_LIBRARY | GENERATED) if path.suffix == ".py"]
     files = [path for path in files if not path.name.startswith("_sysconfigdata") and "config-" not in path.parent.name]
@@ -125,9 +127,9 @@ def _open_saved(path: Path, config: DataConfig) -> Splits:
         return _splits(datasets.load_from_disk(str(path)), path, config)
 
 
-def _hub_source(name: str, config: DataConfig, cache_dir: Path) -> Source:
+def _hub_source(name: str, config: DataConfig, note: Path) -> Source:
     folder = Path(name).expanduser()
-    revision = None if folder.is_dir() else _revision(name, cache_dir)
+    revision = None if folder.is_dir() else dataset_commit(name, config.revision, note)
 
     def stream() -> Splits:
         import datasets
@@ -138,24 +140,6 @@ def _hub_source(name: str, config: DataConfig, cache_dir: Path) -> Source:
             return _splits(dataset, name, config)
 
     if revision:
-        return Source(name, [name, revision], stream)
+        return Source(name, [name, revision], stream, commit=revision)
     files = walk(folder)
     return Source(name, [_hashes(files), [file.name for file in files]], stream)
-
-
-def _revision(name: str, cache_dir: Path) -> str:
-    """The dataset's current commit; without a network, the one last seen, whose tokens `prepare` has cached."""
-    from huggingface_hub import HfApi
-
-    note = cache_dir / f"{digest(name)}.revision"
-    with _reading(f"{name} from the Hub"):
-        try:
-            revision = str(HfApi().dataset_info(name, timeout=10).sha)
-        except Exception:
-            if not note.exists():
-                raise
-            warn(f"The Hub is out of reach, so {name} stays at the revision last seen.")
-            return note.read_text()
-    if not note.exists() or note.read_text() != revision:
-        write_atomic(note, revision)
-    return revision

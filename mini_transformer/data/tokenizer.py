@@ -8,6 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from mini_transformer.config.schema import MAX_VOCAB, TokenizerConfig
+from mini_transformer.data.hub import why_not
 from mini_transformer.errors import InputError, first_line
 
 END_OF_TEXT = "<|endoftext|>"
@@ -38,8 +39,7 @@ def pretrained_file(name: str) -> Path:
         return Path(hf_hub_download(name, "tokenizer.json"))
     except Exception as error:
         raise InputError(
-            f"Cannot get tokenizer.name={name} from the Hub: {first_line(error)}. Check the id and the network, "
-            "or give the path of a tokenizer.json."
+            f"Cannot get tokenizer.name={name}: {why_not(error)}. You can also give the path of a tokenizer.json."
         ) from None
 
 

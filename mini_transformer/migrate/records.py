@@ -36,6 +36,7 @@ ORIGINAL_DEFAULTS = flatten(
         },
         "data": {
             **{"path": None, "val_path": None, "test_path": None, "hub": None, "subset": None, "cache_dir": None},
+            "revision": None,
             **{"column": "text", "lines": False, "encoding": "utf-8", "max_tokens": None},
             **{"val_fraction": 0.05, "test_fraction": 0.05, "read_as_format_1": True, "split_copies": True},
             "split_lists": True,

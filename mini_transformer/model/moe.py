@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from mini_transformer.errors import InputError
 from mini_transformer.model.caller import Caller, Penalty, has_own_init
+from mini_transformer.model.ffn import DENSE_FFNS
 
 MAX_EXPERTS = 1024
 ROUND_TO = 32
+MOST_WASTE = 4  # all experts run on every token only if that is at most so many times the work
 
 
 class ExpertSource(Protocol):
@@ -49,11 +51,15 @@ class MixtureOfExperts(nn.Module):
         self.router = nn.Linear(d_model, experts, bias=False)
         self.experts = nn.ModuleList(site.build(expert, hidden) for _ in range(experts))
         self.run_expert = Caller(self.experts[0])
+        # Another's expert may look at its whole batch, and so must get only its own tokens.
+        self.may_mask = type(self.experts[0]) in DENSE_FFNS.values() and experts <= MOST_WASTE * self.top_k
         if has_own_init(self.experts[0]):
             self.reset_parameters = self._reset_experts
 
     def forward(self, x: Tensor, tokens: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """If the experts return penalties, so does this: their mean, weighted by the tokens that each got."""
+        if self.may_mask and ((x.is_cuda and self.training) or x.dtype == torch.float64):
+            return self._masked(x)
         rows = x.flatten(0, -2)  # (N, D), a row for each token
         weight, choice = self.router(rows).type_as(x).softmax(-1).topk(self.top_k)  # each (N, k)
         if self.normalise:
@@ -71,10 +77,20 @@ class MixtureOfExperts(nn.Module):
         penalty = sum(size / len(order) * penalty for size, penalty in zip(sizes, penalties) if size)
         return (output, penalty) if isinstance(penalty, Tensor) else output
 
+    def _masked(self, x: Tensor) -> Tensor:
+        """Every expert runs on every token. No shape depends on a value, so a CUDA graph can hold the step."""
+        probability, chosen = self.route(x)
+        weight = probability * chosen
+        if self.normalise:
+            weight = weight / weight.sum(-1, keepdim=True)
+        outputs = torch.stack([expert(x) for expert in self.experts], -1)  # (..., D, experts)
+        return (outputs * weight[..., None, :]).sum(-1).type_as(x)
+
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each expert's probability, and whether it is among the top k: both (..., experts)."""
         probability = self.router(x).type_as(x).softmax(-1)
-        return probability, torch.zeros_like(probability).scatter_(-1, probability.topk(self.top_k).indices, 1.0)
+        best, numbers = probability.topk(self.top_k).indices, torch.arange(len(self.experts), device=x.device)
+        return probability, (best[..., None] == numbers).any(-2).type_as(probability)
 
     def penalty(self, x: Tensor, tokens: Tensor | None = None) -> Tensor:
         """The balance loss, plus the mean of the experts' own penalties.

@@ -12,7 +12,7 @@ from mini_transformer.data.cache import SPLITS, Corpus, prepare
 from mini_transformer.errors import InputError
 from mini_transformer.storage.folder import RunFolder
 
-SOURCE_KEYS = ("data.path", "data.hub", "data.subset", "data.val_path", "data.test_path")
+SOURCE_KEYS = ("data.path", "data.hub", "data.subset", "data.revision", "data.val_path", "data.test_path")
 
 
 def _corpus(run: RunFolder, changes: Settings) -> Corpus:

@@ -46,7 +46,7 @@ def _without_effect(config: Config) -> Iterator[tuple[list[str], str]]:
     if config.tokenizer.kind == "bytes" and config.tokenizer.vocab_size != BYTE_VOCAB:
         yield ["tokenizer.vocab_size"], f"with tokenizer=bytes, which has {BYTE_VOCAB} tokens"
     if not config.data.hub:
-        yield ["data.subset"], "without data.hub"
+        yield ["data.subset", "data.revision"], "without data.hub"
     if config.data.column != DataConfig.column and _is_plain_text(config.data):
         yield ["data.column"], "on plain text, which has no columns"
 

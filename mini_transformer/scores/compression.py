@@ -43,7 +43,9 @@ def quantise_weights(model: GPT, bits: int, group: int | None = None) -> None:
 def _model(run: Run) -> GPT:
     """On an accelerator, if the run was trained on one and there is one here."""
     was_on_cpu = not run.result or run.result.hardware["device"] == "cpu"
-    return run.model if was_on_cpu else run.model.to(pick_device("auto"))
+    if was_on_cpu:
+        return run.model
+    return run.model.to(pick_device("auto").type)  # which is the current GPU, if it is one
 
 
 def _loss(run: Run) -> float:

@@ -6,12 +6,13 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mini_transformer.errors import InputError, Interrupted, first_line
+from mini_transformer.errors import InputError, Interrupted
 from mini_transformer.study.job import Job
 from mini_transformer.study.spec import StudyConfig
 from mini_transformer.study.workers import Ended, Progress, run_job
@@ -45,6 +46,8 @@ class SlurmTask:
         try:
             return run_job(job)
         except Interrupted as stop:
+            if stop.signum == signal.SIGUSR2 and not job.task.resumes:
+                return Ended("it reached its time limit, and would restart from zero. Raise study.slurm.timeout_min.")
             # The run has saved. Slurm sends SIGUSR2 ahead of the time limit, and submitit's handler then requeues the
             # job. After SIGTERM, Slurm itself requeues a job that it preempted, and not one that was cancelled.
             if stop.signum == signal.SIGUSR2:
@@ -54,7 +57,7 @@ class SlurmTask:
     def checkpoint(self, job: Job) -> Any:
         from submitit.helpers import DelayedSubmission
 
-        return DelayedSubmission(self, job)
+        return DelayedSubmission(self, job) if job.task.resumes else None
 
 
 def _ask(*command: str) -> str | None:
@@ -63,6 +66,17 @@ def _ask(*command: str) -> str | None:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """A job that is submitted from inside another would inherit its allocation. The user's own settings stay."""
+    from submitit.helpers import clean_env
+
+    kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    with clean_env():
+        os.environ.update(kept)
+        yield
 
 
 class Cluster:
@@ -88,14 +102,19 @@ class Cluster:
             raise InputError(f"Cannot use study.launcher={study.launcher}: {' '.join(str(error).split())}") from None
         limit = re.search(r"MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config") or "") if self.slurm else None
         self.array_size = max(int(limit[1]), 1) if limit else 1000
+        if not self.slurm:  # the local executor starts a whole array at once
+            self.array_size = study.workers or os.cpu_count() or 1
 
     def run(self, jobs: list[Job]) -> Progress:
         for start in range(0, len(jobs), self.array_size):
             array = jobs[start : start + self.array_size]
             try:
-                self.pending = dict(zip(self.executor.map_array(self.task, array), array))
+                with _outside_any_job():
+                    self.pending = dict(zip(self.executor.map_array(self.task, array), array))
             except RuntimeError as error:
-                raise InputError(f"Slurm refused the jobs: {first_line(error)}. Check study.slurm.") from None
+                raise InputError(
+                    f"Slurm refused the jobs: {' '.join(str(error).split())}. Check study.slurm."
+                ) from None
             while self.pending:
                 time.sleep(1)
                 lost = self._lost() if self.slurm else {handle for handle in self.pending if handle.done()}
@@ -127,4 +146,5 @@ def _outcome(handle: Any) -> Ended:
     try:
         return handle.result()
     except RuntimeError as error:
-        return Ended(f"{first_line(error)}. See {handle.paths.stderr}")
+        trace = str(error).partition("You can check full logs")[0].strip("-\n")  # which ends with the cause
+        return Ended(f"{trace.splitlines()[-1].rstrip('.')}. See {handle.paths.stderr}")

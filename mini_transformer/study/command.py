@@ -8,6 +8,7 @@ import shlex
 import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.config.schema import digest
@@ -74,6 +75,7 @@ def _stamp(path: str) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Command:
+    resumes: ClassVar[bool] = False
     words: list[str]
     pattern: re.Pattern[str]
     files: list[WatchedFile]  # that it names, or study.files lists

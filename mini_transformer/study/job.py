@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.storage.folder import RunFolder
@@ -13,6 +13,8 @@ from mini_transformer.storage.folder import RunFolder
 
 class Task(Protocol):
     """What an arm does: `Training` with the built-in trainer, or another trainer's `Command`."""
+
+    resumes: ClassVar[bool]  # whether a run that is stopped goes on from where it was
 
     @property
     def cost(self) -> int:

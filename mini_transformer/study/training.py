@@ -5,6 +5,7 @@ import uuid
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -26,6 +27,7 @@ _checked: list[Identity] = []  # of built-in runs, whose code cannot change with
 
 @dataclass(frozen=True)
 class Training:
+    resumes: ClassVar[bool] = True
     spec: RunSpec
     scores: list[FoundScore]
     metric: Score
@@ -69,6 +71,8 @@ class Training:
         """Waits for a folder that is in use: a run left over from a study that was killed may still be saving."""
         if threads:
             torch.set_num_threads(threads)
+        if gpu is not None:
+            torch.cuda.set_device(gpu)  # for the scores too
         if folder.status != "finished":  # a run that was refused says so again
             self._require_same_code()
             train.run(self.spec, lambda: folder, plots=False, wait=True, device=None if gpu is None else f"cuda:{gpu}")

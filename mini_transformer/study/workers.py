@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -50,12 +51,17 @@ def run_job(job: Job, threads: int | None = None, gpu: int | None = None) -> End
     return Ended(failure, tuple(warned))
 
 
-def _serve(pipe: Connection, threads: int, gpu: int | None, environment: dict[str, str]) -> None:
-    def stop_with_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os.kill(os.getpid(), signal.SIGTERM)
+def _serve(pipe: Connection, lifeline: Connection, threads: int, gpu: int | None, environment: dict[str, str]) -> None:
+    def stop_when_cut() -> None:
+        """The study has closed its end, or has died. On Windows a signal from outside could not be handled."""
+        with suppress(EOFError, OSError):
+            lifeline.recv()
+        if sys.platform == "win32":
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            os.kill(os.getpid(), signal.SIGTERM)  # which also ends a wait in the main thread
 
-    threading.Thread(target=stop_with_parent, daemon=True).start()
+    threading.Thread(target=stop_when_cut, daemon=True).start()
     gc.freeze()  # or each full collection would walk all of torch
     os.environ.clear()  # the fork server's is that of the first study
     os.environ.update(environment)
@@ -72,6 +78,7 @@ class Workers:
     def __init__(self, share: Share) -> None:
         self.share = share
         self.slots: dict[int, tuple[Any, Connection]] = {}  # each a process, and the pipe to it
+        self.lifeline, self.held = multiprocessing.Pipe(duplex=False)  # the workers' end, and ours
         self.keys: dict[int, object] = {}  # the `process_key` of the runs that each has taken
 
     def _pipe(self, slot: int, key: object) -> Connection:
@@ -85,7 +92,9 @@ class Workers:
             context.set_forkserver_preload(list(self.share.preload))
             ours, theirs = context.Pipe()
             gpu = slot % self.share.gpus if self.share.gpus else None
-            process = context.Process(target=_serve, args=(theirs, self.share.threads, gpu, dict(os.environ)))
+            process = context.Process(
+                target=_serve, args=(theirs, self.lifeline, self.share.threads, gpu, dict(os.environ))
+            )
             # A worker needs nothing of the caller's script, which multiprocessing would run again in it.
             main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
             try:
@@ -121,9 +130,8 @@ class Workers:
         """A worker that is training saves first, unless that takes too long or another signal comes."""
         processes = [process for process, _ in self.slots.values()]
         try:
-            for process, pipe in self.slots.values():
+            for pipe in self.held, self.lifeline, *(pipe for _, pipe in self.slots.values()):
                 pipe.close()
-                process.terminate()
             deadline = time.monotonic() + SECONDS_TO_SAVE
             for process in processes:
                 process.join(max(deadline - time.monotonic(), 0))

@@ -22,7 +22,7 @@ from mini_transformer.console import say, warn, warned
 from mini_transformer.errors import InputError, out_of_memory
 from mini_transformer.fairness.accounting import Sizes
 from mini_transformer.precision import matmul_precision
-from mini_transformer.training.parallel import Processes
+from mini_transformer.training.parallel import Processes, launched_processes
 from mini_transformer.variants.seeding import seed_device
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -58,6 +58,13 @@ def pick_device(name: str) -> torch.device:
 def _named_device(name: str) -> torch.device:
     counts = {"cuda": torch.cuda.device_count() * torch.cuda.is_available(), "mps": torch.mps.device_count(), "cpu": 1}
     kind, _, index = name.partition(":")
+    if launched_processes() > 1:
+        if kind == "mps" or (kind == "cuda" and index):
+            raise InputError(
+                f"Under torchrun, device={name} would be shared by all the processes. Use device=cpu or device=cuda, "
+                "and choose GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        counts["mps"] = 0  # which gloo cannot use
     if name == "auto":
         kind = next(kind for kind in counts if counts[kind])
     if kind not in counts or (index and not index.isdecimal()):
@@ -80,7 +87,7 @@ def native_precision(device: torch.device) -> Literal["fp32", "bf16", "fp16"]:
         if major >= 8:
             return "bf16"
         return "fp16" if major == 7 else "fp32"
-    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
 
 
 def keep_freed_memory() -> None:

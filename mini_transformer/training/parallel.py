@@ -1,5 +1,6 @@
 """Data parallelism: how the processes that torchrun starts share a batch, and agree."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,10 +17,15 @@ T = TypeVar("T")
 PARENT = os.getppid()
 
 
+def launched_processes() -> int:
+    """By torchrun."""
+    return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "MASTER_ADDR" in os.environ else 1
+
+
 class Processes:
     def __init__(self, config: TrainConfig) -> None:
-        launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ  # by torchrun
-        self.rank, self.world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
+        self.world = launched_processes()
+        self.rank = int(os.environ["RANK"]) if self.world > 1 else 0
         if config.batch_size % self.world:
             raise InputError(f"train.batch_size={config.batch_size} must be a multiple of the {self.world} processes.")
         self.share = config.batch_size // self.world
@@ -33,6 +39,7 @@ class Processes:
     def connect(self, device: torch.device) -> None:
         if self.world > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
     def wrap(self, model: nn.Module, device: torch.device, may_leave_unused: bool) -> nn.Module:
         if self.world == 1:

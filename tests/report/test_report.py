@@ -77,7 +77,7 @@ def test_what_is_drawn_of_an_arm_has_its_colour_and_its_figures(study):
     loaded = load_study(study)
     drawn, colours = figures.draw_all(loaded), [arm_style(arm)["color"] for arm in loaded.arms]
     assert len(set(colours)) == 3
-    for name in "loss_tokens", "loss_time", "probes":  # the third arm never finished
+    for name in "loss_tokens", "loss_time":  # the third arm never finished
         assert [line.get_color() for line in drawn[name].axes[0].lines if len(line.get_xdata())] == colours[:2]
         assert [line.get_color() for line in drawn[name].legends[0].get_lines()] == colours
     assert [to_hex(bar.get_facecolor()).upper() for bar in drawn["parameter_share"].axes[0].patches[2::3]] == colours

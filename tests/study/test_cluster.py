@@ -1,13 +1,18 @@
 """Slurm's side of a study, against stand-ins for its commands. test_conduct.py has the test on a real Slurm."""
 
 import os
+import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import submitit
 
 from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.config.compose import parse
+from mini_transformer.errors import Interrupted
 from mini_transformer.study import cluster
+from mini_transformer.study.command import Command
 from mini_transformer.study.plan_training import plan_training
 from mini_transformer.study.spec import load_study_spec
 
@@ -64,3 +69,36 @@ def test_submitits_local_executor_leaves_the_gpus_visible(cli, monkeypatch):
     Path("s.yaml").write_text(f"variants: [a]\nseeds: 1\npattern: '[0-9]'\ncommand: {command}")
     assert cli("study", "study=s.yaml", "study.launcher=submitit_local", "study.dir=s", "study.report=false")[0] == 0
     assert next(Path("s").glob("runs/*/output.log")).read_text().strip() == "3"
+
+
+def test_only_a_run_that_saves_is_requeued(plan, monkeypatch):
+    def stopped(job):
+        raise Interrupted(signal.SIGUSR2)
+
+    monkeypatch.setattr(cluster, "run_job", stopped)
+    training = plan.job(PlannedRun("relu", "confirm", 0.01, 1))
+    command = replace(training, task=Command.__new__(Command))
+    assert cluster.SlurmTask().checkpoint(training) and not cluster.SlurmTask().checkpoint(command)
+    assert "Raise study.slurm.timeout_min" in cluster.SlurmTask()(command).error
+
+
+def test_jobs_do_not_inherit_the_allocation_that_submits_them(plan, monkeypatch):
+    Path("sbatch").write_text(Path("sbatch").read_text().replace("\n", "\nenv > inherited\n", 1))
+    for name in "SLURM_MEM_PER_CPU", "SLURM_CONF", "SBATCH_ACCOUNT":
+        monkeypatch.setenv(name, "1")
+    next(cluster.Cluster(plan.study, plan.folder).run([plan.job(PlannedRun("relu", "confirm", 0.01, 1))]))
+    names = {line.partition("=")[0] for line in Path("inherited").read_text().splitlines()}
+    assert {"SLURM_CONF", "SBATCH_ACCOUNT"} <= names and "SLURM_MEM_PER_CPU" not in names
+    assert os.environ["SLURM_MEM_PER_CPU"] == "1"
+
+
+def test_a_jobs_own_error_is_told():
+    handle = submitit.LocalExecutor("logs").submit(int, "no number")
+    handle.wait()
+    assert cluster._outcome(handle).error.startswith("ValueError: invalid literal")
+
+
+def test_submitits_local_executor_keeps_to_the_workers(cli):
+    command = "sh -c 'mkdir busy && sleep 0.3 && rmdir busy && echo $0' {seed}"
+    Path("s.yaml").write_text(f"variants: [a]\nseeds: 2\nworkers: 1\npattern: '[0-9]'\ncommand: {command}")
+    assert cli("study", "study=s.yaml", "study.launcher=submitit_local", "study.report=false")[0] == 0

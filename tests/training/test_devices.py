@@ -15,7 +15,7 @@ from helpers import record, run
 from mini_transformer import GPT
 from mini_transformer.model.ffn import DENSE_FFNS
 from mini_transformer.training import optim
-from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.hardware import Hardware, pick_device
 from mini_transformer.training.step import Trainer
 
 OWN = """import random, numpy, torch
@@ -113,3 +113,14 @@ def test_tf32_chosen_through_the_new_interface_changes_nothing_and_comes_back(ma
     matmul.fp32_precision = "tf32"
     run(make("run_dir=tf32", "train.steps=2"))
     assert record("plain") == record("tf32") and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize("name", ["cuda:1", "mps"])
+def test_torchruns_processes_do_not_share_a_device(monkeypatch, name):
+    for key, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(key, value)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.mps, "device_count", lambda: 1)
+    assert pick_device("auto").type == "cpu"
+    with pytest.raises(InputError, match="shared by all the processes"):
+        pick_device(name)

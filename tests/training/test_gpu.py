@@ -50,7 +50,7 @@ def test_a_step_does_not_synchronise(make, precision):
 @pytest.mark.parametrize(
     "settings",
     [
-        *(f"ffn={name}" for name in BUILT_IN_FFNS if name != "moe"),
+        *(f"ffn={name}" for name in BUILT_IN_FFNS),
         *("optim=adamw arch=gpt2", "precision=fp16", "model.dropout=0.1", "train.micro_batch_size=3", "compile=true"),
         "optim.skip_spikes=true optim.adaptive_clip=true train.steps=60",
         *("arch.local_mixing=true", "train.activation_checkpointing=true", "precision=fp32"),

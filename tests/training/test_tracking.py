@@ -1,18 +1,16 @@
 """The real W&B client, offline. Its log is read back from disk."""
 
 import json
-import signal
 import struct
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
 from helpers import finish, run, start
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.training import tracking
 
 
 def logged(folder):
@@ -44,6 +42,7 @@ def test_each_job_of_a_multirun_is_mirrored_with_its_true_exit_code(tiny):
         assert values(started.config.update)["optim"]["lr"] == folder.config.optim.lr
         assert history[0]["loss"] == folder.metrics[0]["loss"]
         assert [row["_step"] for row in history if "loss" in row] == [row["step"] for row in folder.metrics]
+        assert summary["event_list"] == folder.events
         assert summary["ffn_share"] == folder.result.ffn_share
         assert any("events/diverged" in row for row in history) == bool(code)
         assert [record.exit.exit_code for record in records if record.HasField("exit")] == [code]
@@ -61,10 +60,41 @@ def test_a_study_passes_on_its_workers_warning_once(cli, tiny):
     assert status == 0 and out.count("W&B failed") == 1
 
 
-def test_a_stopped_run_does_not_wait_for_an_upload_that_hangs(make, monkeypatch, capsys):
-    monkeypatch.setattr(tracking, "SECONDS_IF_STOPPED", 0.01)
-    tracker, released = tracking.Tracker(make(), None, {}, enabled=False), threading.Event()
-    tracker.run = SimpleNamespace(summary={}, log=print, finish=lambda exit_code: released.wait())
-    tracker.finish({}, [], 128 + signal.SIGUSR2)
-    released.set()
-    assert "has not finished uploading" in capsys.readouterr().out
+class Server(BaseHTTPRequestHandler):
+    """It takes no uploads. With `answers`, it lets a run begin."""
+
+    answers = False
+
+    def do_POST(self):
+        asked = (
+            json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}") if "graphql" in self.path else {}
+        )
+        bucket = {"id": "1", "name": "run", "project": {"name": "p", "entity": {"name": "me"}}}
+        data = {"viewer": {"id": "1", "entity": "me"}, "model": {"bucket": None}, "upsertBucket": {"bucket": bucket}}
+        body = json.dumps({"data": data}).encode()
+        self.send_response(200 if Server.answers and asked else 503)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as stand_in:
+        threading.Thread(target=stand_in.serve_forever, daemon=True).start()
+        yield {"WANDB_BASE_URL": f"http://127.0.0.1:{stand_in.server_port}", "WANDB_API_KEY": "0" * 40}
+        stand_in.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("answers", "message"), [(False, "W&B did not connect"), (True, "has not finished uploading")])
+def test_an_outage_costs_a_bounded_wait(tiny, server, monkeypatch, answers, message):
+    monkeypatch.setattr(Server, "answers", answers)
+    out = finish(start("train", "-m", *tiny, "seed=0" if answers else "seed=0,1", "wandb.mode=online", **server))
+    assert out.count(message) == 1
+    for folder in map(RunFolder, Path("runs").iterdir()):
+        assert folder.result.status == "finished"
+        assert answers or any(record.HasField("exit") for record in logged(folder))

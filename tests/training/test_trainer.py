@@ -78,7 +78,7 @@ def test_figures_read_in_batches_as_on_a_gpu_give_the_same_record(make, monkeypa
 
 
 def test_auto_is_fp32_and_eager_without_native_bf16(make, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     chosen = Hardware(make("precision=auto", "train.steps=1e5"))
     assert (chosen.precision, chosen.compiled) == ("fp32", False)
 

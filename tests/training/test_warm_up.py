@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from helpers import record, run
+from helpers import record, run, scramble, tokens
 from mini_transformer import GPT, InputError, load_study
 from mini_transformer.training import graph, hardware, warm_up
-from mini_transformer.training.capture_check import CaptureCheck, check_capture
+from mini_transformer.training.capture_check import CaptureCheck, _Recorder, check_capture
 from mini_transformer.training.graph import replay_steps
 from mini_transformer.training.step import StepMetrics, Trainer
 from mini_transformer.training.warm_up import why_no_graph
@@ -211,3 +211,19 @@ def test_a_gpu_without_kernels_is_noticed(monkeypatch, capsys, capability, built
     if not usable:
         with pytest.raises(InputError, match="no kernels for the V100"):
             hardware.pick_device("cuda")
+
+
+@pytest.mark.parametrize("settings", ["ffn.top_k=2", "ffn.top_k=1 ffn.expert=polynorm"])
+def test_experts_without_host_reads_give_the_same_loss_and_gradients(make, settings):
+    """In float64 a CPU takes the GPU's path."""
+    found, batch = [], tokens(4, 17)
+    for may_mask in False, True:
+        model = scramble(GPT(make("ffn=moe", *settings.split()), 257)).double()
+        for block in model.blocks:
+            block.ffn.may_mask &= may_mask
+        with _Recorder() as recorder:
+            losses, penalty = model(batch[:, :-1], batch[:, 1:])
+            (losses.mean() + penalty).sum().backward()
+        assert recorder.reads_values != may_mask
+        found.append([losses, *(weight.grad for weight in model.parameters())])
+    torch.testing.assert_close(*found)
