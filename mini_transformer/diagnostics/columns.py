@@ -1,4 +1,8 @@
-"""A log's records as columns of numbers, and the choice among them."""
+"""A log's records as columns of numbers, and the choice among them.
+
+The loss is the plainest name with "loss" in it, and never a scale, a rate or an accuracy. The step is the trainer's
+global step before a logger's. An LR that is printed only once is a setting, and is ignored.
+"""
 
 import itertools
 import re

@@ -1,4 +1,9 @@
-"""The runs in a log, and their restarts. A restart goes on near the loss that its step had before."""
+"""The runs in a log, and their restarts. A restart goes on near the loss that its step had before.
+
+When the steps go back, the loss decides what happened. If it is near the loss that the step had before, the run was
+restarted, and the abandoned rows do not count. Otherwise another run has begun. From the first step, only the very same
+losses count as a restart, since two seeds are much alike.
+"""
 
 import itertools
 from dataclasses import dataclass, field

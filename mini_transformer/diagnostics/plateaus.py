@@ -1,4 +1,10 @@
-"""Plateaus and slow rises: stretches where the loss, with confidence, falls by less than a stated rate, or climbs."""
+"""Plateaus and slow rises: stretches where the loss, with confidence, falls by less than a stated rate, or climbs.
+
+A healthy loss falls by a similar amount each time the step count doubles, so a rate is in nats for each doubling. It
+is never taken across a spike. A stretch is a plateau if its rate is under RATE with about 99% confidence, is under half
+that of the doubling before or under SLOWEST_RATE, and is clearly slower than a healthy run's would be. Validation loss
+must not be falling faster than RATE. A rise climbs at twice RATE.
+"""
 
 import math
 from dataclasses import dataclass, field

@@ -1,4 +1,13 @@
-"""Spikes, outliers and finite divergence, as episodes in a stream of losses. docs/diagnostics.md gives the rules."""
+"""Spikes, outliers and finite divergence, as episodes in a stream of losses.
+
+The level is the median of the latest calm losses, and the noise a robust sd of more of them. An episode is a stretch of
+raised losses. It starts with a jump of one loss above the level, or with a climb of the level above its best, which is
+too slow for a rolling z-score. It is one event, and ends when the loss is back near the level.
+
+During training its cause is measured: the model has got worse if a batch of known loss has got harder by a quarter of
+the jump, or if the batch that jumped is now easy. From losses alone the shape decides: a spike is slow, lasting, high
+or very high, and anything else is an outlier.
+"""
 
 import itertools
 import math

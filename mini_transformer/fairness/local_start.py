@@ -2,6 +2,10 @@
 
 A tiny model spends much of its run learning to fetch those tokens, at a pace that is mostly luck, and until then its
 FFN has little to do. A large model learns it in its first steps.
+
+A head narrower than 16 also attends to the tokens about six positions further back. This start, and the size of
+study=quick, were chosen by GELU's loss, by the spread among placebos for each second of training, and by the gap to
+`linear`, and not by any ranking of FFNs.
 """
 
 import math

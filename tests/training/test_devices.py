@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from helpers import record, run
-from mini_transformer import GPT
+from mini_transformer import GPT, InputError
 from mini_transformer.model.ffn import DENSE_FFNS
 from mini_transformer.training import optim
 from mini_transformer.training.hardware import Hardware, pick_device
