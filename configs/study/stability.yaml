@@ -1,11 +1,21 @@
-# Which FFN spikes or diverges first as the LR rises? Each LR is a cell, and all are far above the best one.
-variants: [gelu, relu, relu2, swiglu]
+# Which FFN spikes most? GPT-2's blocks have no QK-norm, and the LR goes on rising after the model has begun to learn.
+# Each peak LR is a cell. They were chosen from trials of GELU alone, on other seeds.
+variants:
+  gelu:
+  relu2:
+  swiglu:
+  gelu with QK-norm: {ffn: gelu, arch.qk_norm: true}  # a known remedy
 across:
-  optim.lr: [0.3, 0.6, 1.2]
-seeds: 4
+  optim.lr: [0.01, 0.015, 0.022]
+metric: spikes
+scores: [plateaus]
+seeds: 16
 overrides:
-  model: {d_model: 64, n_layers: 2, n_heads: 4, context: 32}
+  model: {d_model: 64, n_layers: 4, n_heads: 4, context: 32}
+  arch: gpt2
   optim: adamw
   optim.clip: 0  # clipping would hide what is being looked for
+  optim.warmup: 0.75
+  optim.decay: 0.2
   tokenizer.vocab_size: 512
-  train: {steps: 300, batch_size: 32, eval_every: 0}
+  train: {steps: 400, batch_size: 16, eval_every: 0}

@@ -46,7 +46,7 @@ def panels(count: int, height: float, width: float = WIDTH, **shared: Any) -> tu
     """`height` is that of a row. Many panels get a wider figure."""
     columns = min(count, 3 if count < 10 else 5)
     rows = math.ceil(count / columns)
-    figure = Figure((width * max(columns / 3, 1), height * rows), layout="constrained")
+    figure = Figure((width * max(columns / 4, 1), height * rows), layout="constrained")
     all_axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for spare in all_axes[count:]:
         spare.remove()

@@ -67,7 +67,7 @@ def checks(study: Comparison) -> Figure | None:
         axes.set_yticks(range(len(cells)), map(shorten, cells))
         axes.set_ylim(len(cells) - 0.4, -0.6)
         axes.set_title(f"{shorten(label)}\nminus {shorten(against)}", fontsize=10)
-        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5]))
         bars = [IntervalBar(y, pair.gap.low, pair.gap.high, style["color"]) for y, pair in placed]
         draw_intervals(axes, bars, upright=False)
     figure.supxlabel(f"Difference in {study.metric_name}", fontsize=10)

@@ -32,7 +32,7 @@ def headline(study: Comparison) -> str:
     if study.ladder:
         answer = _ladder_headline(study.ladder)
     elif len(study.baselines) > 1 and study.baseline.cell == study.main_cell:
-        answer = " ".join(_checked(*cells) for cells in compared_pairs(study).values() if len(cells) > 1)
+        answer = "\n".join(_checked(*cells) for cells in compared_pairs(study).values() if len(cells) > 1)
     elif len(study.baselines) > 1:
         challengers = [arms for label, arms in study.by_label.items() if label != study.baseline.label]
         answer = " ".join(_across(arms, study) for arms in challengers)
@@ -64,7 +64,8 @@ def _checked(main: Pair, *checks: Pair) -> str:
         else:
             cells["holds" if found == verdict else f"becomes {found}"].append(check.cell)
     opening = "has no verdict against" if verdict == NO_VERDICT else f"is {PHRASES[verdict].lower()}"
-    outcomes = "; ".join(f"{how} in {_listed(names)}" for how, names in cells.items())
+    holding_first = sorted(cells.items(), key=lambda found: found[0] != "holds")
+    outcomes = "; ".join(f"{how} in {_listed(names)}" for how, names in holding_first)
     differing = [check.cell for check in checks if check.differs_from_main]
     size = f"differs from the main one in {_listed(differing)}" if differing else "is not shown to differ between cells"
     return f"{main.variant} {opening} {main.against}: that {outcomes}; and the gap {size}."

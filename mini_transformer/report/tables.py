@@ -182,11 +182,11 @@ def cost_table(study: Comparison) -> Grid:
         "LR sensitivity": lambda row: number(row.lr_sensitivity, ".4f"),
         "Smallest effect findable": lambda row: number(row.detectable, digits([row.metric_mean], [row])),
     }
-    return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.arms]
+    return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.featured]
 
 
 def event_table(study: Comparison) -> Grid:
-    kinds = list(dict.fromkeys(kind for trial in study.ended for kind in trial.result.events))
+    kinds = list(dict.fromkeys(kind for trial in study.ended for kind, count in trial.result.events.items() if count))
     rows = [
         [arm.name, stage, *map(str, counts)]
         for arm in study.arms

@@ -27,7 +27,7 @@ def activations(study: Comparison) -> Figure | None:
     curves = [(arm, curve) for arm in arms if (curve := arm.finished[0].folder.details.get("nonlinearity"))]
     if not curves:
         return None
-    figure, all_axes = panels(len(curves), height=1.9)
+    figure, all_axes = panels(len(curves), height=2.1, width=1.4 * WIDTH)
     for axes, (arm, curve) in zip(all_axes, curves):
         colour, x = arm_style(arm)["color"], curve["x"]
         low, median, high = np.array([curve["low"], curve["median"], curve["high"]], float)
@@ -57,6 +57,7 @@ def gap_by_token(study: Comparison) -> Figure | None:
         axes.set_xticks(range(len(names)), names, rotation=40, ha="right")
         axes.set_xlabel(title)
     all_axes[0].set_ylabel(f"Difference in {study.loss_name}")
+    figure.align_xlabels()
     figure.suptitle("Exploratory", fontsize=10)
     return with_legend(figure, [base, *arms])
 

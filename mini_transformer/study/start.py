@@ -14,15 +14,17 @@ from mini_transformer.variants.registry import is_built_in, key_of
 
 def why_not_local_start(arms: list[Arm], modules: dict[str, Code]) -> str | None:
     if any(arm.config.optim.name != "muon" for arm in arms):
-        return "that start serves only Muon"
+        return "the local start serves only Muon"
     if any(arm.config.arch.position != "rotary" for arm in arms):
-        return "that start needs rotary positions"
+        return "the local start needs rotary positions"
     if other := next((arm for arm in arms if not _is_like_ours(arm.config, modules)), None):
-        return f"that start needs a subclass of Attention, and arch.attention={other.config.arch.attention} is none"
+        return (
+            f"the local start needs a subclass of Attention, and arch.attention={other.config.arch.attention} is none"
+        )
     for arm in arms:
         ours, first = _round_the_ffn(arm), _round_the_ffn(next(other for other in arms if other.cell == arm.cell))
         if differing := [key for key in ours if ours[key] != first[key] and key not in ("arch.init", "arch.attention")]:
-            return f"they differ in {differing[0]}, and that start may suit some better than others"
+            return f"they differ in {differing[0]}, and the local start may suit some better than others"
     return None
 
 

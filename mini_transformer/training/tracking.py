@@ -71,7 +71,7 @@ def _start(config: Config, folder: RunFolder, mode: Literal["online", "offline"]
         project=config.wandb.project,
         group=config.wandb.group,
         name=folder.path.resolve().name,
-        id=folder.about["id"],
+        id=folder.about["id"] + ("" if mode == config.wandb.mode else "-offline"),  # a failed start keeps its id
         resume="allow" if mode == "online" else None,
         reinit="create_new",
         dir=folder.path,

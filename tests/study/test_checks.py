@@ -28,7 +28,7 @@ def test_each_built_in_check_changes_one_thing():
         "deeper": ("muon", 110, 64, 2, "local"),
         "random_start": ("muon", 110, 64, 1, "fan_in"),
     }
-    assert spec.notes == ["The check adamw also starts at random, since that start serves only Muon."]
+    assert spec.notes == ["The check adamw also starts at random, since the local start serves only Muon."]
 
 
 def test_a_check_that_changes_nothing_is_left_out():

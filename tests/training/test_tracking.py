@@ -66,13 +66,12 @@ class Server(BaseHTTPRequestHandler):
     answers = False
 
     def do_POST(self):
-        asked = (
-            json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}") if "graphql" in self.path else {}
-        )
+        asked = self.rfile.read(int(self.headers["Content-Length"])).lower()
+        begins_a_run = "graphql" in self.path and (b"viewer" in asked or b"bucket" in asked)
         bucket = {"id": "1", "name": "run", "project": {"name": "p", "entity": {"name": "me"}}}
         data = {"viewer": {"id": "1", "entity": "me"}, "model": {"bucket": None}, "upsertBucket": {"bucket": bucket}}
         body = json.dumps({"data": data}).encode()
-        self.send_response(200 if Server.answers and asked else 503)
+        self.send_response(200 if Server.answers and begins_a_run else 503)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
