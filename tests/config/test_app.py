@@ -97,6 +97,7 @@ def test_joblibs_launcher_with_a_users_variant_and_a_divergence(tiny):
     assert f"{RunFolder('out/0.01').result.val_loss:.4f}  optim.lr=0.01" in out
 
 
+@pytest.mark.slow
 def test_optunas_sweeper_is_told_each_validation_loss(cli, tiny):
     search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.sampler.seed=0"
     assert cli("train", "-m", *tiny, *search, "optim.lr=tag(log, interval(1e-4, 0.1))")[0] == 0

@@ -144,6 +144,7 @@ def test_a_hub_dataset_of_lines_keeps_its_own_splits():
     assert texts == [" = A = \nb\n", "c\nd\n", "e\n"]
 
 
+@pytest.mark.slow
 def test_a_capped_hub_stream_stops_early_and_exits():
     write_hub_dataset({"train": [f"document number {i}" for i in range(100_000)]})
     out = finish(start("prepare", "data.hub=hub", "data.max_tokens=5000", "tokenizer=bytes"))

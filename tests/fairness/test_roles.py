@@ -126,6 +126,7 @@ def test_flops_equal_torchs_count_and_are_matched(make, name):
     assert counter.get_total_flops() == pytest.approx(48 * 4 * 32 * 128 * (name != "none"), rel=0.025)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hf_llama", "hf_mixtral", "memory"])
 def test_wrapped_blocks_learn(make, name):
     folder = run(

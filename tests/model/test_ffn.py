@@ -107,6 +107,7 @@ def test_dropout_is_for_training_only(make, name):
         assert torch.equal(model.eval()(x), without(x))
 
 
+@pytest.mark.slow
 @every_variant
 def test_learns(make, name):
     folder = run(make(f"ffn={name}", "train.steps=50", "optim.lr=0.02", "train.eval_every=0"))

@@ -94,6 +94,18 @@ def test_format_3_opens_resumes_and_is_not_trained_again(cli):
     assert [row["score"] for row in load_study("study").scores] == ["int8"] * 2
 
 
+def test_format_4_opens_resumes_and_is_not_trained_again(cli):
+    shutil.copytree(STORED / "format-4", ".", dirs_exist_ok=True)
+    assert_finished_opens_and_stopped_resumes(cli)
+    before = rows("study/runs.csv"), rows("study/checks.csv")
+    repeat = "study=study/study.yaml", "study.dir=study", "study.report=false", "data.path=text.txt", "--trust-code"
+    status, out, _ = cli("study", *repeat)
+    assert status == 0 and "No run needs training" in out and rows("study/runs.csv") == before[0]
+    assert [float(row["diff"]) for row in before[1]] == [row["diff"] for row in load_study("study").checks]
+    assert load_study("study").arms[1].finished[0].folder.details["nonlinearity"]
+    assert load_study("command_study").results[1]["diff"] == pytest.approx(0.2)
+
+
 @pytest.fixture
 def notebook():
     """What 3ba4fa0 stored of a class typed in a notebook: two runs, and a study that tuned its LRs on a grid."""

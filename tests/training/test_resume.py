@@ -55,6 +55,7 @@ def test_a_stopped_overwrite_says_how_to_go_on_and_never_costs_the_original(make
     assert run(make("run_dir=run", "ffn=relu")).result.steps == 20 and "from step 5" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_stopped_process_exits_with_the_signal_and_a_second_is_refused(tiny, cli):
     process = start("train", *tiny, "train.steps=1e5", "run_dir=run")
     wait_for(lambda: steps_logged("run") > 3, process)

@@ -122,6 +122,7 @@ def test_a_table_built_on_the_first_pass_lives_as_long_as_the_graph(make):
     assert len(tables) == 2 and all(table() is not None for table in tables)
 
 
+@pytest.mark.slow
 def test_more_than_eight_layers_that_differ_are_all_compiled(make, monkeypatch):
     widths, real = set(), torch.compile
 

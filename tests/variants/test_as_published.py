@@ -210,6 +210,7 @@ def test_roles_and_widths_behind_other_products(build):
 CASES = "textbook by_multiple third_is_out fixed_width orthogonal stored_penalty returns_penalty own_forward"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CASES.split(), "stacked_bias", "token_shift", "key_value", "grouped"])
 def test_the_collected_cases_train(make, name):
     chosen = ["ffn.init=own"] if name == "orthogonal" else []
