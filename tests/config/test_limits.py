@@ -66,14 +66,11 @@ def test_a_json_array_saved_as_json_lines_is_named(cli, row, indent):
     assert "one JSON array" in cli("prepare", "data.path=a.jsonl", "tokenizer=bytes")[2]
 
 
-@pytest.mark.parametrize(
-    "setting",
-    ["optim.warmup=100", "tokenizer.vocab_size=999", "ffn.experts=8", "data.column=body", "data.subset=en"],
-)
-def test_a_setting_that_does_nothing_is_warned_of(tiny, cli, setting):
+def test_a_setting_that_does_nothing_is_warned_of(tiny, cli):
+    settings = "optim.warmup=100", "tokenizer.vocab_size=999", "ffn.experts=8", "data.column=body", "data.subset=en"
     for command in ["train", "train.steps=1"], ["params"], ["study", "study.variants=[relu,gelu]", "--dry-run"]:
-        status, out, _ = cli(command[0], *tiny, *command[1:], setting)
-        assert status == 0 and out.count(f"Warning: {setting} ") == 1, command
+        status, out, _ = cli(command[0], *tiny, *command[1:], *settings)
+        assert status == 0 and [out.count(f"Warning: {setting} ") for setting in settings] == [1] * 5, command
 
 
 def test_settings_that_act_are_not(make):

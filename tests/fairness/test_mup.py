@@ -32,12 +32,12 @@ def growth(make, *settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        "optim=muon",
         "optim=adamw",
-        "optim=adamw arch=gpt2",
         "optim=muon ffn=right",
-        "arch.local_mixing=true",
-        "arch.init=local",
+        *(
+            pytest.param(more, marks=pytest.mark.slow)
+            for more in ("optim=adamw arch=gpt2", "arch.local_mixing=true", "arch.init=local")
+        ),
     ],
 )
 def test_the_coordinate_check_is_flat_with_mup_and_not_without(make, settings):

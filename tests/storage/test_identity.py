@@ -71,9 +71,9 @@ def edit(name, old, new):
     ],
 )
 def test_every_edit_gives_a_new_run(make, project, file, old, new):
-    before = run(make(*OWN))
+    before = run(make(*OWN, "train.steps=2"))
     edit(f"mine/{file}", old, new)
-    after = run(make(*OWN))
+    after = run(make(*OWN, "train.steps=2"))
     assert after.path != before.path and after.result.val_loss != before.result.val_loss
 
 

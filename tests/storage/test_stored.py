@@ -66,9 +66,9 @@ def test_a_run_on_text_that_is_now_read_differently_resumes_on_its_tokens(projec
     assert run(load_config(settings)).identity.data != folder.identity.data  # once it has ended, the new reading
 
 
-def assert_finished_opens_and_stopped_resumes(cli):
+def assert_finished_opens_and_stopped_resumes(cli, *moved):
     assert load_run("finished", trust_code=True).model.blocks[0].ffn.scale == 2
-    status, out, _ = cli("train", "experiment=stopped/config.yaml", "run_dir=stopped", "--trust-code")
+    status, out, _ = cli("train", "experiment=stopped/config.yaml", "run_dir=stopped", "--trust-code", *moved)
     assert status == 0 and "Resuming from step 6" in out
     assert RunFolder("stopped").result.test_loss == pytest.approx(RunFolder("finished").result.test_loss, abs=1e-4)
 
@@ -96,7 +96,7 @@ def test_format_3_opens_resumes_and_is_not_trained_again(cli):
 
 def test_format_4_opens_resumes_and_is_not_trained_again(cli):
     shutil.copytree(STORED / "format-4", ".", dirs_exist_ok=True)
-    assert_finished_opens_and_stopped_resumes(cli)
+    assert_finished_opens_and_stopped_resumes(cli, "data.path=text.txt")
     before = rows("study/runs.csv"), rows("study/checks.csv")
     repeat = "study=study/study.yaml", "study.dir=study", "study.report=false", "data.path=text.txt", "--trust-code"
     status, out, _ = cli("study", *repeat)
