@@ -14,7 +14,7 @@ from helpers import ROOT, TINY  # noqa: E402
 from mini_transformer import load_config, run_study  # noqa: E402
 from mini_transformer.cli import main  # noqa: E402
 from mini_transformer.run import fingerprint  # noqa: E402
-from mini_transformer.study import workers  # noqa: E402
+from mini_transformer.study import surroundings, workers  # noqa: E402
 from mini_transformer.study.training import Training  # noqa: E402
 from mini_transformer.variants.imports import IMPORTER  # noqa: E402
 from mini_transformer.variants.registry import REGISTRY  # noqa: E402
@@ -48,6 +48,8 @@ def own_cache(tmp_path_factory):
 def own_folder_and_registry(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    editable = surroundings._editable  # a change in this checkout must not reach a test's trainer
+    monkeypatch.setattr(surroundings, "_editable", lambda packages: set(editable(packages)) - {ROOT})
     before = dict(REGISTRY)
     yield
     REGISTRY.clear()

@@ -142,8 +142,8 @@ if __name__ == "__main__":
     early, count = {"seeds": 3, "max_seeds": 12}, count // 5  # these are slow
     false, equivalent = false_verdicts(count, 4, **early), false_equivalents(count, 4, **early)
     print(f"4 arms, 3 to 12 seeds: false {false:.1%}; falsely equivalent {equivalent:.1%}", flush=True)
-    for looks in [5], [4, 6, 9, 14]:
-        print(f"All pairs of 5 arms, {looks} seeds: false {false_pairs(count, 5, looks):.1%}", flush=True)
+    for looks, times in ([5], 5), ([4, 6, 9, 14], 1):
+        print(f"All pairs of 5 arms, {looks} seeds: false {false_pairs(times * count, 5, looks):.1%}", flush=True)
     for name, draw in COUNTS.items():
         false = ", ".join(f"{sum(count_verdicts(5 * count, seeds, draw)):.1%}" for seeds in (4, 10, 30))
         print(

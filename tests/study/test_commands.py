@@ -182,7 +182,7 @@ def test_a_command_that_ignores_its_seed_gets_no_verdict_with_one_reason_everywh
     row = json.loads(out)["results"][1]
     assert (status, row["verdict"]) == (0, "no verdict") and "Every seed gives newer the same result" in row["reason"]
     assert row["reason"] == rows("s/results.csv")[1]["reason"] and row["reason"] in " ".join(said.split())
-    assert row["reason"] in Path("s/table.md").read_text()
+    assert row["reason"].removesuffix(" Make its runs use the seed.") + "\n" in Path("s/table.md").read_text()
 
 
 def test_a_trainer_that_fails_only_at_the_highest_lr_has_found_a_cliff(cli):

@@ -142,7 +142,7 @@ def test_a_class_from_a_notebook_and_one_that_looks_ahead(study):
         study("study=s.yaml", "study.dir=s")
     found = load_study("s")
     assert [(row["variant"], row["diff"]) for row in found.results] == [("relu", None), ("typed", 0)]
-    assert "peeks gets no verdict. ffn=peeks looks ahead" in found.cautions[0]
+    assert "peeks gets no verdict: ffn=peeks looks ahead" in found.cautions[0]
 
 
 def test_two_modules_with_one_name_are_two_arms(study):

@@ -52,7 +52,7 @@ def test_tuning_an_option_confirms_one_arm_and_counts_its_trials(study):
     assert [f"rank={trial.folder.config.ffn.options['rank']}" for trial in found.arms[1].finished] == [best] * 2
     assert "different numbers of tuning trials (gelu 0, factored 2)" in " ".join(found.cautions)
     assert "A verdict holds only at that LR" in " ".join(found.cautions) and best in write_methods(found)
-    assert "about the values tried, ffn.options.rank=2, 8." in " ".join(found.cautions)
+    assert "about the values tried, ffn.options.rank=2, 8, and the best was" in " ".join(found.cautions)
 
 
 SCALED = """from mini_transformer import PlainFFN, register_ffn, register_score
