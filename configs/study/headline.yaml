@@ -1,6 +1,6 @@
 # What are ReLU and SwiGLU worth against GELU, and does that last as the model grows?
 variants: [gelu, relu, swiglu, none]
-ladder: [32, 48, 64, 80]
+ladder: [32, 48, 64]
 tokens_per_param: 8
 lrs: [0.015, 0.03, 0.06]
 seeds: 4
