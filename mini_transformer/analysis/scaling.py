@@ -89,9 +89,9 @@ class BaselineCurve:
         if not self.falls or difference.diff is None or difference.low is None or difference.high is None:
             return None
         gaps = difference.diff + difference.error * _t_draws(max(difference.df, 1), 100)
-        needed = self.draws.compute_for(self.costs[rung], gaps) * np.exp(
-            cost_error * _t_draws(max(difference.df, 1), 101)
-        )
+        log_cost_noise = cost_error * _t_draws(max(difference.df, 1), 101)
+        cost_noise = np.exp(log_cost_noise.clip(-100, 100))  # with two seeds, the tails would overflow
+        needed = self.draws.compute_for(self.costs[rung], gaps) * cost_noise
         low, high = np.quantile(needed, [difference.level / 2, 1 - difference.level / 2], method="inverted_cdf")
         low = 0.0 if low < self.least or difference.high == math.inf else min(low, self.most)
         high = math.inf if high > self.most or difference.low == -math.inf else max(high, self.least)

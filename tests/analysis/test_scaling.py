@@ -54,6 +54,13 @@ def test_the_interval_carries_the_baselines_slope():
     assert narrow.high - narrow.low < 0.01 and wide.high - wide.low > 0.3 and wide.value == pytest.approx(narrow.value)
 
 
+@pytest.mark.filterwarnings("error")
+def test_two_seeds_with_rough_timings_give_an_open_interval():
+    curve = BaselineCurve(COMPUTE, loss(COMPUTE)[:, None] + WOBBLE)
+    of_two_seeds = compare({"base": [0, 0], "arm": [-0.01, 0.01]}, "base")["arm"]
+    assert curve.multiplier(1, COMPUTE[1], of_two_seeds, cost_error=1) == (pytest.approx(1), 0, math.inf)
+
+
 def test_an_arm_that_costs_more_is_worth_less():
     curve = BaselineCurve(COMPUTE, loss(COMPUTE)[:, None] + WOBBLE)
     assert curve.multiplier(1, 2 * COMPUTE[1], gap(0)).value == pytest.approx(0.5)

@@ -68,7 +68,7 @@ def test_the_plan_warns_if_any_arm_of_a_cell_would_repeat_its_text(tiny, capsys)
 
 
 def test_the_shipped_ladders():
-    assert len(spec("study=ladder").arms) == 6 and len(spec("study=headline").arms) == 16
+    assert len(spec("study=ladder").arms) == 6 and len(spec("study=headline").arms) == 12
     assert spec("study=ladder_gpu").arms[-1].config.model == load_config(["model=gpt2"]).model
 
 
