@@ -14,7 +14,7 @@ from pathlib import Path
 
 import matplotlib
 import yaml
-from result_figures import beside_the_paper, beside_three_layers, figure_of
+from result_figures import figure_of
 from result_tables import TABLES, Studies
 
 from mini_transformer.analysis.comparison import Comparison, load_study
@@ -41,6 +41,7 @@ def _files_to_keep(trial: Trial) -> dict[str, str]:
     paths = [trial.folder.path / name for name in ("run.json", "config.yaml", "result.json", "scores.json")]
     files = {path.name: path.read_text() for path in paths if path.exists()}
     config = yaml.safe_load(files["config.yaml"]) | {"run_dir": None}
+    config["ffn"]["module"] = config["ffn"]["module"] and Path(config["ffn"]["module"]).name
     config["data"] |= {"cache_dir": None, "path": config["data"]["path"] and Path(config["data"]["path"]).name}
     return files | {
         "config.yaml": yaml.safe_dump(config),
@@ -62,7 +63,7 @@ def unpack(archive: Path, folder: Path) -> Comparison:
 def remake(name: str, studies: Studies, docs: Path) -> None:
     study, folder, page = studies[name], docs / "results" / name, docs / "results.md"
     (folder / "runs.csv").write_text(tables.to_csv(study.runs))
-    if figure := figure_of(study):
+    if figure := figure_of(study, studies):
         figure.savefig(folder / "figure.png", dpi=130)
     table = TABLES[name](study, studies)
     place = re.compile(rf"(<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
@@ -79,8 +80,6 @@ def main(folders: list[str], docs: Path = DOCS) -> None:
         studies = {name: unpack(archive, Path(scratch, name)) for name, archive in archives.items()}
         for name in studies:
             remake(name, studies, docs)
-        beside_the_paper(studies).savefig(docs / "results" / "shazeer2020" / "figure.png", dpi=130)
-        beside_three_layers(studies).savefig(docs / "results" / "one_layer" / "figure.png", dpi=130)
 
 
 if __name__ == "__main__":
