@@ -25,6 +25,13 @@ PAPER = {
     "swiglu": -0.053,
     "geglu": -0.055,
 }
+# The first FFN's loss minus the second's. docs/results.md names the sources.
+DECODER_ONLY = {
+    ("swiglu", "gelu"): "-0.014 at 10.6M (micro-lm), about 0 at 124M (llm.c), -0.005 to -0.019 at 1.3B (PolyCom)",
+    ("geglu", "gelu"): "-0.022 (micro-lm)",
+    ("gelu", "relu"): "-0.005 to -0.010 (PolyCom)",
+    ("relu2", "swiglu"): "+0.001 (micro-lm)",
+}
 
 
 def by_name(study: Comparison) -> dict[str, Outcome]:
@@ -82,7 +89,12 @@ def beside_the_paper(_: Comparison, studies: Studies) -> str:
     paper = list(PAPER.values())
     rows = [[name, *(f"{gap:+.3f}" for gap in found)] for name, *found in zip(PAPER, *gaps, paper) if name != "relu"]
     rows.append(["Rank correlation with T5", *(f"{spearmanr(ours, paper).statistic:.2f}" for ours in gaps), ""])
-    return to_markdown((["Gap to ReLU", "quick", "larger", "T5"], rows), [])
+    pairs = [
+        [f"{name} - {other}", *(f"{gap_to(name, studies[size], other):+.3f}" for size in ("quick", "larger")), found]
+        for (name, other), found in DECODER_ONLY.items()
+    ]
+    both = (["Gap to ReLU", "quick", "larger", "T5"], rows), (["Gap", "quick", "larger", "Decoder-only"], pairs)
+    return "\n".join(to_markdown(table, []) for table in both)
 
 
 TABLES: dict[str, Callable[[Comparison, Studies], str]] = {
