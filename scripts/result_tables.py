@@ -97,8 +97,24 @@ def beside_the_paper(_: Comparison, studies: Studies) -> str:
     return "\n".join(to_markdown(table, []) for table in both)
 
 
+def stability(study: Comparison, _: Studies) -> str:
+    found = {(row["variant"], row["score"]): row for row in study.scores}
+
+    def cell(arm: Outcome, score: str) -> str:
+        row = found[arm.name, score]
+        gap = "" if row["diff"] is None else f" ({row['low']:+.2f} to {row['high']:+.2f})"
+        return f"{row['mean']:.2f}{gap}"
+
+    rows = [
+        [arm.name, cell(arm, "spikes"), arm.difference.verdict, cell(arm, "plateaus"), cell(arm, "loss")]
+        for arm in study.arms
+    ]
+    return to_markdown((["Arm", "Spikes in a run", "Verdict", "Plateaus in a run", "Test loss"], rows), [])
+
+
 TABLES: dict[str, Callable[[Comparison, Studies], str]] = {
     "quick": prediction,
     "larger": beside_the_paper,
-    **dict.fromkeys(("headline", "ratios", "optimisers", "stability"), as_in_the_report),
+    "stability": stability,
+    **dict.fromkeys(("headline", "ratios", "optimisers"), as_in_the_report),
 }

@@ -209,7 +209,8 @@ def _finding(arm: Outcome, study: Comparison) -> str:
     found = arm.difference
     assert found.diff is not None and found.low is not None and found.high is not None
     spec = digits([found.mean], [found])
-    change = f"its {study.metric_name} is {abs(found.diff):{spec}} {'lower' if found.diff < 0 else 'higher'}"
+    subject = f"mean count of {study.metric_name}" if study.record.metric.is_count else study.metric_name
+    change = f"its {subject} is {abs(found.diff):{spec}} {'lower' if found.diff < 0 else 'higher'}"
     if not found.error:
         return f"{arm.name} is {found.verdict}: the difference is {found.diff:+{spec}} on every seed."
     if math.isinf(found.high - found.low):
