@@ -2,7 +2,7 @@
 variants: [relu, gelu, swiglu, linear]
 baseline: gelu
 lrs: [0.005, 0.01, 0.02]
-seeds: 4
+seeds: 7
 margin: 0.02
 overrides:
   model: {d_model: 128, n_layers: 3, n_heads: 4, context: 32}
