@@ -43,7 +43,11 @@ def _files_to_keep(trial: Trial) -> dict[str, str]:
     config = yaml.safe_load(files["config.yaml"]) | {"run_dir": None}
     config["ffn"]["module"] = config["ffn"]["module"] and Path(config["ffn"]["module"]).name
     config["data"] |= {"cache_dir": None, "path": config["data"]["path"] and Path(config["data"]["path"]).name}
+    about = json.loads(files["run.json"])
+    if code := about.get("code"):
+        code |= {key: {name: name for name in code[key]} for key in ("entries", "places")}
     return files | {
+        "run.json": json.dumps(about),
         "config.yaml": yaml.safe_dump(config),
         "result.json": json.dumps(json.loads(files["result.json"]) | {"run_dir": trial.run_dir}),
         "metrics.jsonl": json.dumps(trial.metrics[0]) + "\n",

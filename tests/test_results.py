@@ -44,14 +44,14 @@ def test_no_published_run_saw_a_token_twice_or_names_a_path(script, name):
 
 
 def test_a_gain_is_named_only_where_an_interval_shows_one(script):
-    study = script["unpack"](DOCS / "results" / "ratios" / "runs.json.gz", Path("study"))
+    study = script["unpack"](DOCS / "results" / "headline" / "runs.json.gz", Path("study"))
     ladder = study.ladder
     for rungs in ladder.rungs.values():
         for rung in rungs:
             rung.multiplier_low = 0.99
-    ladder.trends["ratio 2"] = "fades", ladder.trends["ratio 2"][1]
+    ladder.trends["swiglu"] = "fades", ladder.trends["swiglu"][1]
     assert "its multiplier fades" in headline(study) and "gain" not in headline(study)
-    ladder.rungs["ratio 2"][0].multiplier_low = 1.01
+    ladder.rungs["swiglu"][0].multiplier_low = 1.01
     assert headline(study).count("its gain fades") == 1
 
 

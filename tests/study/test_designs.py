@@ -106,7 +106,7 @@ def test_a_ladder_and_a_further_rung(study, capsys):
     figure = figures.draw_all(found)["ladder_loss"]
     assert not any("$" in label.get_text() for label in figure.axes[0].get_xticklabels(which="both"))
     page = (found.folder / "report.html").read_text()
-    assert "<h1>Too short to tell" in page  # `linear` is a control
+    assert "Too short to tell: gelu d_model=12 does not beat linear" in page  # `linear` is a control
     assert "the lower rungs predict a loss" in page
     assert all((found.folder / name).exists() for name in ("ladder.tex", "figures/ladder_multiplier.pdf"))
 
