@@ -10,6 +10,7 @@ import pytest
 
 from helpers import ROOT, STORED, rows
 from mini_transformer import load_study
+from mini_transformer.report.methods import methods
 from mini_transformer.report.prose import headline
 
 DOCS = ROOT / "docs"
@@ -53,6 +54,12 @@ def test_a_gain_is_named_only_where_an_interval_shows_one(script):
     assert "its multiplier fades" in headline(study) and "gain" not in headline(study)
     ladder.rungs["swiglu"][0].multiplier_low = 1.01
     assert headline(study).count("its gain fades") == 1
+
+
+def test_the_methods_state_a_further_look_once_for_all_its_arms(script):
+    study = script["unpack"](DOCS / "results" / "larger" / "runs.json.gz", Path("study"))
+    assert methods(study).count("further look") == 1
+    assert "polynorm, grouped, linear, so this further look is at 0.50%." in methods(study)
 
 
 def test_a_stored_study_keeps_its_results(script):

@@ -189,9 +189,10 @@ def _statistics(study: Comparison) -> Iterator[str]:
             f"Verdicts were drawn after {', '.join(map(str, record.looks))} seeds, and an arm stopped at its first. "
             f"The looks before the last shared {EARLY_SHARE:.0%} of the error rate."
         )
-    for name, count in record.further_looks.items():
+    for count in sorted(set(record.further_looks.values())):
+        names = ", ".join(name for name, looks in record.further_looks.items() if looks == count)
         level = share_left(count) * ALPHA
-        yield f"The gap of {name} had been seen on other numbers of seeds, so this further look is at {level:.2%}."
+        yield f"Gaps had been seen on other numbers of seeds for {names}, so this further look is at {level:.2%}."
     if any(arm.difference.first for arm in study.arms):
         yield "An arm that won was run again, with its baseline, on fresh seeds, and that second estimate is reported."
     if secondary := [score.name for score in record.scores if score != record.metric]:
