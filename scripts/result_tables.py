@@ -13,7 +13,6 @@ from mini_transformer.report.tables import to_markdown
 
 Studies = dict[str, Comparison]
 LEFT_OUT = ("Parameters", "FLOPs/token", "p", "In time", "Differs by", "FLOPs", "Baseline, same seeds")
-MARGIN = 0.02
 # Each FFN's log-perplexity minus ReLU's after 65,536 steps, as published by Shazeer (2020), arXiv 2002.05202.
 PAPER = {
     "relu": 0.0,
@@ -49,14 +48,15 @@ def gap_to(name: str, study: Comparison, baseline: str) -> float:
     return (arms[name].difference.diff or 0) - (arms[baseline].difference.diff or 0)
 
 
-def _fate(laptop: Difference, larger: Difference) -> str:
+def _fate(laptop: Difference, larger: Difference, margin: float) -> str:
     """What the larger model makes of a verdict. It judges the sign of a gap even within the margin."""
     if laptop.verdict not in DECIDED:
         return ""
     assert larger.low is not None and larger.high is not None
     if laptop.verdict == "equivalent":
-        is_outside = larger.low > MARGIN or larger.high < -MARGIN
-        return "reversed" if is_outside else "confirmed" if larger.verdict == "equivalent" else "open"
+        if larger.verdict == "equivalent":
+            return "confirmed"
+        return "reversed" if larger.low > margin or larger.high < -margin else "open"
     if larger.low <= 0 <= larger.high:
         return "open"
     return "confirmed" if (larger.high < 0) == (laptop.verdict == "better") else "reversed"
@@ -65,7 +65,8 @@ def _fate(laptop: Difference, larger: Difference) -> str:
 def prediction(_: Comparison, studies: Studies) -> str:
     small, large = by_name(studies["quick"]), by_name(studies["larger"])
     names = [arm.name for arm in studies["larger"].best_first if arm.name != "gelu"]
-    fates = {name: _fate(small[name].difference, large[name].difference) for name in names}
+    margin = studies["quick"].record.margin or 0
+    fates = {name: _fate(small[name].difference, large[name].difference, margin) for name in names}
 
     def cells(found: Difference) -> list[str]:
         assert found.low is not None and found.high is not None
