@@ -79,7 +79,8 @@ def test_a_check_in_other_settings_is_no_challenger(study):
 
 def test_a_ladder_and_a_further_rung(study, capsys):
     settings = "study.variants=[gelu,linear]", "study.lrs=[0.02,0.04]", "study.extend=0", "study.tokens_per_param=0.04"
-    study(*settings, "study.ladder=[12,16,24]", "study.report=false")
+    lower_rungs = study(*settings, "study.ladder=[12,16,24]", "study.report=false")
+    assert prose.headline(lower_rungs).startswith("Too short to tell")
     assert "FLOPs of the rung" in capsys.readouterr().out
     found = study(*settings, "study.ladder=[12,16,24,32]")
     assert set(re.findall(r"(d_model=\d+) \((?:tune|confirm)", capsys.readouterr().out)) == {"d_model=32"}
