@@ -1,18 +1,15 @@
 """A whole study, from overrides to its report."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.config.compose import parse
 from mini_transformer.errors import InputError
-from mini_transformer.migrate.search import keep_stored_lrs
 from mini_transformer.report.write import write_report
 from mini_transformer.study.conduct import conduct
+from mini_transformer.study.ledger import Ledger
 from mini_transformer.study.plan_commands import plan_commands, show_commands
-from mini_transformer.study.proof import proved
-from mini_transformer.study.seen import account_for_what_was_seen
 from mini_transformer.study.spec import load_study_spec
 
 
@@ -44,11 +41,10 @@ def conduct_study(overrides: Sequence[str], config_dir: str | None) -> Conducted
 
         make_plan, show = plan_training, show_plan
     plan = make_plan(spec)
-    with proved(plan) if spec.has_commands else nullcontext():
-        keep_stored_lrs(plan)
-        account_for_what_was_seen(plan)
-        show(plan)
-        if spec.config.dry_run:
-            return Conducted(None)
-        failures = conduct(plan)
+    ledger = Ledger(plan)
+    plan.design = ledger.correct(plan.design)
+    show(plan)
+    if spec.config.dry_run:
+        return Conducted(None)
+    failures = conduct(plan, ledger)
     return Conducted(write_report([plan.folder], page=spec.config.report), failures)

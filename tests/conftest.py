@@ -10,11 +10,11 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_ERROR_REPOR
 
 import torch  # noqa: E402
 
+import fake_job  # noqa: E402
 from helpers import ROOT, TINY  # noqa: E402
 from mini_transformer import load_config, run_study  # noqa: E402
 from mini_transformer.cli import main  # noqa: E402
-from mini_transformer.run import fingerprint  # noqa: E402
-from mini_transformer.study import surroundings, workers  # noqa: E402
+from mini_transformer.study import workers  # noqa: E402
 from mini_transformer.study.training import Training  # noqa: E402
 from mini_transformer.variants.imports import IMPORTER  # noqa: E402
 from mini_transformer.variants.registry import REGISTRY  # noqa: E402
@@ -48,8 +48,6 @@ def own_cache(tmp_path_factory):
 def own_folder_and_registry(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    editable = surroundings._editable  # a change in this checkout must not reach a test's trainer
-    monkeypatch.setattr(surroundings, "_editable", lambda packages: set(editable(packages)) - {ROOT})
     before = dict(REGISTRY)
     yield
     REGISTRY.clear()
@@ -57,19 +55,14 @@ def own_folder_and_registry(tmp_path, monkeypatch):
     IMPORTER.serve({}, {})
 
 
-@pytest.fixture(scope="session")
-def known_maths():
-    return {}
-
-
 @pytest.fixture(autouse=True)
-def shortcuts(request, monkeypatch, known_maths):
-    """Skips two fixed costs that dwarf a tiny run: starting a worker, and measuring this package's maths again."""
-    if request.node.get_closest_marker("no_shortcuts"):
+def in_this_process(request, monkeypatch):
+    """A study with one worker trains here, since starting a process takes far longer than a tiny run."""
+    if request.node.get_closest_marker("real_workers"):
         return
     in_workers = workers.Workers.run
 
-    def in_this_process(self, jobs):
+    def run_here(self, jobs):
         if self.share.workers > 1 or not all(isinstance(job.task, Training) for job in jobs):
             yield from in_workers(self, jobs)
             return
@@ -79,16 +72,7 @@ def shortcuts(request, monkeypatch, known_maths):
                 ended = workers.run_job(job)
             yield [(job, ended)], []
 
-    def measured_once(config, variants):
-        if variants.patches:
-            return fingerprint.maths_fingerprint(config, variants)
-        key = repr(fingerprint._miniature(config))
-        if key not in known_maths:
-            known_maths[key] = fingerprint.maths_fingerprint(config, variants)
-        return known_maths[key]
-
-    monkeypatch.setattr(workers.Workers, "run", in_this_process)
-    monkeypatch.setattr("mini_transformer.run.spec.maths_fingerprint", measured_once)
+    monkeypatch.setattr(workers.Workers, "run", run_here)
 
 
 @pytest.fixture(scope="session")
@@ -137,3 +121,10 @@ def study(tiny, few_pictures):
     """Runs a study of a few steps."""
     quick = *tiny, "train.steps=6", "study.lrs=0.01", "study.seeds=2", "study.workers=1"
     return lambda *overrides: run_study([*quick, *overrides])
+
+
+@pytest.fixture
+def fake_study(study, monkeypatch):
+    """For tests of bookkeeping. Nothing is trained, and each run's loss comes from `fake_job.loss_of`."""
+    monkeypatch.setattr(Training, "run", fake_job.run)
+    return study

@@ -93,7 +93,7 @@ def stop_at(config, step, signum=signal.SIGINT):
     real = Trainer.train_step
 
     def train_step(self, number):
-        if number == step and self.config.model == config.model:  # and not the fingerprint's miniature
+        if number == step:
             os.kill(os.getpid(), signum)
         return real(self, number)
 

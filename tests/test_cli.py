@@ -73,7 +73,7 @@ def test_a_run_shows_its_figures_and_leaves_its_record(tiny):
     assert "\x1b" not in out
     (folder,) = map(RunFolder, Path("runs").iterdir())
     result = json.loads((folder.path / "result.json").read_text(), parse_constant=pytest.fail)
-    assert (result["format"], result["status"], result["steps"], result["tokens"]) == (4, "finished", 16, 16 * 8192)
+    assert (result["format"], result["status"], result["steps"], result["tokens"]) == (5, "finished", 16, 16 * 8192)
     assert result["val_bpb"] == pytest.approx(result["val_loss"] / 0.693147, rel=1e-5)  # a token is a byte
     assert result["mfu"] is None and result["spike_score"] == {"loss": None, "grad_norm": None}
     assert [row["step"] for row in folder.metrics] == list(range(1, 17))

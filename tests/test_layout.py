@@ -15,7 +15,9 @@ from mini_transformer.study.spec import StudyConfig
 
 PACKAGE = ROOT / "mini_transformer"
 LAYERS = [  # a part imports only from those above it; migrate/ is held to having no cycle
-    ["__init__", "errors", "console", "precision", "signals", "state"],
+    ["errors"],
+    ["source", "formats"],
+    ["__init__", "console", "precision", "signals", "state"],
     ["model", "config", "reading"],
     ["storage", "wrapping"],
     ["variants", "data", "diagnostics", "analysis"],
@@ -58,17 +60,7 @@ def test_imports_run_one_way():
     for module, imported in import_graph(PACKAGE).items():
         own = [*module.split("."), "__init__"][1]
         for part in {[*name.split("."), "__init__"][1] for name in imported} - {own}:
-            assert "migrate" in (own, part) or level[part] < level[own], f"{module} imports {part}"
-
-
-def test_only_the_migration_knows_of_earlier_formats():
-    """Beside the key that asks for format 1's reading of a text, and the two files that honour it."""
-    mention = re.compile(r"(?i)format[ _]?[123]\b|format.?]? *[<>=]=? *\d")
-    knowing = {
-        path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py") if mention.search(path.read_text())
-    }
-    outside = {name for name in knowing if not name.startswith("migrate/")}
-    assert outside <= {"config/schema.py", "data/cache.py", "data/sources.py"}
+            assert level[part] < level[own], f"{module} imports {part}"
 
 
 def test_the_model_loads_nothing_else_of_the_package():
@@ -77,7 +69,7 @@ import sys, mini_transformer.model.gpt
 print(*(name for name in sys.modules if name.startswith("mini_transformer.")))
 """
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {name.split(".")[1] for name in loaded} - {"errors"} == {"model"}
+    assert {name.split(".")[1] for name in loaded} - {"errors", "source"} == {"model"}
 
 
 @pytest.mark.parametrize(
@@ -130,9 +122,7 @@ def test_the_code_that_a_page_quotes_is_in_its_example_file():
 def test_the_wheel_holds_the_configs_and_the_page():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     zipfile.ZipFile(next(Path().glob("*.whl"))).extractall()
-    assert (
-        Path("mini_transformer/report/page.html").exists() and Path("mini_transformer/migrate/released.json").exists()
-    )
+    assert Path("mini_transformer/report/page.html").exists()
     code = "from mini_transformer.config.compose import *; load_config(['model=small']); print(CONFIGS)"
     assert Path(subprocess.check_output([sys.executable, "-c", code], text=True).strip()).is_relative_to(Path.cwd())
 

@@ -117,7 +117,7 @@ class Design:
                 choices[arm.name] = choices[arm.below]
             elif only := arm.search.only_choice:
                 choices[arm.name] = only
-            elif arm.below is not None and not arm.search.settled:
+            elif arm.below is not None:
                 grids = {tuned: _centred(grid, choices[arm.below].lr) for tuned, grid in arm.search.grids.items()}
                 searches[arm.name] = replace(arm.search, grids=grids)
             else:

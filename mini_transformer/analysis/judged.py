@@ -190,5 +190,5 @@ def _require_same_evaluation(trials: list[Trial]) -> None:
             what = "tokenizers" if data["tokenizer"] != first["tokenizer"] else "evaluation tokens"
             raise InputError(
                 f"{trials[0].folder.path} and {trial.folder.path} have different {what}, so their losses cannot be "
-                "compared. Report only runs with the same data, tokenizer, train.eval_tokens and train.eval_by_context."
+                "compared. Report only runs with the same data, tokenizer and train.eval_tokens."
             )

@@ -1,22 +1,20 @@
 """Any run folders as a comparison. Those that differ only in their seed are one arm."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.config.schema import Settings, digest
 from mini_transformer.errors import InputError
-from mini_transformer.migrate.records import DEFAULTS
-from mini_transformer.storage.fingerprint import Fingerprint, first_difference
 from mini_transformer.storage.folder import REPLACED, RunFolder
-from mini_transformer.storage.identity import decisive
+from mini_transformer.storage.identity import DEFAULTS, deciding_settings
 from mini_transformer.storage.records import StudyRecord, StudyRun
 
 
 def load_runs(roots: Sequence[Path], baseline: str | None = None) -> Comparison:
     folders, notes = _without_failed_arms(_find(roots))
-    settings = _told_apart_by_fingerprint(folders)
+    settings = list(map(_settings, folders))
     keys = dict.fromkeys(key for found in settings for key in found)
     varying = [key for key in keys if len({digest(found.get(key)) for found in settings}) > 1]
     telling = _telling_keys(varying, settings)
@@ -57,31 +55,14 @@ def _find(roots: Sequence[Path]) -> list[RunFolder]:
 
 
 def _settings(folder: RunFolder) -> Settings:
-    identity, ignored = folder.identity, ("seed", "ffn.name", "ffn.layers", "train.eval_by_context")
-    settings = {key: value for key, value in decisive(folder.config).items() if key not in ignored}
-    source = digest(identity.variant)[:6]
+    ignored = "seed", "ffn.name", "ffn.layers"
     return {
         "ffn": folder.config.ffn.label,
-        **settings,
-        "data": identity.data,
-        "init_from": identity.init_from,
-        "source": source,
+        **{key: value for key, value in deciding_settings(folder.config).items() if key not in ignored},
+        "data": folder.inputs.data,
+        "init_from": folder.inputs.init_from,
+        "source": digest(folder.code_hashes)[:6],
     }
-
-
-def _told_apart_by_fingerprint(folders: list[RunFolder]) -> list[Settings]:
-    """Each run's settings. The same source is another variant if it computed something else, as after an edit."""
-    all_settings, seen = [], defaultdict[str, list[Fingerprint]](list)
-    for folder in folders:
-        settings = _settings(folder)
-        if fingerprint := (folder.identity.maths or {}) | (folder.identity.ffn or {}):
-            kinds = seen[digest(settings | {"optim.lr": None})]
-            if all(first_difference(kind, fingerprint) for kind in kinds):
-                kinds.append(fingerprint)
-            if number := [first_difference(kind, fingerprint) for kind in kinds].index(None):
-                settings["source"] += f"-{number + 1}"
-        all_settings.append(settings)
-    return all_settings
 
 
 def _telling_keys(varying: list[str], settings: list[Settings]) -> list[str]:

@@ -11,7 +11,7 @@ from mini_transformer.analysis.summary import Summary, summarise
 from mini_transformer.analysis.tuning import lr_sensitivity, open_side
 from mini_transformer.analysis.verdicts import Difference, Losses
 from mini_transformer.config.schema import PART_KEYS, Config, flatten
-from mini_transformer.storage.folder import CHANGED_MIDWAY, RunFolder
+from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Result, Score, StepRow, StudyRun, Treatment
 
 JUDGED = ("confirm", "replicate")  # the stages whose runs a gap is taken from
@@ -103,8 +103,8 @@ class Outcome:
         return {trial.seed: measured(trial.folder, score, self.split) for trial in self.stage(stage)}
 
     def events(self, kind: str) -> list[int]:
-        """How many each confirming run had."""
-        return [trial.result.events.get(kind, 0) for trial in self.stage("confirm")]
+        """The count of each confirming run that recorded such events."""
+        return [trial.result.events[kind] for trial in self.stage("confirm") if kind in trial.result.events]
 
     def for_design(self, trial: Trial) -> float:
         return for_design(trial.folder, trial.stage, self.split, self.metric)
@@ -153,7 +153,7 @@ class Outcome:
     @property
     def changed_file(self) -> str | None:
         reads = [read for trial in self.trials if trial.ended for read in trial.folder.reads.items()]
-        return next((name for name, digest in reads if digest != dict(reads)[name] or digest == CHANGED_MIDWAY), None)
+        return next((name for name, digest in reads if digest != dict(reads)[name]), None)
 
     @property
     def example(self) -> Trial:

@@ -36,7 +36,6 @@ class Search:
     grids: dict[str, list[float]] = field(default_factory=dict)  # the first LRs to try, for each combination of options
     extend: int = EXTEND
     beyond: Callable[[str], list[str]] = lambda tuned: []  # a combination's neighbours past the values given
-    settled: Choice | None = None  # by a stored study, which tried all of `grids`
 
     @property
     def only_choice(self) -> Choice | None:
@@ -52,7 +51,7 @@ class Search:
         return sum(map(self._budget, self.grids.values()))
 
     def _budget(self, grid: list[float]) -> int:
-        return len(grid) + self.extend if len(grid) > 1 and not self.settled else len(grid)
+        return len(grid) + self.extend if len(grid) > 1 else len(grid)
 
     def _grid(self, tuned: str) -> list[float]:
         return self.grids.get(tuned) or next(iter(self.grids.values()))
@@ -68,7 +67,7 @@ class Search:
         for tuned, curve in curves.items():
             if left := self._left(tuned, curve):
                 trials += [Choice(lr, tuned) for lr in tuning.next_lrs(curve)[:left]]
-        if trials or self.settled or not self.extend:
+        if trials or not self.extend:
             return trials
         untried = [tuned for tuned in self.beyond(self.choice(curves).tuned) if tuned not in curves]
         room = len(self.grids) + MORE_OPTIONS - len(curves)
@@ -81,7 +80,7 @@ class Search:
 
     def choice(self, curves: CurvesByOptions) -> Choice:
         tuned = min(curves, key=lambda tuned: min(curves[tuned].values()))
-        return self.settled or Choice(tuning.fitted_lr(curves[tuned]), tuned)
+        return Choice(tuning.fitted_lr(curves[tuned]), tuned)
 
 
 def cliffs(results: Results) -> set[PlannedRun]:

@@ -38,10 +38,10 @@ class Done(NamedTuple):
 
 
 # Takes a job's config, and whether its run_dir is shared by the jobs of a sweep.
-Task = Callable[[Config, bool], Done]
+JobFunction = Callable[[Config, bool], Done]
 
 
-def run_app(task: Task, argv: list[str]) -> int:
+def run_app(task: JobFunction, argv: list[str]) -> int:
     parser = get_args_parser()
     parser.add_argument("--trust-code", action="store_true")
     args = parser.parse_intermixed_args(argv)
@@ -114,7 +114,7 @@ def _call_hydra(function: Callable[[DictConfig], object], argv: list[str]) -> No
 class _Job:
     """Says how each job ends, and leaves a note of it, since a job that raised or exited would end the sweep."""
 
-    task: Task
+    task: JobFunction
     sweep: Sweep
     config_dir: str | None
     outcomes: Path

@@ -18,9 +18,18 @@ from omegaconf.errors import OmegaConfBaseException
 from mini_transformer.config.checks import GROUPS
 from mini_transformer.config.limits import require_shallow, require_small_yaml
 from mini_transformer.config.schema import Config, Settings, editable, flatten, schema_defaults
-from mini_transformer.config.typed import TEXT_KEYS, as_text, file_settings, listed_words, literal, read_yaml, to_config
+from mini_transformer.config.typed import (
+    TEXT_KEYS,
+    as_text,
+    file_settings,
+    listed_words,
+    literal,
+    read_yaml,
+    stored_settings,
+    to_config,
+)
 from mini_transformer.errors import InputError, first_line, unknown
-from mini_transformer.migrate.records import read_json, stored_settings
+from mini_transformer.formats import read_json
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel or clone

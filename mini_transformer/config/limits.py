@@ -9,6 +9,7 @@ import yaml
 from mini_transformer.errors import InputError
 
 MAX_DEPTH, MAX_YAML_VALUES = 30, 100_000
+YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
 
 
 def require_shallow(key: str, text: str) -> None:

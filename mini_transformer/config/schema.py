@@ -131,9 +131,6 @@ class DataConfig(Section):
     val_fraction: Positive = 0.05
     test_fraction: Amount = 0.05
     cache_dir: Text | None = None  # None: mini-transformer under $XDG_CACHE_HOME or ~/.cache
-    read_as_format_1: bool | None = None  # None: only for a stored run or study that needs it
-    split_lists: bool | None = None  # makes a document of each string in a JSON record's list; None: as above
-    split_copies: bool | None = None  # lets a document's copies fall in different splits; None: as above
 
 
 @dataclass(kw_only=True)
@@ -168,7 +165,6 @@ class TrainConfig(Section):
     micro_batch_size: Count | None = None  # None: a process's whole share of the batch
     eval_every: Whole = 100  # 0: at the end only
     eval_tokens: Whole | None = None  # None: 32,768; 0: the whole split
-    eval_by_context: bool | None = None  # evaluate as format 1 did; None: only where a stored run or study did
     checkpoint_every: Whole = 250  # 0: when stopped and at the end only
     activation_checkpointing: bool = False
     diagnostics: bool = True
@@ -199,6 +195,7 @@ class Config(Section):
     compile: Switch = "auto"
     run_dir: Text | None = None
     overwrite: bool = False
+    reuse: Literal["same_code", "any_code"] = "same_code"  # whether a stored run that other code made is accepted
     init_from: Text | None = None  # a run folder whose final weights this run starts from
     trust_code: bool = False  # a run folder given as the experiment may run its own code
 

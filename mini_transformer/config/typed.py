@@ -11,9 +11,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mini_transformer.config.checks import from_settings
-from mini_transformer.config.limits import require_small_yaml
+from mini_transformer.config.limits import YAML_LOADER, require_small_yaml
 from mini_transformer.config.schema import Config, Settings, flatten, schema_defaults, unflatten
 from mini_transformer.errors import InputError, first_line
+from mini_transformer.formats import REMOVED_KEYS, read_json, upgrade
 
 # Hydra's grammar would trip over the spaces, accents, commas and brackets in these, so they are taken as typed.
 TEXT_KEYS = (
@@ -96,7 +97,24 @@ def as_text(value: Any) -> Any:
 
 
 def file_settings(tree: dict[str, Any]) -> Settings:
-    return {key: as_text(value) if key in TEXT_KEYS else value for key, value in flatten(tree).items()}
+    settings = {key: value for key, value in flatten(tree).items() if key not in REMOVED_KEYS}
+    return {key: as_text(value) if key in TEXT_KEYS else value for key, value in settings.items()}
+
+
+# These say what one command may do, so a run's folder neither stores nor grants them.
+COMMAND_KEYS = {"run_dir": None, "overwrite": False, "reuse": "same_code", "trust_code": False}
+
+
+def stored_settings(folder: Path) -> Settings:
+    """Reads the settings of the run in `folder`. They are data, so nothing in them is expanded."""
+    format, path = read_json(folder / "run.json")["format"], folder / "config.yaml"
+    require_small_yaml(path)
+    try:
+        if not isinstance(tree := yaml.load(path.read_bytes(), YAML_LOADER), dict):
+            raise InputError(f"{path} is empty, or holds no settings. Restore it, or redo the run.")
+        return literal(upgrade(flatten(tree), format, path) | COMMAND_KEYS)
+    except (OSError, KeyError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Restore it, or redo the run.") from None
 
 
 def to_yaml(config: Config) -> str:

@@ -30,17 +30,15 @@ def training_batch(tokens: np.ndarray, config: Config, step: int) -> np.ndarray:
 
 def evaluation_rows(tokens: np.ndarray, config: Config) -> Rows:
     """Inputs and targets, each (rows, context), from blocks spread evenly over a split. A target of -1 is unscored."""
-    context, available, wanted, block = config.model.context, len(tokens) - 1, EVAL_TOKENS, EVAL_BLOCK
-    if config.train.eval_by_context:
-        wanted, block = EVAL_BLOCK * context, max(EVAL_BLOCK, context)
-    wanted = wanted if config.train.eval_tokens is None else config.train.eval_tokens
+    context, available, block = config.model.context, len(tokens) - 1, EVAL_BLOCK
+    wanted = EVAL_TOKENS if config.train.eval_tokens is None else config.train.eval_tokens
     if not 0 < wanted < available:
         block, starts = available, np.array([0])
     else:
         block = min(block, wanted)
         starts = np.arange(wanted // block) * (available // (wanted // block))
     # In a longer context the blocks take turns at each place in the row, after the text that leads up to them.
-    places = 1 if config.train.eval_by_context else max(context // block, 1)
+    places = max(context // block, 1)
     lead = np.minimum(np.arange(len(starts)) % places * block, starts)[:, None]
     offsets = np.arange(-(-block // context) * context) - lead
     positions = starts[:, None] + np.minimum(offsets, block - 1)

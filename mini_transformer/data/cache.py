@@ -8,7 +8,7 @@ import tempfile
 import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,18 +17,17 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer
 
-from mini_transformer.config.schema import Config, Settings, TokenizerConfig, digest
+from mini_transformer.config.schema import Config, TokenizerConfig, digest
 from mini_transformer.console import progress, say, warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.sources import Source, local_source, training_source
 from mini_transformer.data.splits import Spool
 from mini_transformer.errors import InputError
-from mini_transformer.migrate.records import FORMAT, read_json
+from mini_transformer.formats import FORMAT, read_json
 from mini_transformer.storage.files import file_hash, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
 
-READING = 2  # the format that last changed how text is read
-EARLIER_READINGS = ("read_as_format_1", "split_copies", "split_lists")  # the keys that keep a stored run's tokens
+CACHE_VERSION = 5  # raise it when a change to the readers gives a text other tokens
 SPLITS = ("train", "val", "test")
 CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5
 BATCH_CHARACTERS = 2**20
@@ -38,7 +37,6 @@ BATCH_CHARACTERS = 2**20
 class Corpus:
     path: Path
     meta: dict[str, Any]
-    reading: Settings = field(default_factory=dict)  # the values of EARLIER_READINGS with which it was made
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -75,12 +73,8 @@ def prepare(config: Config) -> Corpus:
         config = replace(config, tokenizer=RunFolder(config.init_from).config.tokenizer)
     pretrained = tokenizing.load(tokenizing.pretrained_file(name)) if name else None
 
-    unkeyed = "path", "hub", "revision", "cache_dir", *EARLIER_READINGS
+    unkeyed = "path", "hub", "revision", "cache_dir"
     settings = {key: value for key, value in asdict(data).items() if not key.endswith(unkeyed)}
-    if not data.split_copies:
-        settings["split_copies"] = False
-    if not data.split_lists:
-        settings["split_lists"] = False
     kind = pretrained.to_str() if pretrained else [config.tokenizer.kind, config.tokenizer.vocab_size]
     note = root / f"{digest(data.hub, data.revision, settings, kind)}.revision"
     sources = {"train": training_source(data, note)}
@@ -88,7 +82,7 @@ def prepare(config: Config) -> Corpus:
         if path:
             sources[split] = local_source(f"data.{split}_path", path, data)
     contents = {split: source.content for split, source in sources.items()}
-    folder = root / digest(1 if data.read_as_format_1 else READING, contents, settings, kind)
+    folder = root / digest(CACHE_VERSION, contents, settings, kind)
     if not _intact(folder):
         with writing(folder), FileLock(folder.with_suffix(".lock")):
             if not _intact(folder):  # another process may have built it meanwhile
@@ -99,9 +93,7 @@ def prepare(config: Config) -> Corpus:
     if (commit := sources["train"].commit) and not (note.exists() and note.read_text() == commit):
         write_atomic(note, commit)
 
-    corpus = Corpus(
-        folder, read_json(folder / "meta.json"), {key: bool(getattr(data, key)) for key in EARLIER_READINGS}
-    )
+    corpus = Corpus(folder, read_json(folder / "meta.json"))
     _describe(corpus, sources)
     return corpus
 
@@ -134,9 +126,7 @@ def _checksum(folder: Path, meta: dict[str, Any]) -> str:
 def _intact(folder: Path) -> bool:
     try:
         meta = read_json(folder / "meta.json")
-        if meta["fingerprint"] != _fingerprint(folder):
-            return False
-        return meta["checksum"] in (None, _checksum(folder, meta))
+        return (meta["fingerprint"], meta["checksum"]) == (_fingerprint(folder), _checksum(folder, meta))
     except (OSError, KeyError, InputError):
         return False
 

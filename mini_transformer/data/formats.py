@@ -99,7 +99,7 @@ def _json(path: Path, config: DataConfig) -> Iterator[Document]:
     def records() -> Iterator[tuple[str, Any]]:
         values = json_values(path, encoding_of(config), JSON)
         first = list(itertools.islice(values, 2))
-        may_wrap_texts = len(first) == 1 or bool(config.split_lists)
+        may_wrap_texts = len(first) == 1
         for line, value in itertools.chain(first, values):
             yield from ((f"line {line}", item) for item in _unwrapped(value, config, path, may_wrap_texts))
 

@@ -15,12 +15,10 @@ from mini_transformer.data.folders import SPLIT_NAMES, find_files, walk
 from mini_transformer.data.hub import dataset_commit
 from mini_transformer.data.records import Document, from_records
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.migrate import format_1_text
 from mini_transformer.reading.text import suffix
 from mini_transformer.storage.files import file_hash
 
 Splits = dict[str, Iterable[Document]]
-Reader = Callable[[Path, DataConfig], Iterator[Document]]
 NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 GENERATED = {"encodings", "pydoc_data"}  # machine-written tables, which would be a fifth of the text
 
@@ -50,8 +48,6 @@ def local_source(key: str, text: str, config: DataConfig) -> Source:
     path = Path(os.path.expanduser(text))
     if any(os.path.isfile(path / marker) for marker in ("dataset_dict.json", "dataset_info.json")):
         return Source(text, _hashes(walk(path)), partial(_open_saved, path, config))
-    if config.read_as_format_1:
-        return _file_source(text, {"train": format_1_text.files(text)}, config, format_1_text.read)
     if os.path.isfile(path):
         return _file_source(text, {"train": [path]}, config)
     splits, skipped = find_files(key, text)
@@ -77,10 +73,10 @@ def _hashes(files: list[Path]) -> list[tuple[str, str]]:
     return hashes
 
 
-def _file_source(name: str, splits: dict[str, list[Path]], config: DataConfig, read: Reader = formats.read) -> Source:
+def _file_source(name: str, splits: dict[str, list[Path]], config: DataConfig) -> Source:
     def documents(files: list[Path]) -> Iterator[Document]:
         for path in files:
-            yield from read(path, config)
+            yield from formats.read(path, config)
 
     hashes = {split: _hashes(files) for split, files in splits.items()}
     if len(splits) > 1:

@@ -101,8 +101,6 @@ class Spool:
     def _originals(self) -> np.ndarray:
         """For each document of the training text, the number of its first exact copy. A copy goes where that goes."""
         hashes = np.array(self.hashes["train"], np.uint64)
-        if self.config.split_copies:
-            return np.arange(len(hashes))
         _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
         return firsts[kinds]
 
@@ -115,7 +113,7 @@ class Spool:
         names = [*shares, "train"]
         edges = [float(edge) for edge in itertools.accumulate(shares.values())]
         splits = [names[i] for i in np.searchsorted(edges, (self._originals + 1) * GOLDEN % 1)]
-        return splits if self.config.split_copies or set(splits) == set(names) else None
+        return splits if set(splits) == set(names) else None
 
     @cached_property
     def _tail(self) -> tuple[np.ndarray, list[tuple[str, int, int]]]:

@@ -38,6 +38,9 @@ def read_curve(path: Path, asked: Asked) -> Curve:
     if (path / "run.json").is_file():
         if not (curve := Curve.of_run(RunFolder(path))).steps.size:
             raise InputError(f"{path} holds no losses yet. Train it first.")
+        if not RunFolder(path).config.train.diagnostics:
+            curve.events = replay(curve.rows())
+            curve.notes = [f"{path} had train.diagnostics off, so these events are from its losses alone."]
         return curve
     if not path.exists():
         raise InputError(f"{path}: no such file or run folder. Check the path.")

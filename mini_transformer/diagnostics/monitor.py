@@ -80,7 +80,12 @@ class Monitor:
         return sorted(filter(self.reports, events), key=lambda event: event["step"])
 
     def reports(self, event: Event) -> bool:
-        return self.enabled or event["kind"] in ("diverged", "skipped", "clipped")
+        return event["kind"] in self.kinds
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The kinds of event that are recorded."""
+        return EVENT_KINDS if self.enabled else ("diverged", "skipped", "clipped")
 
     @property
     def trouble_from(self) -> int | None:

@@ -19,7 +19,8 @@ from torch import Tensor
 from mini_transformer.errors import InputError
 from mini_transformer.fairness.build import GPT
 from mini_transformer.run.load import Run
-from mini_transformer.variants.imports import PACKAGE, located
+from mini_transformer.source import PACKAGE
+from mini_transformer.variants.imports import located
 from mini_transformer.variants.patches import taken_back
 from mini_transformer.variants.registry import BUILT_IN, is_built_in, key_of
 from mini_transformer.variants.seeding import seeded
@@ -83,7 +84,7 @@ def _recipe(model: GPT) -> dict[str, Any]:
 
 
 def _embedded(model: GPT) -> str:
-    code, package = model.variants.code, Path(PACKAGE)
+    code, package = model.variants.code, PACKAGE
     ours = [package / "errors.py", *sorted(package.glob("model/*.py"))]
     files = {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in ours}
     files |= code.files if code else {}

@@ -17,9 +17,9 @@ from mini_transformer.fairness.flops import COUNTED
 PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select", "gather"}
-COPIES = {"clone", "_to_copy", "copy", "cat", "stack", "repeat", "flip", "roll", "constant_pad_nd", "tril", "triu"}
+COPYING = {"clone", "_to_copy", "copy", "cat", "stack", "repeat", "flip", "roll", "constant_pad_nd", "tril", "triu"}
 ARITHMETIC = {"add", "sub", "mul", "div", "neg", "where", "masked_fill", "lerp", "addcmul"}
-LINEAR = {*COPIES, *ARITHMETIC, *LOOKUPS, "sum", "mean", "index_add", "index_put", "scatter_add", "native_dropout"}
+LINEAR = {*COPYING, *ARITHMETIC, *LOOKUPS, "sum", "mean", "index_add", "index_put", "scatter_add", "native_dropout"}
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Tracer(TorchDispatchMode):
             content.last |= {
                 name: (linear and keeps) or content.last.get(name, False) for name, linear in source.last.items()
             }
-        if op in COPIES:
+        if op in COPYING:
             content.weights = frozenset().union(*(source.weights for source in contents))
         elif op in ARITHMETIC and not content.from_input:
             whole = [self._of(tensor).weights for tensor in given if tensor.numel() == made.numel()]

@@ -58,7 +58,7 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor, tokens: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """If the experts return penalties, so does this: their mean, weighted by the tokens that each got."""
-        if self.may_mask and ((x.is_cuda and self.training) or x.dtype == torch.float64):
+        if self.may_mask and x.is_cuda and self.training:
             return self._masked(x)
         rows = x.flatten(0, -2)  # (N, D), a row for each token
         weight, choice = self.router(rows).type_as(x).softmax(-1).topk(self.top_k)  # each (N, k)

@@ -9,7 +9,7 @@ from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.outcomes import Outcome
 from mini_transformer.analysis.verdicts import ALPHA, EARLY_SHARE, family_size, share_left
 from mini_transformer.config.schema import DataConfig
-from mini_transformer.storage.identity import decisive
+from mini_transformer.storage.identity import deciding_settings
 
 NORMS = {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}
 OPTIMISERS = {
@@ -26,6 +26,8 @@ LOCAL_START = (
 
 def methods(study: Comparison) -> str:
     runs = [*_baseline(study.baseline), *_arms(study), *_pairing(study)] if study.is_ours else _commands(study)
+    if "any_code" in (study.record.reuse, *(trial.result.get("reuse") for trial in study.ended)):
+        runs = [*runs, "Stored runs were accepted whatever code had made them (reuse=any_code)."]
     return " ".join([*runs, *_tuning(study), *_statistics(study)])
 
 
@@ -103,7 +105,7 @@ def _source(data: DataConfig) -> str:
 
 
 def _changes(arm: Outcome, base: Outcome) -> str:
-    ours, theirs = decisive(arm.config), decisive(base.config)
+    ours, theirs = deciding_settings(arm.config), deciding_settings(base.config)
     if (
         arm.config.data != base.config.data
         and arm.example.result.data["fingerprint"] != base.example.result.data["fingerprint"]

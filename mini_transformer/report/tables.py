@@ -44,7 +44,8 @@ def _seeds(row: Summary) -> str:
 
 
 def _events(counts: dict[str, list[int]], row: Summary) -> str:
-    by_run = counts[row.variant]
+    if not (by_run := counts[row.variant]):
+        return "not recorded"
     return f"{sum(by_run)} in {sum(map(bool, by_run))} of {len(by_run)} runs" if any(by_run) else "0"
 
 

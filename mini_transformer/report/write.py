@@ -36,7 +36,7 @@ def write_report(
         files |= page_files(study, repeat)
     claim_report(out, "--out")
     if aside := replace_report(out, files):
-        say(f"Files of the last report that you may have edited are kept in {aside}.")
+        say(f"The last report was different, and is now in {aside}.")
 
     for name, table in tables.for_a_paper(study).items():
         if name != "learned":  # which has rows for every layer

@@ -1,9 +1,11 @@
 """A stored run, with its model and tokenizer."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -12,30 +14,72 @@ from mini_transformer.config.schema import Config, editable
 from mini_transformer.console import warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.batches import Rows
-from mini_transformer.errors import InputError, VariantError, unknown
+from mini_transformer.errors import InputError, VariantCrashed, unknown
 from mini_transformer.fairness.build import GPT
-from mini_transformer.fairness.fingerprint import IN_EVALUATION
-from mini_transformer.migrate.runs import maths_of, require_its_code
-from mini_transformer.run.fingerprint import LOGITS, maths_fingerprint
+from mini_transformer.precision import matmul_precision
 from mini_transformer.run.sample import generate
-from mini_transformer.run.spec import weights_file
-from mini_transformer.run.store import fingerprint_mismatch, with_final_weights
 from mini_transformer.run.text import own_rows
-from mini_transformer.storage.fingerprint import first_difference
+from mini_transformer.state import state_restored
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.identity import decisive
+from mini_transformer.storage.identity import deciding_settings
 from mini_transformer.training import checkpoint
 from mini_transformer.training.evaluation import mean_loss
+from mini_transformer.training.parallel import alone
 from mini_transformer.training.python_state import PythonState
 from mini_transformer.variants.lookup import Variants, stored_variants
+from mini_transformer.variants.seeding import seeded
+
+
+def load_weights(folder: RunFolder, model: GPT, remedy: str = "Has the FFN's source changed since?") -> str:
+    """Gives `model` the run's final weights, or else its latest checkpoint's. Returns their Python state."""
+    if folder.weights_file.name == "model.safetensors":
+        return (checkpoint.load(folder.weights_file, model.tensors(), remedy) or {}).get("python", "")
+    state = checkpoint.load_latest(folder, {f"model.{name}": value for name, value in model.tensors().items()}, remedy)
+    warn(f"{folder.path} has no final model, so this is its checkpoint of step {state['step']:,}.")
+    return state.get("python", "")
+
+
+def load_model(folder: RunFolder, vocab_size: int, variants: Variants) -> GPT:
+    """Builds the stored model on the CPU, in evaluation mode."""
+    model = GPT(folder.config, vocab_size, variants.fresh(), folder.widths)
+    python_state = load_weights(folder, model)
+    if python_state:
+        PythonState(model).load(python_state)
+    return model.eval()
+
+
+@torch.no_grad()
+def some_logits(model: GPT) -> list[float] | None:
+    """One logit at each position of four fixed rows. Returns None if a user's part fails on so short an input."""
+    shape = 4, min(model.shape.context, 32), 2
+    pairs = torch.from_numpy(np.random.RandomState(0).randint(model.shape.vocab_size, size=shape))
+    with (
+        suppress(VariantCrashed),
+        model.variants.running(),
+        alone(),
+        seeded(0, "logits"),
+        state_restored(model, parameters=False),
+        matmul_precision("highest"),
+        torch.autocast("cpu", enabled=False),
+    ):
+        return model(pairs[..., 0]).gather(-1, pairs[..., 1:]).flatten().nan_to_num(0, 0, 0).tolist()
+    return None
+
+
+def gives_stored_logits(model: GPT, folder: RunFolder) -> bool:
+    """One row may differ, since rounding on another CPU can tip a router."""
+    if (stored := folder.logits) is None:
+        return True
+    logits = some_logits(model)
+    return logits is not None and np.isclose(logits, stored, rtol=1e-4, atol=1e-4).mean() >= 3 / 4
 
 
 def start_from(run: str, model: GPT) -> None:
-    """Gives `model` the final weights of a run. A changed setting that the shapes do not reveal gets a warning."""
-    old, new = decisive(RunFolder(run).config), decisive(model.config)
+    """Gives `model` the weights of a run. A changed setting that the shapes do not reveal gets a warning."""
+    old, new = deciding_settings(RunFolder(run).config), deciding_settings(model.config)
     if old["model.n_heads"] != new["model.n_heads"]:
         raise InputError(f"init_from={run} has model.n_heads={old['model.n_heads']}, not {new['model.n_heads']}.")
-    checkpoint.load(weights_file(run), model.tensors(), "Give the model, arch and ffn settings of that run.")
+    load_weights(RunFolder(run), model, "Give the model, arch and ffn settings of that run.")
     model_keys = [key for key in old if key.startswith(("ffn.", "arch."))]
     if lost := [f"{key}={old[key]}" for key in model_keys if new.get(key) != old[key]]:
         warn(f"The weights of {run} were trained with {', '.join(lost)}, which this run does not have.")
@@ -60,33 +104,16 @@ class Run(RunFolder):
 
     @cached_property
     def model(self) -> GPT:
-        """On the CPU, in evaluation mode: the final model, or else the latest checkpoint's."""
-        final = self.path / "model.safetensors"
-        if not final.exists() and not self.checkpoints:
-            raise InputError(f"{self.path} holds no model: the run has saved no checkpoint. Train it further first.")
-        if not (variants := self.variants):
-            self._require_same_code(variants := stored_variants(self, self.trust_code))
-        model = GPT(self.config, tokenizing.vocab_size(self.tokenizer), variants.fresh(), self.widths)
-        if final.exists():
-            return with_final_weights(model, self).eval()
-        state = checkpoint.load_latest(self, {f"model.{name}": value for name, value in model.tensors().items()})
-        PythonState(model).load(state.get("python", ""))
-        warn(f"{self.path} has no final model, so this is its checkpoint of step {state['step']:,}.")
-        return model.eval()
-
-    def _require_same_code(self, variants: Variants) -> None:
-        """As far as it decides what the weights compute."""
-        require_its_code(self, variants)
-        if reason := fingerprint_mismatch(self, variants, among=IN_EVALUATION):
-            raise VariantError(
-                f"{self.path} cannot be loaded: {reason}. Restore the file or the environment that its code reads."
-            )
-        now = maths_fingerprint(self.config, variants, only_logits=True)
-        if first_difference(maths_of(self, now, among=LOGITS), now, among=LOGITS):
+        """The final model, or else the latest checkpoint's, on the CPU and in evaluation mode."""
+        _ = self.weights_file  # a run without weights is refused before its code is run
+        variants = self.variants or stored_variants(self, self.trust_code)
+        model = load_model(self, tokenizing.vocab_size(self.tokenizer), variants)
+        if not self.variants and not gives_stored_logits(model, self):
             raise InputError(
-                f"{self.path} cannot be loaded: mini-transformer's own code has changed, and would give other logits "
-                "with its weights. Undo the edit, or train the run again."
+                f"{self.path} cannot be loaded: its model no longer gives its stored logits. Undo the edit to "
+                "mini-transformer, restore the file or the environment that your part reads, or train the run again."
             )
+        return model
 
     @cached_property
     def rows(self) -> dict[str, Rows]:

@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 
 from mini_transformer import __version__
 from mini_transformer.console import say
-from mini_transformer.diagnostics.monitor import EVENT_KINDS, spike_score
+from mini_transformer.diagnostics.monitor import spike_score
 from mini_transformer.fairness.accounting import Sizes
 from mini_transformer.fairness.treatment import treatment
-from mini_transformer.migrate.records import FORMAT
-from mini_transformer.run.fingerprint import package_digest
-from mini_transformer.run.store import final_fingerprint
+from mini_transformer.formats import FORMAT
+from mini_transformer.run.load import load_model, some_logits
+from mini_transformer.source import trainer_hash
 from mini_transformer.storage.files import to_json, write_atomic
-from mini_transformer.storage.folder import DETAILS, FINAL_FINGERPRINT
+from mini_transformer.storage.folder import DETAILS, LOGITS
 from mini_transformer.storage.records import Result
 from mini_transformer.training import checkpoint
 from mini_transformer.training.loop import Loop
+from mini_transformer.training.parallel import alone
+
+ALWAYS_SHOWN = ("spike", "outlier", "plateau")
 
 
 class Ending(NamedTuple):
@@ -61,7 +64,7 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
             "diagnostics_seconds": loop.watch_seconds,
             "mfu": hardware.mfu(3 * sizes.flops["total"] * speed),
             "peak_memory_bytes": hardware.peak_memory(),
-            "events": {kind: counts[kind] for kind in EVENT_KINDS},
+            "events": {kind: counts[kind] for kind in loop.monitor.kinds},
             "spike_score": {
                 "loss": spike_score([row["loss"] for row in metrics]),
                 "grad_norm": spike_score([row["grad_norm"] for row in metrics]),
@@ -72,6 +75,7 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
             "compiled": hardware.compiled,
             "cuda_graph": loop.trainer.replay is not None,
             "deterministic": hardware.deterministic,
+            "reuse": "same_code" if len(folder.code_hashes) == 1 else "any_code",
             "versions": _versions(),
         }
     )
@@ -81,8 +85,9 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
     if status == "finished":
         model = loop.trainer.model
         checkpoint.save(folder.path / "model.safetensors", model.tensors(), loop.python_state() or None)
-        if fingerprint := final_fingerprint(folder, model.variants, model.shape.vocab_size, model.widths):
-            folder.write_record(FINAL_FINGERPRINT, {"ffn": fingerprint})
+        with alone():
+            loaded = load_model(folder, model.shape.vocab_size, model.variants)
+        folder.write_record(LOGITS, {"logits": some_logits(loaded)})
         if config.train.diagnostics:
             folder.write_record(DETAILS, dict(watcher.details()))
     if plots and status != "interrupted":
@@ -101,7 +106,7 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
 def _versions() -> dict[str, Any]:
     return {
         "mini_transformer": __version__,
-        "code": package_digest(),
+        "code": trainer_hash(),
         "python": platform.python_version(),
         **{name: version(name) for name in ("torch", "tokenizers", "numpy")},
     }
@@ -116,8 +121,10 @@ def show_result(result: Result) -> None:
         loss = f"validation loss {result.val_loss:.4f} ({result.val_bpb:.3f} bits per byte)"
         say(f"Finished {result.steps:,} steps: {loss}{test}")
         say(f"Speed: {result.tokens_per_second:,.0f} tokens/s{mfu}, {result.peak_memory_bytes / 1e9:.2f} GB")
-    always = ("spike", "outlier", "plateau")
-    say("Events: " + ", ".join(f"{kind} {count}" for kind, count in result.events.items() if count or kind in always))
+    counts = [f"{kind} {count}" for kind, count in result.events.items() if count or kind in ALWAYS_SHOWN]
+    if "spike" not in result.events:
+        counts.append("spikes and plateaus were not recorded, since train.diagnostics was off")
+    say(f"Events: {', '.join(counts)}")
     say(f"Run folder: {result.run_dir}")
     if (curves := Path(result.run_dir, "curves.png")).exists():
         say(f"Curves: {curves}")

@@ -1,30 +1,29 @@
 """A run is decided here, once. Training, storage and studies take the `RunSpec`, and never a raw config."""
 
-from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar
-
-import numpy as np
 
 from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Config, Settings, editable
-from mini_transformer.data.cache import Corpus, prepare
+from mini_transformer.config.schema import Config, Settings, digest, editable
+from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
+from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import planned_vocab_size
-from mini_transformer.errors import InputError, VariantCrashed
+from mini_transformer.errors import VariantCrashed
 from mini_transformer.fairness.accounting import Sizes, build_on_meta, measure, sizes_of
 from mini_transformer.fairness.build import GPT
-from mini_transformer.fairness.treatment import treatment_notes
-from mini_transformer.migrate.text import corpus_of_stored_runs
-from mini_transformer.run.fingerprint import maths_fingerprint, own_fingerprint
-from mini_transformer.storage.files import file_hash
+from mini_transformer.run.load import gives_stored_logits, load_model
+from mini_transformer.source import require_unedited_trainer, trainer_hash
+from mini_transformer.storage.files import file_hash, slug
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.identity import Identity, run_name
+from mini_transformer.storage.identity import Inputs, differences, run_key
 from mini_transformer.training.hardware import Hardware, native_precision, pick_device
+from mini_transformer.training.parallel import alone
 from mini_transformer.variants.lookup import Variants
+from mini_transformer.variants.reads import changed_file
 
-T = TypeVar("T")
 PATH_KEYS = "init_from", "data.path", "data.val_path", "data.test_path", "data.cache_dir"
 PATH_OR_HUB_ID_KEYS = "data.hub", "tokenizer.name"
 
@@ -34,65 +33,71 @@ class RunSpec:
     config: Config  # its precision is not `auto`, and it means the same from any working folder
     corpus: Corpus
     variants: Variants
-    _measured: dict = field(default_factory=dict)  # shared by the runs that differ only in their seed, LR or length
+    inputs: Inputs
+    eval_fingerprint: str  # a digest of the tokens that it is evaluated on
+    trainer_hash: str
+    _gives_logits: dict[str, bool] = field(default_factory=dict)  # by a stored run's id, since the check is slow
 
     def changed(self, settings: Settings) -> "RunSpec":
-        """Of the same text and code."""
-        same_model = not any(
-            key.startswith(("ffn.", "model.", "arch.", "optim.")) for key in {*settings} - {"optim.lr"}
-        )
-        return replace(self, config=changed(self.config, settings), _measured=self._measured if same_model else {})
-
-    def once(self, name: object, measure: Callable[[], T]) -> T:
-        if name not in self._measured:
-            self._measured[name] = measure()
-        return self._measured[name]
+        """Returns the spec with other settings, and with the same text and code."""
+        return replace(self, config=changed(self.config, settings))
 
     @property
     def vocab_size(self) -> int:
         return self.corpus.meta["vocab_size"]
 
     @property
+    def prefix(self) -> str:
+        config, model = self.config, self.config.model
+        return f"{slug(config.ffn.label)}-{model.n_layers}x{model.d_model}-lr{config.optim.lr:g}-s{config.seed}"
+
+    @property
     def key(self) -> str:
-        """The name of its folder."""
-        return run_name(self.config, self.identity)
+        return run_key(self.config, self.inputs)
 
     @property
-    def identity(self) -> Identity:
-        return self.once("identity", self.measure_identity)
+    def code_hash(self) -> str:
+        return digest(self.trainer_hash, self.variants.code and self.variants.code.code_hash)
 
-    def measure_identity(self) -> Identity:
-        config, at_seed_0 = self.config, changed(self.config, {"seed": 0})
-        maths = maths_fingerprint(config, self.variants)
-        return Identity(
-            data=self.corpus.meta["fingerprint"],
-            tokenizer=self.corpus.meta["tokenizer"],
-            variant=self.variants.digest,
-            init_from=file_hash(weights_file(config.init_from))[:16] if config.init_from else None,
-            maths=maths | {"the FFN's width": [float(np.mean(self.sizes.ffn_hidden)) if self.sizes else 0.0]},
-            ffn=own_fingerprint(self.variants, lambda variants: GPT(at_seed_0, self.vocab_size, variants)),
-        )
+    def differences(self, folder: RunFolder) -> list[str]:
+        if found := differences(folder.config, folder.inputs, self.config, self.inputs):
+            return found
+        result = folder.result
+        if result and result.status != "interrupted" and result.data["eval_fingerprint"] != self.eval_fingerprint:
+            return ["it was evaluated on other tokens"]
+        return []
 
-    @property
-    def sizes(self) -> Sizes | None:
-        """None for a variant that crashes. In a study its runs fail and say why, and the other arms go on."""
-        return self.once("model", self._describe_model)[0]
+    def code_change(self, folder: RunFolder) -> str | None:
+        """A user's part can depend on more than its source, so it has two further checks."""
+        if folder.code_hashes != [self.code_hash]:
+            return f"the source of mini-transformer{' or of your part' * bool(self.variants.code)} has changed"
+        if not self.variants.code:
+            return None
+        if file := changed_file(folder.reads, self.variants.code):
+            return f"{file}, which {self.variants.title} read, has changed"
+        if folder.logits and (folder.path / "model.safetensors").exists():
+            if (run_id := folder.about["id"]) not in self._gives_logits:
+                model = load_model(folder, self.vocab_size, self.variants)
+                self._gives_logits[run_id] = gives_stored_logits(model, folder)
+            if not self._gives_logits[run_id]:
+                return "its model no longer gives its stored logits"
+        return None
 
-    @property
-    def notes(self) -> list[str]:
-        """On how its variant is treated."""
-        return self.once("model", self._describe_model)[1]
-
-    def _describe_model(self) -> tuple[Sizes | None, list[str]]:
+    @cached_property
+    def meta_model(self) -> GPT | None:
+        """None for a variant that crashes. In a study its runs fail and say why, and the other arms continue."""
         try:
-            model = build_on_meta(self.config, self.vocab_size, self.variants)
+            return build_on_meta(self.config, self.vocab_size, self.variants)
         except VariantCrashed:
-            return None, []
-        return sizes_of(model), treatment_notes(model)
+            return None
+
+    @cached_property
+    def sizes(self) -> Sizes | None:
+        return sizes_of(self.meta_model) if self.meta_model else None
 
     @property
     def step_flops(self) -> int:
-        """Of training, which is three times the forward pass."""
+        """Training takes three times the forward pass."""
         return 3 * self.sizes.flops["total"] * self.config.tokens_per_step if self.sizes else 0
 
     @property
@@ -101,20 +106,17 @@ class RunSpec:
 
 
 def require_memory(config: Config, variants: Variants) -> None:
-    """A model that cannot fit is refused before any text is read."""
+    """Refuses a model that cannot fit, before any text is read."""
     Hardware(config).require_memory(measure(config, planned_vocab_size(config.tokenizer), variants))
 
 
-def read_text(config: Config, stored: Iterable[RunFolder]) -> Corpus:
-    """`stored` are runs that this one may go on from. If their text was read otherwise, it is read so again."""
-    return corpus_of_stored_runs(config, stored) or prepare(config)
-
-
 def resolve(config: Config, corpus: Corpus, variants: Variants) -> RunSpec:
+    require_unedited_trainer()
     corpus.require(config.model.context)
-    config = editable(config)
+    config, starting_weights = editable(config), None
     if config.init_from:
         config.tokenizer = editable(RunFolder(config.init_from).config.tokenizer)
+        starting_weights = file_hash(RunFolder(config.init_from).weights_file)[:16]
     if config.tokenizer.kind != "bpe":
         config.tokenizer.vocab_size = corpus.meta["vocab_size"]
     if config.precision == "auto":
@@ -122,20 +124,16 @@ def resolve(config: Config, corpus: Corpus, variants: Variants) -> RunSpec:
     if variants.code:
         used = variants.code.modules
         config.ffn.module = used if len(used) > 1 else next(iter(used), None)
-    config.data = replace(config.data, **corpus.reading)
-    config.train.eval_by_context = bool(config.train.eval_by_context)
-    return RunSpec(changed(config, _absolute_paths(config)), corpus, variants)
+    config = changed(config, _absolute_paths(config))
+    if variants.code and config.ffn.init is None:
+        with suppress(VariantCrashed), alone():
+            GPT(config, 1, variants.fresh())  # which asks for ffn.init, if the variant needs it, before anything trains
+    inputs = Inputs(corpus.meta["fingerprint"], corpus.meta["tokenizer"], starting_weights)
+    evaluated_on = evaluation_fingerprint(evaluation_splits(corpus, config))
+    return RunSpec(config, corpus, variants, inputs, evaluated_on, trainer_hash())
 
 
 def _absolute_paths(config: Config) -> Settings:
     given = {key: attrgetter(key)(config) for key in (*PATH_KEYS, *PATH_OR_HUB_ID_KEYS)}
     paths = {key: Path(value).expanduser().absolute() for key, value in given.items() if value}
     return {key: str(path) for key, path in paths.items() if key in PATH_KEYS or path.exists()}
-
-
-def weights_file(run: str) -> Path:
-    folder = RunFolder(run)
-    folder.validate()
-    if not (path := folder.path / "model.safetensors").is_file():
-        raise InputError(f"init_from={run} has no final model. Choose a run that has finished.")
-    return path

@@ -25,21 +25,25 @@ def _corpus(run: RunFolder, changes: Settings) -> Corpus:
     return prepare(changed(config, changes))
 
 
-def _is_own(run: RunFolder, splits: dict[str, Rows]) -> bool:
-    return run.result is None or evaluation_fingerprint(splits) == run.result.data["eval_fingerprint"]
+def _is_own(run: RunFolder, corpus: Corpus) -> bool:
+    """Whether the run held these tokens out. After another split of the same text, it may have trained on them."""
+    if run.result is None:
+        return corpus.meta["fingerprint"] == run.inputs.data
+    return evaluation_fingerprint(evaluation_splits(corpus, run.config)) == run.result.data["eval_fingerprint"]
 
 
 def own_rows(run: RunFolder) -> dict[str, Rows]:
     """The inputs and targets that the run was evaluated on, by split."""
     try:
-        splits = evaluation_splits(_corpus(run, {}), run.config)
+        corpus = _corpus(run, {})
     except InputError as error:
         raise InputError(f"{run.path} needs its text to be evaluated. {error}") from None
-    if not _is_own(run, splits):
+    if not _is_own(run, corpus):
         raise InputError(
-            f"The text of {run.path} is no longer what it was trained on. Restore it, or give its place as data.path."
+            f"The text of {run.path} no longer gives the tokens that it was evaluated on. Restore the text, or give "
+            "held-out text as data.test_path."
         )
-    return splits
+    return evaluation_splits(corpus, run.config)
 
 
 def rows_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Rows], bool]:
@@ -49,8 +53,8 @@ def rows_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Rows], bo
     files = {split: path for split in ("val", "test") if (path := changes.get(f"data.{split}_path"))}
     with suppress(InputError) if files else nullcontext():  # a held-out file does not need the run's own text
         corpus = _corpus(run, changes)
-        if run.result and _is_own(run, splits := evaluation_splits(corpus, run.config)):
-            return splits, True
+        if _is_own(run, corpus):
+            return evaluation_splits(corpus, run.config), True
     if not files:
         return dict.fromkeys(("val", "test"), _all_rows(corpus, run.config)), False
     alone = changes | dict.fromkeys(SOURCE_KEYS)

@@ -9,23 +9,22 @@ from pathlib import Path
 from mini_transformer.config.checks import changed, checked
 from mini_transformer.config.schema import Config
 from mini_transformer.console import console, say, warn
+from mini_transformer.data.cache import prepare
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, VariantCrashed, VariantError
 from mini_transformer.fairness.accounting import show_sizes, sizes_of
 from mini_transformer.fairness.behaviour import check_state, mixes_positions, require_causal, require_no_dropped_penalty
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.treatment import treatment_notes
-from mini_transformer.migrate.runs import as_it_began, evaluation_of_stored
-from mini_transformer.migrate.text import unfinished_runs
-from mini_transformer.run import store
 from mini_transformer.run.load import start_from
 from mini_transformer.run.result import Ending, show_result, write_result
-from mini_transformer.run.spec import RunSpec, read_text, require_memory, resolve
+from mini_transformer.run.spec import RunSpec, require_memory, resolve
 from mini_transformer.run.unused import warn_of_unused_settings
 from mini_transformer.signals import on_stop_signal
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import locked, write_atomic
 from mini_transformer.storage.folder import READS, REPLACED, RunFolder
 from mini_transformer.storage.records import Result
+from mini_transformer.storage.reuse import find_run, new_folder
 from mini_transformer.training.hardware import Hardware
 from mini_transformer.training.loop import Loop
 from mini_transformer.training.parallel import Processes
@@ -52,21 +51,38 @@ def train(
     variants = find_variants(config, modules)
     require_memory(config, variants)
     warn_of_unused_settings(config)
-    stored = store.namesakes(config, parent)
-    corpus = read_text(config, unfinished_runs(config, stored))
-    spec = resolve(changed(config, evaluation_of_stored(config, corpus, stored)), corpus, variants)
+    spec = resolve(config, prepare(config), variants)
     return run(spec, partial(_folder_for, spec, parent), plots=plots)
 
 
 def _folder_for(spec: RunSpec, parent: Path) -> RunFolder:
     if spec.config.run_dir:
         return RunFolder(spec.config.run_dir)
-    if found := store.find_run(spec, parent):
-        return found
-    folder, namesake = store.new_folder(spec, parent), RunFolder(parent / spec.key)
-    if folder.path != namesake.path:
-        say(f"{namesake.path} is not reused: {store.differences(namesake, spec)[0]}.")
-    return folder
+    if found := find_run(spec, parent, any_code=True):
+        if spec.config.reuse == "any_code" or not (change := spec.code_change(found)):
+            return found
+        say(f"{found.path} is not reused: {change}. To accept it all the same, add reuse=any_code.")
+    return new_folder(spec, parent)
+
+
+def _claim(folder: RunFolder, spec: RunSpec) -> bool:
+    """Makes this the run's folder, or refuses. Returns whether other code made the run that it holds."""
+    config, change = spec.config, None
+    if folder.make_room(config.overwrite):
+        folder.begin(spec.inputs, spec.code_hash, spec.variants.code)
+    elif found := spec.differences(folder):
+        raise InputError(
+            f"{folder.path} holds a different run: {'; '.join(found)}. Choose another run_dir, where "
+            f"init_from={folder.path} would start from its weights, or add overwrite=true to replace it."
+        )
+    elif (change := spec.code_change(folder)) and config.reuse != "any_code":
+        raise InputError(
+            f"{folder.path} holds this run as other code made it: {change}. Add reuse=any_code to accept it, "
+            "add overwrite=true to start again, or choose another run_dir."
+        )
+    if not folder.ended:
+        folder.prepare_to_train(changed(config, {"ffn.init": config.ffn.init or "standard"}), spec.variants.code)
+    return bool(change)
 
 
 def run(
@@ -77,21 +93,24 @@ def run(
     on_main = hardware.processes.on_main
     with hardware.activate(), ExitStack() as stack:
 
-        def claim() -> Path:
+        def claim() -> tuple[Path, bool]:
             stack.enter_context(locked(path := find_folder().path, wait))
-            store.claim(RunFolder(path), spec)
-            return path
+            return path, _claim(RunFolder(path), spec)
 
-        folder = RunFolder(on_main(claim))
+        path, has_other_code = on_main(claim)
+        folder = RunFolder(path)
         if on_main(lambda: folder.ended):
             say("This run has already ended. To redo it, add overwrite=true.")
         else:
             with _handling_failure(folder, hardware), _fresh_variants(spec, folder, hardware) as variants:
-                _train(spec, hardware, variants, folder, plots)
+                _train(spec, hardware, variants, folder, plots, has_other_code)
         result = on_main(lambda: folder.result)
     assert result is not None
     if result.status == "refused":
         raise VariantError(result.reason)
+    if has_other_code:
+        result["reuse"] = "any_code"
+        say("Other code made all or part of this run, which reuse=any_code accepts.")
     show_result(result)
     return result
 
@@ -133,13 +152,14 @@ def _new_model(spec: RunSpec, variants: Variants, folder: RunFolder) -> GPT:
     model = GPT(spec.config, spec.vocab_size, variants, folder.widths)
     if spec.config.init_from:
         start_from(spec.config.init_from, model)
-    as_it_began(folder, model)
     if variants.code:
         variants.code.mark_as_own()
     return model
 
 
-def _train(spec: RunSpec, hardware: Hardware, variants: Variants, folder: RunFolder, plots: bool) -> None:
+def _train(
+    spec: RunSpec, hardware: Hardware, variants: Variants, folder: RunFolder, plots: bool, has_other_code: bool
+) -> None:
     config, corpus, on_main = spec.config, spec.corpus, hardware.processes.on_main
     model = _new_model(spec, variants, folder)
     sizes = sizes_of(model)
@@ -152,9 +172,11 @@ def _train(spec: RunSpec, hardware: Hardware, variants: Variants, folder: RunFol
     if variants.code:
         require_causal(model, trained=False)
         require_no_dropped_penalty(model)
-    for note in _notes(trainer, folder):
+    for note in _notes(trainer):
         loop.watcher.note(note)
     loop.start()
+    if has_other_code:  # only now, when the checkpoint is known to fit
+        on_main(lambda: folder.add_code(spec.code_hash, variants.code))
     mode = ("compiled" if hardware.compiled else "eager") + (", as a CUDA graph" if trainer.replay else "")
     say(f"Device: {hardware.device}, {hardware.precision}, {mode}. Run: {folder.path}")
     on_main(lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes()))
@@ -177,14 +199,12 @@ def _train(spec: RunSpec, hardware: Hardware, variants: Variants, folder: RunFol
         raise Interrupted(signum)
 
 
-def _notes(trainer: Trainer, folder: RunFolder) -> list[str]:
+def _notes(trainer: Trainer) -> list[str]:
     notes = treatment_notes(trainer.model)
     accumulates = trainer.processes.micro_batch < trainer.processes.share
     recomputes = trainer.config.train.activation_checkpointing
     if trainer.model.variants.code and (accumulates or recomputes):
         notes += check_state(trainer.model, accumulates, recomputes)
-    if folder.identity.ffn == {}:
-        notes.append("The variant fails on the batch of its fingerprint, so only its source says if it has changed.")
     return notes
 
 

@@ -36,9 +36,9 @@ def _stored(result: Result, what: str) -> float:
 
 
 def _count(kind: str, run: Run) -> int:
-    if not run.result or not run.config.train.diagnostics:
+    if not run.result or kind not in run.result.events:
         raise InputError("it needs a run that has ended, and that had train.diagnostics on")
-    return run.result.events.get(kind, 0)
+    return run.result.events[kind]
 
 
 COUNTS = {

@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mini_transformer.config.schema import Settings
+from mini_transformer.config.schema import Settings, digest
 from mini_transformer.errors import InputError, first_line
+from mini_transformer.source import hash_sources
 from mini_transformer.storage.files import write_atomic, writing
 
 CODE_FOLDER = "ffn_code"
@@ -16,7 +17,7 @@ CODE_FOLDER = "ffn_code"
 
 @dataclass
 class Code:
-    digest: str  # of the source without its scores, or of the classes as they are in memory
+    digest: str  # of the classes as they are in memory, if they were taken from a running program
     entries: dict[str, str | None]  # the files to run, each with its ffn.module; None for a pickle of classes
     places: dict[str, str]  # where each source file was
     files: dict[str, bytes]  # by the path that imports find them at
@@ -27,6 +28,14 @@ class Code:
     def modules(self) -> list[str]:
         """Empty for classes that were taken from a running program."""
         return [module for module in self.entries.values() if module]
+
+    @property
+    def code_hash(self) -> str:
+        """The name of a file that ffn.module gives does not count."""
+        if not self.modules:
+            return self.digest
+        imported = {name: content for name, content in self.files.items() if name not in self.entries}
+        return digest(hash_sources(imported), sorted(hash_sources({"": self.files[name]}) for name in self.entries))
 
     @property
     def manifest(self) -> Settings:

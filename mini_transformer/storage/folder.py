@@ -5,35 +5,45 @@ import shutil
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, fields, replace
-from functools import cached_property
+from dataclasses import asdict
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import cast
 
 from mini_transformer import __version__
+from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Config, Settings
-from mini_transformer.config.typed import to_yaml
+from mini_transformer.config.typed import COMMAND_KEYS, stored_settings, to_config, to_yaml
 from mini_transformer.errors import InputError
-from mini_transformer.migrate.records import FORMAT, damaged, read_json, restore
+from mini_transformer.formats import FORMAT, damaged, read_json
 from mini_transformer.storage.code import CODE_FOLDER, Code
 from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
-from mini_transformer.storage.fingerprint import Fingerprint
-from mini_transformer.storage.identity import Identity
+from mini_transformer.storage.identity import Inputs
 from mini_transformer.storage.records import Details, Event, Probe, Result, Score, StepRow
 
 FAILURE = "failure.log"  # why the last attempt at the run raised an error or was killed
-FINAL_FINGERPRINT = "witness.json"  # of a user's variant, with its final weights
 READS = "reads.json"  # the files that a user's variant read
-CHANGED_MIDWAY = "changed midway"  # stands there for the digest of such a file
 SCORES = "scores.json"
-# All that a run writes, in the order in which it is removed.
+LOGITS = "logits.json"  # a few logits of the final model, by which other code is noticed
 DETAILS = "details.json"
+OUTPUT = "output.log"  # what another trainer printed
+# All that a run writes, in the order in which it is removed.
 OWN_FILES = (
     *(FAILURE, "result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
-    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", FINAL_FINGERPRINT, READS, SCORES),
-    *(DETAILS, CODE_FOLDER),
+    *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", "witness.json", LOGITS, READS),
+    *(SCORES, DETAILS, CODE_FOLDER, f"{CODE_FOLDER}.[0-9]*"),
 )
 REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
+
+
+@lru_cache(maxsize=1024)
+def _parse_config(folder: Path, *version: object) -> Config:
+    """A study asks for each run's config many times. `version` changes whenever the answer may."""
+    settings = stored_settings(folder)
+    try:
+        return to_config(settings)
+    except InputError as error:
+        raise InputError(f"In {folder / 'config.yaml'}: {error}") from None
 
 
 class RunFolder:
@@ -53,20 +63,35 @@ class RunFolder:
 
     @property
     def is_claimed(self) -> bool:
-        return (self.path / "run.json").exists() and (self.path / "config.yaml").exists()
+        return (self.path / "run.json").exists() and any(
+            (self.path / name).exists() for name in ("config.yaml", OUTPUT)
+        )
 
     @cached_property
     def config(self) -> Config:
-        self.validate()
-        return restore(self.path)
+        run_id = self.about.get("id")
+        try:
+            content = (self.path / "config.yaml").read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}. Restore it, or redo the run.") from None
+        return _parse_config(self.path, run_id, content, (self.path / "result.json").exists())
 
     @property
-    def identity(self) -> Identity:
+    def inputs(self) -> Inputs:
         about = self.about
-        try:
-            return Identity(**{part.name: about[part.name] for part in fields(Identity)})
-        except KeyError:
-            raise damaged(self.path / "run.json") from None
+        if not about.keys() >= set(Inputs._fields):
+            raise damaged(self.path / "run.json")
+        return Inputs(*(about[field] for field in Inputs._fields))
+
+    @property
+    def code_hashes(self) -> list[str]:
+        """One for each code that has trained it. There are several only after a resume with reuse=any_code."""
+        return self.about["code_hashes"]
+
+    @property
+    def logits(self) -> list[float] | None:
+        path = self.path / LOGITS
+        return read_json(path)["logits"] if path.exists() else None
 
     @property
     def code(self) -> Code | None:
@@ -85,11 +110,6 @@ class RunFolder:
             return None
         hidden = result.ffn_hidden
         return hidden if isinstance(hidden, list) else [hidden] * self.config.model.n_layers
-
-    @property
-    def final_fingerprint(self) -> Fingerprint | None:
-        path = self.path / FINAL_FINGERPRINT
-        return read_json(path).get("ffn") if path.exists() else None
 
     @property
     def reads(self) -> dict[str, str | None]:
@@ -153,6 +173,14 @@ class RunFolder:
         paths = sorted(self.path.glob("checkpoint-" + "[0-9]" * 8 + ".safetensors"))
         return {int(path.stem.removeprefix("checkpoint-")): path for path in paths}
 
+    @property
+    def weights_file(self) -> Path:
+        """The final model, or else the latest checkpoint."""
+        final = self.path / "model.safetensors"
+        if not final.exists() and not self.checkpoints:
+            raise InputError(f"{self.path} holds no model: the run has saved no checkpoint. Train it further first.")
+        return final if final.exists() else self.checkpoints[max(self.checkpoints)]
+
     def _own_files(self) -> list[Path]:
         return [path for pattern in OWN_FILES for path in self.path.glob(pattern)]
 
@@ -165,18 +193,29 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder but holds a {own[0].name}. Choose another run_dir.")
         if own and overwrite:
             self._set_aside()
-        for path in [path for pattern in OWN_FILES for path in self.path.glob(f".{pattern}*.partial")]:
+        for path in [path for pattern in OWN_FILES for path in self.path.glob(f".{pattern.rstrip('*')}*.partial")]:
             path.unlink()
         return overwrite or not own
 
-    def begin(self, identity: Identity, code: Code | None) -> None:
-        about = {"version": __version__, "id": uuid.uuid4().hex[:12], **asdict(identity)}
+    def begin(self, inputs: Inputs, code_hash: str, code: Code | None) -> None:
+        self._write_about(uuid.uuid4().hex[:12], inputs, [code_hash], code)
+
+    def add_code(self, code_hash: str, code: Code | None) -> None:
+        """Records that other code trains the run from here on. The earlier copy of the user's code gets a number."""
+        if (copy := self.path / CODE_FOLDER).exists():
+            with writing(copy):
+                shutil.copytree(copy, f"{copy}.{len(self.code_hashes)}", dirs_exist_ok=True)
+        if code:
+            code.write(self.path)
+        self._write_about(self.about["id"], self.inputs, [*self.code_hashes, code_hash], code)
+
+    def _write_about(self, run_id: str, inputs: Inputs, code_hashes: list[str], code: Code | None) -> None:
+        about = {"version": __version__, "id": run_id, **inputs._asdict(), "code_hashes": code_hashes}
         self.write_record("run.json", about | {"code": code.manifest if code else None})
 
     def prepare_to_train(self, config: Config, code: Code | None) -> None:
         (self.path / FAILURE).unlink(missing_ok=True)
-        stored = replace(config, run_dir=None, overwrite=False, trust_code=False)
-        write_atomic(self.path / "config.yaml", to_yaml(stored))
+        write_atomic(self.path / "config.yaml", to_yaml(changed(config, COMMAND_KEYS)))
         if code and self.about["code"] and not all((self.path / CODE_FOLDER / name).exists() for name in code.entries):
             code.write(self.path)
 

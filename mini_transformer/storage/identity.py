@@ -1,37 +1,30 @@
-"""A run's identity: all that decides its result. Nothing else hashes a config."""
+"""A run's key: its settings, tokens, tokenizer and starting weights. Nothing else hashes a config."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from typing import NamedTuple
 
-from mini_transformer.config.schema import Config, Settings, digest, flatten
-from mini_transformer.migrate.records import ORIGINAL_DEFAULTS
+from mini_transformer.config.schema import Config, Settings, digest, flatten, schema_defaults
+from mini_transformer.config.typed import COMMAND_KEYS
 from mini_transformer.storage.files import slug
-from mini_transformer.storage.fingerprint import Fingerprint, first_difference
 
-# Keys that do not decide the result, or that a field of `Identity` stands for.
+# Keys that do not decide the result, or that a field of `Inputs` stands for.
 IGNORED_KEYS = (
-    *("data.", "tokenizer.", "wandb.", "ffn.module", "init_from", "device", "compile"),
-    *("run_dir", "overwrite", "trust_code", "train.micro_batch_size", "train.eval_every", "train.checkpoint_every"),
+    *("data.", "tokenizer.", "wandb.", "ffn.module", "init_from", "device", "compile", *COMMAND_KEYS),
+    *("train.micro_batch_size", "train.eval_every", "train.checkpoint_every"),
     *("train.activation_checkpointing", "train.diagnostics", "train.cuda_graph", "train.deterministic"),
 )
+DEFAULTS = schema_defaults(Config) | {"ffn.init": "standard"}  # as `deciding_settings` gives them
 
 
-@dataclass(frozen=True)
-class Identity:
-    """What decides a result beside the config."""
+class Inputs(NamedTuple):
+    """Digests of what a run reads."""
 
-    data: str  # a digest of the tokens
+    data: str  # the tokens
     tokenizer: str
-    variant: str | None = None  # a digest of the user's source; None for built-ins
-    init_from: str | None = None  # a digest of the starting weights
-    maths: Fingerprint | None = None  # what this package's own code computes under the config
-    ffn: Fingerprint | None = None  # what the user's code computes, with its initial weights
-
-    @property
-    def digests(self) -> list[str | None]:
-        return [self.data, self.tokenizer, self.variant, self.init_from]
+    init_from: str | None  # the starting weights
 
 
-def decisive(config: Config) -> Settings:
+def deciding_settings(config: Config) -> Settings:
     """The settings that decide a run's result."""
     settings = {key: value for key, value in flatten(asdict(config)).items() if not key.startswith(IGNORED_KEYS)}
     ratios = config.ratios
@@ -41,49 +34,27 @@ def decisive(config: Config) -> Settings:
     }
 
 
-def _digest(settings: Settings, *more: object) -> str:
-    stated = {key: value for key, value in settings.items() if (key, value) not in ORIGINAL_DEFAULTS.items()}
-    return digest({key: float(value) if type(value) is int else value for key, value in stated.items()}, *more)[:8]
-
-
-def run_prefix(config: Config) -> str:
-    shape = f"{config.model.n_layers}x{config.model.d_model}"
-    return f"{slug(config.ffn.label)}-{shape}-lr{config.optim.lr:g}-s{config.seed}"
-
-
-def run_name(config: Config, identity: Identity) -> str:
-    return f"{run_prefix(config)}-{_digest(decisive(config), identity.digests)}"
+def run_key(config: Config, inputs: Inputs | str) -> str:
+    """Settings at their defaults are left out, so that a new key renames nothing."""
+    stated = {key: value for key, value in deciding_settings(config).items() if (key, value) not in DEFAULTS.items()}
+    return digest({key: float(value) if type(value) is int else value for key, value in stated.items()}, inputs)
 
 
 def study_name(name: str, shared: Config, data: str) -> str:
-    """From what the arms share, so that a study that gains an arm or a seed finds its runs."""
-    settings = decisive(shared)
-    del settings["train.eval_by_context"]  # a study takes it from its folder
-    return f"{slug(name)}-{_digest(settings, data)}"
+    """It follows from what the arms share, so that a study that gains an arm or a seed finds its runs."""
+    return f"{slug(name)}-{run_key(shared, data)[:8]}"
 
 
-def text_key(config: Config) -> str:
-    """The same for configs that name the same text and tokenizer."""
-    return digest(asdict(config.data), asdict(config.tokenizer), config.init_from)
-
-
-def differences(stored: Config, was: Identity, config: Config, identity: Identity) -> list[str]:
-    """In words, how a stored run differs from the one asked for. Empty if they are the same."""
-    old, new = decisive(stored), decisive(config)
-    if (was.data, was.tokenizer) != (identity.data, identity.tokenizer):
-        for settings, source, known in (old, stored, was), (new, config, identity):
+def differences(stored: Config, stored_inputs: Inputs, config: Config, inputs: Inputs) -> list[str]:
+    """Says how the keys of two runs differ. The list is empty if they do not."""
+    old, new = deciding_settings(stored), deciding_settings(config)
+    if old["precision"] == "auto":  # it was killed before it recorded what that meant
+        old["precision"] = new["precision"]
+    if (stored_inputs.data, stored_inputs.tokenizer) != (inputs.data, inputs.tokenizer):
+        for settings, source, read in (old, stored, stored_inputs), (new, config, inputs):
             settings |= flatten({"data": asdict(source.data), "tokenizer": asdict(source.tokenizer)})
-            settings["the data fingerprint"] = f"{known.data}/{known.tokenizer}"
-    if stored.ffn.label == config.ffn.label:
-        old["the variant's source"], new["the variant's source"] = was.variant, identity.variant
-    old["the weights of init_from"], new["the weights of init_from"] = was.init_from, identity.init_from
-    found = [
+            settings["the hash of the tokens"] = f"{read.data}/{read.tokenizer}"
+    old["the hash of init_from"], new["the hash of init_from"] = stored_inputs.init_from, inputs.init_from
+    return [
         f"{key} is {old.get(key)} there and {new.get(key)} here" for key in old | new if old.get(key) != new.get(key)
     ]
-    if found:
-        return found
-    if what := first_difference(was.maths or {}, identity.maths or {}):
-        return [f"mini-transformer's own code has changed, and does not reproduce {what}"]
-    if was.ffn and (what := first_difference(was.ffn, identity.ffn or {})):
-        return [f"with its initial weights, today's code does not reproduce {what}"]
-    return []

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-from mini_transformer.migrate.records import FORMAT, damaged, read_json
+from mini_transformer.formats import FORMAT, damaged, read_json
 from mini_transformer.storage.files import to_json, write_atomic
 
 
@@ -202,11 +202,10 @@ class StudyRecord:
     ladder: bool = False
     checks: bool = False  # whether the cells after the first are checks of it
     all_pairs: bool = False
-    lr_search: dict[str, str] = field(default_factory=dict)  # a digest of each arm's
     carried_lr: list[str] = field(default_factory=list)  # arms that take their LR from the rung below
     changed_late: list[str] = field(default_factory=list)  # what was changed by hand after results had been seen
-    eval_by_context: bool = False
     precision: str | None = None  # what precision=auto means in this study
+    reuse: str = "same_code"
     tuning: str = "bracket"  # the search that chose the LRs
     replicate_from: int | None = None  # the first seed on which winners are repeated
     notes: list[str] = field(default_factory=list)  # cautions that the runs alone would not show

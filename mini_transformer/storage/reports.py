@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 
 from mini_transformer.errors import InputError
-from mini_transformer.migrate.records import FORMAT, has_unlisted_report, read_json
+from mini_transformer.formats import FORMAT, read_json
 from mini_transformer.storage.files import to_json, write_atomic, writing
 
 MANIFEST = ".report.json"
@@ -39,7 +39,21 @@ def written(folder: Path) -> dict[str, list[str]]:
     present = [name for name in REPORT_FILES if (folder / name).is_file()]
     if (folder / MANIFEST).exists():
         return {name: sums for name, sums in read_json(folder / MANIFEST)["files"].items() if name in present}
-    return {name: [] for name in present} if has_unlisted_report(folder) else {}
+    has_our_page = (
+        "report.html" in present and b"mini-transformer report</title>" in (folder / "report.html").read_bytes()
+    )
+    return {name: [] for name in present} if has_our_page or (folder / "study.json").exists() else {}
+
+
+def move_report_aside(folder: Path) -> Path:
+    """Moves the report to a new folder under earlier/, and returns that."""
+    aside = next(path for number in itertools.count(1) if not (path := folder / "earlier" / str(number)).exists())
+    with writing(aside):
+        aside.mkdir(parents=True)
+        for name in written(folder):
+            (aside / name).parent.mkdir(exist_ok=True)
+            (folder / name).rename(aside / name)
+    return aside
 
 
 def _write_manifest(folder: Path, files: dict[str, list[str]]) -> None:
@@ -58,29 +72,20 @@ def claim_report(folder: Path, key: str) -> None:
     _write_manifest(folder, own)
 
 
-def new_earlier_folder(folder: Path) -> Path:
-    aside = next(path for number in itertools.count(1) if not (path := folder / "earlier" / str(number)).exists())
-    with writing(aside):
-        aside.mkdir(parents=True)
-    return aside
-
-
 def replace_report(folder: Path, files: dict[str, bytes]) -> Path | None:
-    """Returns where it has kept the files that may have been edited since they were written, if there are any."""
-    own, sums = written(folder), {name: [_checksum(content)] for name, content in files.items()}
-    edited = [name for name in own if _checksum((folder / name).read_bytes()) not in own[name] + sums.get(name, [])]
-    aside = new_earlier_folder(folder) if edited else None
-    with writing(folder):
-        if aside:
-            for name in edited:
-                (folder / name).rename(aside / Path(name).name)
-        # Either checksum will do, should this be cut short.
-        _write_manifest(folder, {name: own.get(name, []) + sums.get(name, []) for name in own | sums})
-        if any(name.startswith("figures/") for name in files):
-            (folder / "figures").mkdir(exist_ok=True)
-        for name in own.keys() - files.keys():
-            (folder / name).unlink(missing_ok=True)
+    """Writes a report. If anything of the last one would be lost, returns where that has been moved."""
+    own = written(folder)
+
+    def would_be_lost(name: str) -> bool:
+        content = (folder / name).read_bytes()
+        if name in files and name.endswith((".html", ".pdf", ".png")):  # these hold dates, and draw the tables' figures
+            return _checksum(content) not in own[name]  # it was edited
+        return content != files.get(name)
+
+    aside = move_report_aside(folder) if any(map(would_be_lost, own)) else None
+    _write_manifest(folder, {name: [_checksum(content)] for name, content in files.items()})
     for name, content in files.items():
+        with writing(folder):
+            (folder / name).parent.mkdir(exist_ok=True)
         write_atomic(folder / name, content)
-    _write_manifest(folder, sums)
     return aside

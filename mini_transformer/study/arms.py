@@ -187,8 +187,8 @@ def _merged(name: str, parts: list[Settings]) -> Settings:
         raise InputError(
             f"The arm '{name}' gets {twice[0]} twice, among its own settings, study.grid, study.tune and its cell."
         )
-    if {"seed", "run_dir", "overwrite"} & set(keys):
-        raise InputError(f"The arm '{name}' sets seed, run_dir or overwrite, which the study decides. Remove it.")
+    if refused := {"seed", "run_dir", "overwrite", "reuse"} & set(keys):
+        raise InputError(f"The arm '{name}' sets {min(refused)}, which the study decides. Remove it.")
     return {key: value for part in parts for key, value in part.items()}
 
 

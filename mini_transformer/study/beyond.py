@@ -22,7 +22,7 @@ def arms_beyond(best: Arm, task: Training, known: list[Arm]) -> Iterator[tuple[A
         with suppress(InputError):
             run = task.spec.changed({key: value})
             point = Point(settings | {key: value}, tags | {key: tag(key, value, [])})
-            if run.sizes and run.identity.ffn != {} and _costs_the_same(run, task.spec):
+            if run.sizes and _costs_the_same(run, task.spec):
                 yield (
                     replace(best, tuned_point=point, config=changed(best.config, {key: value})),
                     replace(task, spec=run),

@@ -17,7 +17,7 @@ from mini_transformer.study.job import Job
 from mini_transformer.study.spec import StudyConfig
 from mini_transformer.study.workers import Ended, Progress, run_job
 
-DEFAULTS = {"timeout_min": 240, "cpus_per_task": 1}
+SLURM_DEFAULTS = {"timeout_min": 240, "cpus_per_task": 1}
 SLURM_ONLY = (
     "partition",
     "account",
@@ -90,7 +90,7 @@ class Cluster:
         self.missing: set[Any] = set()  # from the queue, at the last check
         self.checked_at = time.monotonic()
         given = {f"slurm_{key}" if key in SLURM_ONLY else key: value for key, value in (study.slurm or {}).items()}
-        options = {"name": "mini-transformer", **DEFAULTS} | given
+        options = {"name": "mini-transformer", **SLURM_DEFAULTS} | given
         self.task = SlurmTask(not self.slurm and "visible_gpus" not in given, os.environ.get(VISIBLE_GPUS))
         if study.workers:
             options.setdefault("slurm_array_parallelism", study.workers)

@@ -1,6 +1,5 @@
 """One run of another trainer: its command line, its result, and its folder."""
 
-import glob
 import math
 import os
 import re
@@ -16,12 +15,11 @@ from mini_transformer.console import warn
 from mini_transformer.errors import InputError
 from mini_transformer.reading.pattern import last_number
 from mini_transformer.storage.files import file_hash, locked, slug
-from mini_transformer.storage.folder import FAILURE, RunFolder
+from mini_transformer.storage.folder import FAILURE, OUTPUT, RunFolder
 from mini_transformer.study.processes import run_logged
 
 PLACEHOLDER = re.compile(r"\{(variant|lr|seed)\}")
 SHELL_SYNTAX = re.compile(r"\|\|?|&&?|;|\d?[<>]+(&\d)?")
-OUTPUT = "output.log"
 LINES_SHOWN = 10
 
 
@@ -80,44 +78,60 @@ class Command:
     pattern: re.Pattern[str]
     files: list[WatchedFile]  # that it names, or study.files lists
     listed: list[str]  # the paths of the latter
-    cwd: str = ""
-    generation: int = 0  # it is raised when the stored runs turn out to be stale
-    name: str = ""  # how the name of its folder begins
+    cwd: str
+    prefix: str  # the arm's name, and then the run's LR and seed
     cost: int = 1
     process_key: object = None
 
     def for_run(self, run: PlannedRun) -> "Command":
-        words, listed = filled_in(self.words, run), [file.path for file in self.files if file.path in self.listed]
-        what = digest(words, self.pattern.pattern, listed, *filter(None, [self.cwd, self.generation]))[:8]
-        return replace(self, words=words, name=f"{slug(run.arm)}-lr{run.lr:g}-s{run.seed}-{what}")
+        return replace(self, words=filled_in(self.words, run), prefix=f"{slug(run.arm)}-lr{run.lr:g}-s{run.seed}")
 
-    def made(self, folder: RunFolder) -> bool:
-        """A file that did not exist when the run was made is not held against it, since it may be its output."""
-        if not folder.path.name.startswith(self.name) or not folder.ended:
-            return False
-        return folder.about["files"].items() <= self._digests.items()
+    @property
+    def key(self) -> str:
+        return digest(self.words, self._reading)
+
+    @property
+    def arm_key(self) -> str:
+        return digest([word.replace("{variant}", self.prefix) for word in self.words], self.cwd)
+
+    @property
+    def code_hash(self) -> str:
+        return digest(self._digests)
+
+    @property
+    def _reading(self) -> list[str]:
+        """What decides the result beside the command's words and its files."""
+        return [self.pattern.pattern, self.cwd]
 
     @property
     def _digests(self) -> dict[str, str]:
         return {file.path: file.digest for file in self.files}
 
-    def find(self, runs: Path) -> RunFolder | None:
-        return next(filter(self.made, map(RunFolder, sorted(runs.glob(f"{glob.escape(self.name)}-*")))), None)
+    def differences(self, folder: RunFolder) -> list[str]:
+        about = folder.about
+        is_same = about.get("command") == self.words and about["reading"] in (None, self._reading)
+        return [] if is_same else ["it has another command, pattern or working folder"]
 
-    def new_folder(self, runs: Path) -> RunFolder:
-        return RunFolder(runs / f"{self.name}-{digest([file.digest for file in self.files])[:6]}")
+    def code_change(self, folder: RunFolder) -> str | None:
+        """A named file that did not exist when the run was made does not count, since it may be the run's output."""
+        about = folder.about
+        if about["reading"] is None:
+            return "an earlier release of mini-transformer made it"
+        edited = [
+            path for path in [*about["files"], *self.listed] if about["files"].get(path) != self._digests.get(path)
+        ]
+        return f"{edited[0]} has changed" if edited else None
 
     def is_done(self, folder: RunFolder) -> bool:
         return folder.ended
 
-    def carry_out(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
+    def run(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
         with locked(folder.path, wait=True):
             if folder.ended:
                 return
             (folder.path / FAILURE).unlink(missing_ok=True)
-            folder.write_record(
-                "run.json", {"id": uuid.uuid4().hex[:12], "command": self.words, "files": self._digests}
-            )
+            about = {"id": uuid.uuid4().hex[:12], "command": self.words, "reading": self._reading}
+            folder.write_record("run.json", about | {"files": self._digests})
             value = self._measure(folder.path / OUTPUT)
             if not math.isfinite(value):
                 warn(f"`{shlex.join(self.words)}` gave {value}. {_end_of(folder.path / OUTPUT)}")

@@ -1,21 +1,26 @@
 """Carries a study's design out. A run is found again by its folder, so repeating a study only fills the gaps."""
 
+import math
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from mini_transformer.analysis.search import PlannedRun, cliffs
 from mini_transformer.console import progress, say, warn, warned
-from mini_transformer.errors import Interrupted
+from mini_transformer.errors import InputError, Interrupted
 from mini_transformer.signals import on_stop_signal
 from mini_transformer.storage.files import locked
-from mini_transformer.storage.records import StudyRun
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.records import StudyRecord, StudyRun
 from mini_transformer.storage.reports import claim_report
 from mini_transformer.study.cluster import Cluster
-from mini_transformer.study.index import Index
 from mini_transformer.study.job import Job
+from mini_transformer.study.ledger import Ledger
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.study_file import write_study_file
 from mini_transformer.study.workers import Ended, Workers
@@ -39,30 +44,63 @@ def launcher_for(plan: Plan) -> Iterator[Workers | Cluster]:
         yield launcher
 
 
-def conduct(plan: Plan) -> int:
-    """Returns how many runs failed for a reason other than divergence."""
+def conduct(plan: Plan, ledger: Ledger) -> int:
+    """Makes runs until the design has none left. Returns how many failed for a reason other than divergence."""
     with locked(plan.folder), launcher_for(plan) as launcher, progress("Study", 1000) as update:
         claim_report(plan.folder, "study.dir")
-        index = Index(plan)
+        record, earlier = plan.record(), plan.store.earlier
+        record.changed_late = ledger.changed_late()
+        if earlier and _resumes(plan, record, earlier):
+            record.changed_late, record.runs = earlier.changed_late, earlier.runs
+        elif earlier:
+            plan.store.move_earlier_aside()
         write_study_file(plan)
         warned.clear()
-        conductor = Conductor(plan, launcher, update)
-        has_other_results = conductor.score_again(index.inherited)
-        if has_other_results or not index.is_finished:
-            while runs := plan.design.next_runs(conductor.results):
-                jobs = [plan.job(run) for run in runs]
-                conductor.folders |= {job.run: job.folder.path for job in jobs}
-                index.write(conductor.folders)
-                conductor.carry_out(jobs)
+        conductor = Conductor(plan, launcher, update, partial(ledger.enter, record))
+        while runs := plan.design.next_runs(conductor.results):
+            jobs = conductor.ask_for(runs)
+            if len(conductor.folders) >= len(record.runs):  # or a stop would leave fewer runs listed than before
+                _write_record(record, conductor.folders, plan.folder)
+            conductor.run(jobs)
+        _write_record(record, conductor.folders, plan.folder)
     over_cliffs = cliffs(conductor.results)
     for run in sorted(over_cliffs):
         say(f"{run.arm} fails only above the LRs that worked, so its run at {run.lr:g} counts as diverged.")
     return len(conductor.failed - {conductor.folders.get(run) for run in over_cliffs})
 
 
+def _resumes(plan: Plan, record: StudyRecord, earlier: StudyRecord) -> bool:
+    """Whether the study in the folder has this design, and this one asks for every run of it that has ended."""
+
+    def design(record: StudyRecord) -> object:
+        places = {arm: record.place(arm) for arm in record.arms}
+        method = record.schedule, record.margin, record.replicate_from, record.metric, record.all_pairs
+        return places, record.baseline, method
+
+    if design(record) != design(earlier):
+        return False
+    wanted = {folder.path for folder in plan.stored_runs(plan.any_code).values() if folder}
+    folders = (RunFolder(plan.folder.absolute() / run.run_dir) for run in earlier.runs)
+    return all(folder.path in wanted for folder in folders if folder.ended)
+
+
+def _write_record(record: StudyRecord, folders: dict[PlannedRun, Path], study_folder: Path) -> None:
+    record.runs = [
+        StudyRun(run.arm, run.stage, run.seed, run.lr, path.relative_to(study_folder.absolute()).as_posix(), run.tuned)
+        for run, path in folders.items()
+    ]
+    record.write(study_folder)
+
+
 class Conductor:
-    def __init__(self, plan: Plan, launcher: Workers | Cluster, update: Callable[[int, str], None]) -> None:
-        self.plan, self.launcher, self.update = plan, launcher, update
+    def __init__(
+        self,
+        plan: Plan,
+        launcher: Workers | Cluster,
+        update: Callable[[int, str], None],
+        enter_in_ledger: Callable[[PlannedRun, list[int]], None],
+    ) -> None:
+        self.plan, self.launcher, self.update, self.enter_in_ledger = plan, launcher, update, enter_in_ledger
         self.folders: dict[PlannedRun, Path] = {}
         self.results: dict[PlannedRun, float] = {}
         self.failed: set[Path] = set()
@@ -72,43 +110,70 @@ class Conductor:
         self.named_as_silent: set[str] = set()
         self.made = Counter[str]()  # each arm's runs that this process has ended
         self.not_yet_asked = Counter({arm.name: plan.design.least_runs(arm) for arm in plan.design.arms})
+        self.baselines = {arm.name: arm.baseline for arm in plan.design.arms}
         self.cost = {arm.name: plan.tasks[arm].cost for arm in plan.arms}
-        self.attempted: set[PlannedRun] = set()
+        self.launched: set[Path] = set()
+        self.checked_arms: set[str] = set()  # those whose trainer has given a stored result again
 
-    def score_again(self, stored: list[StudyRun]) -> bool:
-        """Whether the metric of any of these runs has changed."""
-        plan = self.plan
-        if not plan.facts.get("scores"):
-            return False
-        jobs = [plan.job(PlannedRun(run.variant, run.stage, run.lr, run.seed, run.tuned)) for run in stored]
-        before = [job.folder.scores.get(plan.metric) for job in jobs]
-        self.carry_out(jobs)
-        self.results.clear()
-        return before != [job.folder.scores.get(plan.metric) for job in jobs]
+    def ask_for(self, runs: list[PlannedRun]) -> list[Job]:
+        """Gives each run its folder, which may hold it already."""
+        jobs = [self.plan.job(run) for run in runs]
+        self.folders |= {job.run: job.folder.path for job in jobs}
+        self.not_yet_asked -= Counter(run.arm for run in runs)
+        if self.plan.must_repeat_a_run:
+            self._repeat_stored_runs(jobs)
+        replications = [run for run in runs if run.stage == "replicate" and run.arm != self.baselines[run.arm]]
+        for arm, run in {run.arm: run for run in replications}.items():
+            self.enter_in_ledger(run, [other.seed for other in replications if other.arm == arm])
+        return jobs
 
-    def carry_out(self, jobs: list[Job]) -> None:
+    def run(self, jobs: list[Job]) -> None:
         """Gives each job's run a result."""
-        self.not_yet_asked -= Counter(job.run.arm for job in jobs if job.run not in self.attempted)
         todo = {}  # by folder, since two arms may resolve to the same run
         for job in jobs:
-            if job.run in self.attempted or job.task.is_done(job.folder):
+            if job.task.is_done(job.folder):
                 self._take_result(job)
             else:
                 todo[job.folder.path] = job
-        self.attempted |= {job.run for job in jobs}
+        self.launched |= todo.keys()
         planned = self.made + Counter(job.run.arm for job in todo.values()) + self.not_yet_asked
         for outcomes, running in self.launcher.run(list(todo.values())):
             for job, ended in outcomes:
-                self._announce(job, ended)
                 for sharing in jobs:
                     if sharing.folder.path == job.folder.path:
                         self._take_result(sharing)
+                self._announce(job, ended)
                 self._forecast()
             self._show_progress(planned, running)
             self._name_silent(running)
 
+    def _repeat_stored_runs(self, jobs: list[Job]) -> None:
+        """Before another trainer's stored runs are reused, one of each arm's must give its result exactly."""
+        stored = [job for job in jobs if job.folder.ended and job.folder.path not in self.launched]
+        stored.sort(key=lambda job: job.folder.status == "finished")  # the last of an arm's is taken
+        chosen = {job.run.arm: job for job in stored if job.run.arm not in self.checked_arms}
+        if not chosen:
+            return
+        self.checked_arms |= chosen.keys()
+        scratch = self.plan.store.runs / ".repeated"
+        shutil.rmtree(scratch, ignore_errors=True)
+        repeats = [replace(job, folder=RunFolder(scratch / str(i))) for i, job in enumerate(chosen.values())]
+        for outcomes, _ in self.launcher.run(repeats):
+            for job, ended in outcomes:
+                if ended.error:
+                    raise InputError(f"{job} was repeated to check its stored result, and failed: {ended.error}")
+                was, now = (one.folder.result.val_loss for one in (chosen[job.run.arm], job))  # type: ignore[union-attr]
+                if was != now:
+                    raise InputError(
+                        f"{job} gave {was} before, and gives {now} now. If the trainer has changed, start afresh "
+                        "in a new study.dir. If it is only not deterministic, add reuse=any_code."
+                    )
+        shutil.rmtree(scratch)
+
     def _take_result(self, job: Job) -> None:
-        self.results[job.run] = self.plan.result(job.run, job.folder)
+        self.results[job.run] = result = self.plan.result(job.run, job.folder)
+        if job.run.stage == "confirm" and not math.isnan(result):
+            self.enter_in_ledger(job.run, [])
 
     def _announce(self, job: Job, ended: Ended) -> None:
         for warning in set(ended.warnings) - set(warned):

@@ -4,45 +4,42 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar, Protocol
 
 from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.reuse import WantedRun
 
 
-class Task(Protocol):
+class Task(WantedRun, Protocol):
     """What an arm does: `Training` with the built-in trainer, or another trainer's `Command`."""
 
-    resumes: ClassVar[bool]  # whether a run that is stopped goes on from where it was
+    resumes: ClassVar[bool]  # whether a run that is stopped resumes from where it was
 
     @property
     def cost(self) -> int:
-        """Of one run, in any unit."""
+        """The cost of one run, in any unit."""
 
     @property
     def process_key(self) -> object:
-        """Two runs may share a process only if they have the same."""
+        """Two runs may share a process only if this is equal."""
+
+    @property
+    def arm_key(self) -> str:
+        """Its key without the LR and the seed."""
 
     def for_run(self, run: PlannedRun) -> "Task":
-        """With its LR and seed. The methods below are for such a task."""
-
-    def made(self, folder: RunFolder) -> bool:
-        """Whether a stored run is this one."""
-
-    def find(self, runs: Path) -> RunFolder | None: ...
-
-    def new_folder(self, runs: Path) -> RunFolder: ...
+        """Returns the task with that LR and seed. The methods below are for such a task."""
 
     def is_done(self, folder: RunFolder) -> bool: ...
 
-    def carry_out(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
+    def run(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
         """Raises an error if the run fails."""
 
     def fraction_done(self, folder: RunFolder) -> float: ...
 
     def outcome(self, folder: RunFolder) -> str:
-        """In words, once it has ended."""
+        """The result in words, once the run has ended."""
 
 
 @dataclass(frozen=True)

@@ -1,85 +1,193 @@
-"""What is on disk: a study's folder, the studies beside it, and the runs that it can take from them."""
+"""The ledger: one file beside the studies, with a line for each arm whose results on its seeds have been seen.
 
-import shutil
+A gap that is looked at again gets less of the error rate, and a baseline that has met other challengers makes a win
+repeat on fresh seeds. Both are decided from the ledger alone.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
 
+from filelock import FileLock
+
+from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.search import PlannedRun
+from mini_transformer.config.schema import digest
 from mini_transformer.errors import InputError
-from mini_transformer.storage.files import writing
+from mini_transformer.formats import damaged
+from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import StudyRecord, StudyRun
+from mini_transformer.storage.records import StudyRecord
 from mini_transformer.study.job import Task
+from mini_transformer.study.plan import Plan
+
+LEDGER = ".ledger.jsonl"
 
 
-class Entry(NamedTuple):
-    """A stored study."""
+@dataclass(frozen=True)
+class Look:
+    """A line of the ledger."""
 
-    home: Path  # where it ran
-    folder: Path  # where its record is now: there, or under earlier/ if another study has replaced it
-    record: StudyRecord
+    folder: str  # the name of the study's folder
+    arms: str  # a digest of the names of the study's arms
+    table: str  # the same for the arms that were compared with one another
+    name: str
+    key: str  # of the arm's runs, without their LR and seed
+    code_hash: str
+    first_seed: int
+    looks: list[int]
+    further_looks: int
+    metric: str
+    higher_is_better: bool
+    margin: float | None
+    replicate_from: int | None
+    replicated_on: list[int]
 
 
 class Ledger:
-    def __init__(self, given: str | None, default_name: str, arms: list[str]) -> None:
-        """`given` is study.dir. Without it a study goes into the folder of the one that it repeats or extends."""
-        self.relatives: dict[Path, StudyRecord] = {}  # with the same name and shared settings: NAME, NAME-2 and so on
-        self.folder = Path(given).expanduser() if given else Path("studies", default_name)
-        while not given and (record := StudyRecord.read(self.folder)):
-            self.relatives[self.folder] = record
-            self.folder = Path("studies", f"{default_name}-{len(self.relatives) + 1}")
-        if within := [folder for folder, record in self.relatives.items() if set(record.arms) <= set(arms)]:
-            self.folder = max(within, key=lambda folder: len(self.relatives[folder].arms))
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.name = plan, plan.folder.resolve().name
+        self.path = plan.folder.resolve().parent / LEDGER
+        self.lines = self._read()
+        self.unsaved: list[Look] = []
+        self.ours: dict[str, set[tuple[str, str]]] = defaultdict(set)  # each arm's keys and code hashes
+        for arm, task in plan.tasks.items():
+            self.ours[arm.name].add(_arm_id(task))
+        if plan.store.earlier and all(line.folder != self.name for line in self.lines):
+            self._add_study_from_elsewhere(plan.store.earlier)
 
-    @property
-    def earlier(self) -> StudyRecord | None:
-        """What the folder holds now."""
-        return StudyRecord.read(self.folder)
+        seeds = plan.design.confirming_seeds
+        self.tables: dict[str, list[Look]] = defaultdict(list)  # those that have seeds of this study's
+        for line in self.lines:
+            if line.first_seed < seeds.stop and seeds.start < line.first_seed + line.looks[-1]:
+                self.tables[line.table].append(line)
 
-    @property
-    def family(self) -> list[Path]:
-        """The folders whose runs this study may use, beginning with its own."""
-        return [folder.absolute() for folder in dict.fromkeys([self.folder, *self.relatives])]
+    def _read(self) -> list[Look]:
+        try:
+            return [Look(**row) for row in read_rows(self.path)]
+        except (InputError, TypeError):
+            raise damaged(self.path) from None
 
-    @cached_property
-    def entries(self) -> list[Entry]:
-        """This study as it was, those in the folders beside it, and all that they have replaced."""
-        beside = {path.parent for path in self.folder.absolute().parent.glob("*/study.json")}
-        return [entry for home in sorted({*beside, *self.family}) for entry in entries_in(home)]
+    def _add_study_from_elsewhere(self, record: StudyRecord) -> None:
+        """The folder holds a study that this ledger does not know, as after a move."""
+        confirming = [run for run in record.runs if run.stage == "confirm"]
+        first_runs = {
+            run.variant: run for run in reversed(confirming) if RunFolder(self.plan.folder / run.run_dir).ended
+        }
+        for name, run in first_runs.items():
+            folder, arm_id = RunFolder(self.plan.folder / run.run_dir), (run.run_dir, "unknown")
+            for task in (task for arm, task in self.plan.tasks.items() if (arm.name, arm.tuned) == (name, run.tuned)):
+                wanted = task.for_run(PlannedRun(name, run.stage, run.lr, run.seed, run.tuned))
+                if not wanted.differences(folder):
+                    key, code_hash = _arm_id(task)
+                    arm_id = key, "unknown" if wanted.code_change(folder) else code_hash
+            replicated_on = [run.seed for run in record.runs if (run.variant, run.stage) == (name, "replicate")]
+            self._add(record, "from elsewhere", name, arm_id, min(run.seed for run in confirming), replicated_on)
 
-    def find(self, task: Task) -> RunFolder | None:
-        """In this study's folder, or else, if it has ended, in a relative's."""
-        for home in self.family:
-            if (found := task.find(home / "runs")) and (found.ended or home == self.family[0]):
-                return found
-        return None
+    def _add(
+        self,
+        record: StudyRecord,
+        design: str,
+        name: str,
+        arm_id: tuple[str, str],
+        first_seed: int,
+        replicated_on: list[int],
+    ) -> None:
+        metric = record.metric
+        method = first_seed, record.schedule, metric.name, metric.higher_is_better, record.margin, record.replicate_from
+        line = Look(
+            folder=self.name,
+            arms=digest(sorted(record.arms)),
+            table=digest(self.name, design, method, record.place(name).cell),
+            name=name,
+            key=arm_id[0],
+            code_hash=arm_id[1],
+            first_seed=first_seed,
+            looks=record.schedule,
+            further_looks=record.further_looks.get(name, 0),
+            metric=metric.name,
+            higher_is_better=metric.higher_is_better,
+            margin=record.margin,
+            replicate_from=record.replicate_from,
+            replicated_on=replicated_on,
+        )
+        if line not in self.lines:
+            self.lines.append(line)
+            self.unsaved.append(line)
 
-    def folder_for(self, task: Task) -> RunFolder:
-        """A relative's run is copied, so that each study's folder is whole by itself."""
-        runs = self.family[0] / "runs"
-        if not (found := self.find(task)):
-            return task.new_folder(runs)
-        if found.path.parent == runs:
-            return found
-        own = task.new_folder(runs) if (runs / found.path.name).exists() else RunFolder(runs / found.path.name)
-        if not own.path.exists():
-            partial = runs / f".{own.path.name}.partial"
-            with writing(runs):
-                shutil.copytree(
-                    found.path, partial, ignore=shutil.ignore_patterns("wandb", ".lock"), dirs_exist_ok=True
-                )
-                partial.rename(own.path)
-        return own
+    def enter(self, record: StudyRecord, run: PlannedRun, replicated_on: list[int]) -> None:
+        """Appends the line of that run's arm, unless it is there already."""
+        design = digest({name: sorted(arm_ids) for name, arm_ids in self.ours.items()})
+        first_seed = self.plan.design.confirming_seeds.start
+        self._add(record, design, run.arm, _arm_id(self.plan.arm_task(run.arm, run.tuned)), first_seed, replicated_on)
+        if self.unsaved:
+            with writing(self.path), FileLock(f"{self.path}.lock"):
+                rows = [*read_rows(self.path), *map(asdict, self.unsaved)]
+                write_atomic(self.path, "".join(to_json(row) + "\n" for row in rows))
+            self.unsaved.clear()
+
+    def correct(self, design: Design) -> Design:
+        """Corrects a design for earlier comparisons on the same seeds."""
+        arms = []
+        for arm in design.arms:
+            seen = self._looks_at(arm)
+            # A schedule that was used before keeps its place, so going back to it changes nothing.
+            places = {tuple(line.looks): line.further_looks for line in reversed(seen) if line.looks[-1] > 1}
+            further_looks = places.get(tuple(design.looks), max(places.values(), default=-1) + 1)
+            replicated_on = next((line.replicated_on for line in seen if line.replicated_on), [])
+            arms.append(replace(arm, further_looks=further_looks, replicated_on=replicated_on))
+        is_required = self.plan.study.replicate or any(arm.replicated_on for arm in arms)
+        return replace(design, arms=arms, replicate_from=self._replicate_from(design, is_required))
+
+    def changed_late(self) -> list[str]:
+        """What differs from the design under which a gap was first seen. The error rate holds only if nothing does."""
+        changes, metric, margin = [], self.plan.metric, self.plan.design.margin
+        for first in (seen[0] for arm in self.plan.design.arms if (seen := self._looks_at(arm))):
+            if metric.name != first.metric:
+                changes.append(f"the metric was changed from {first.metric} to {metric.name}")
+            elif metric.higher_is_better != first.higher_is_better:
+                changes.append(f"{'higher' if metric.higher_is_better else 'lower'} results were declared better")
+            elif (margin or 0) > (first.margin or 0):
+                changes.append(f"the margin was set to {margin:g}")
+        return list(dict.fromkeys(changes))
+
+    def _is_arm(self, line: Look, name: str, any_code: bool = False) -> bool:
+        any_code = any_code or self.plan.any_code
+        return any(line.key == key and (any_code or line.code_hash == code_hash) for key, code_hash in self.ours[name])
+
+    def _is_ours(self, line: Look) -> bool:
+        return any(self._is_arm(line, name) for name in self.ours)
+
+    def _challengers(self, baseline: str) -> Iterator[Look]:
+        """The arms that have met this baseline. An edit need not change its luck, so its code does not matter."""
+        for table in self.tables.values():
+            names = {line.name for line in table if self._is_arm(line, baseline, any_code=True)}
+            yield from (line for line in table if names - {line.name})
+
+    def _looks_at(self, arm: DesignArm) -> list[Look]:
+        """The earlier looks at this arm's gap, oldest first."""
+        if arm.name == arm.baseline:
+            return []
+        return [line for line in self._challengers(arm.baseline) if self._is_arm(line, arm.name)]
+
+    def _replicate_from(self, design: Design, is_required: bool) -> int | None:
+        """The first seed on which wins are repeated, or None if they need not be."""
+        after_own, names, stored = design.confirming_seeds.stop, list(self.ours), self.plan.spec.stored
+        for first, *others in reversed(self.tables.values()):
+            is_this_study = (first.folder, first.arms) == (self.name, digest(sorted(names)))
+            if is_this_study and all(map(self._is_ours, [first, *others])):  # later challengers do not count against it
+                if (first.replicate_from or 0) >= after_own or not (is_required or first.replicate_from):
+                    return first.replicate_from
+                break
+        if stored.replicate_from >= after_own and stored.arms == names:
+            return stored.replicate_from
+        challengers = [
+            line for baseline in {arm.baseline for arm in design.arms} for line in self._challengers(baseline)
+        ]
+        if not is_required and all(map(self._is_ours, challengers)):
+            return None
+        return max([after_own, *((line.replicate_from or line.first_seed) + line.looks[-1] for line in self.lines)])
 
 
-def entries_in(home: Path) -> Iterator[Entry]:
-    for folder in [*sorted(home.glob("earlier/*")), home]:
-        with suppress(InputError, OSError):  # a neighbour that is damaged, or of a later format
-            if record := StudyRecord.read(folder):
-                yield Entry(home, folder, record)
-
-
-def has_ended(run: StudyRun, study_folder: Path) -> bool:
-    return RunFolder(study_folder / run.run_dir).status in ("finished", "diverged")
+def _arm_id(task: Task) -> tuple[str, str]:
+    return task.arm_key, task.code_hash

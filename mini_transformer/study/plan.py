@@ -4,20 +4,19 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from mini_transformer.analysis.design import Design, DesignArm
 from mini_transformer.analysis.outcomes import for_design
 from mini_transformer.analysis.search import EXTEND, PlannedRun, Search
 from mini_transformer.analysis.verdicts import look_counts
-from mini_transformer.config.schema import Settings, digest
+from mini_transformer.config.schema import Settings
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Place, Score, StudyRecord, StudyRun
+from mini_transformer.storage.records import Place, Score, StudyRecord
 from mini_transformer.study.arms import Arm
 from mini_transformer.study.job import Job, Task
-from mini_transformer.study.ledger import Ledger
 from mini_transformer.study.spec import StudySpec
+from mini_transformer.study.store import Store
 from mini_transformer.study.workers import Share
 
 
@@ -25,7 +24,7 @@ from mini_transformer.study.workers import Share
 class Plan:
     spec: StudySpec
     tasks: dict[Arm, Task]
-    ledger: Ledger
+    store: Store
     share: Share
     notes: list[str]
     facts: Settings  # the fields of study.json that depend on the trainer
@@ -38,8 +37,8 @@ class Plan:
     beyond: Callable[..., Iterator[tuple[Arm, Task]]] | None = None
 
     def __post_init__(self) -> None:
-        self.study, self.folder, self.arms = self.spec.config, self.ledger.folder, list(self.tasks)
-        self.tuning = "bracket"  # the search that chooses the LRs
+        self.study, self.folder, self.arms = self.spec.config, self.store.folder, list(self.tasks)
+        self.any_code = self.spec.shared.reuse == "any_code"
         self.extend = EXTEND if self.study.extend is None else self.study.extend
         self._beyond: dict[tuple[str, str], list[str]] = {}
         looks = look_counts(self.study.seeds, self.study.max_seeds)
@@ -53,7 +52,7 @@ class Plan:
             counts=self.metric.is_count,
         )
         if self.study.tune:
-            self.stored_results()  # which adds the combinations that a stored search went on to
+            self.stored_runs(self.any_code)  # which adds the combinations that a stored search went on to
 
     def _design_arm(self, arm: Arm) -> DesignArm:
         below = self._below(arm)
@@ -92,33 +91,70 @@ class Plan:
         return next(arm for arm in self.tasks if (arm.name, arm.tuned) == (name, tuned))
 
     def task(self, run: PlannedRun) -> Task:
-        return self.tasks[self._arm(run.arm, run.tuned)].for_run(run)
+        return self.arm_task(run.arm, run.tuned).for_run(run)
+
+    def arm_task(self, name: str, tuned: str) -> Task:
+        return self.tasks[self._arm(name, tuned)]
 
     def job(self, run: PlannedRun) -> Job:
         task = self.task(run)
-        return Job(run, task, self.ledger.folder_for(task))
-
-    def find_arm(self, run: StudyRun, study_folder: Path, under_any_name: bool = False) -> str | None:
-        """The arm of this study that would make a stored run, if it came to that LR and seed."""
-        folder = RunFolder(study_folder / run.run_dir)
-        for arm, task in self.tasks.items():
-            may_be = under_any_name or (arm.name, arm.tuned) == (run.variant, run.tuned)
-            if may_be and task.for_run(PlannedRun(arm.name, run.stage, run.lr, run.seed, arm.tuned)).made(folder):
-                return arm.name
-        return None
+        return Job(run, task, self.store.folder_for(task, self.any_code))
 
     def result(self, run: PlannedRun, folder: RunFolder) -> float:
         return for_design(folder, run.stage, self.split, self.metric)
 
-    def stored_results(self) -> dict[PlannedRun, float]:
-        """Follows the design as far as the runs that have ended take it."""
+    def stored_runs(self, any_code: bool) -> dict[PlannedRun, RunFolder | None]:
+        """Follows the design as far as the stored runs take it. A run that it asks for in vain has None."""
+        found: dict[PlannedRun, RunFolder | None] = {}
         results: dict[PlannedRun, float] = {}
         while runs := self.design.next_runs(results):
-            stored = {run: folder for run in runs if (folder := self.ledger.find(self.task(run))) and folder.ended}
-            results |= {run: self.result(run, folder) for run, folder in stored.items()}
-            if len(stored) < len(runs):
+            found |= {run: self.store.find(self.task(run), any_code) for run in runs}
+            for run in runs:
+                if (folder := found[run]) and (folder.ended or folder.failure):
+                    results[run] = self.result(run, folder)
+            if len(results) < len(found):
                 break
-        return results
+        return found
+
+    def summary(self) -> str:
+        """Says how many runs the study has, and how many of them need training."""
+        design = self.design
+        where = f"{self.share.workers} at a time" if self.study.launcher == "local" else "through submitit"
+        least, most = sum(map(design.least_runs, design.arms)), sum(map(design.most_runs, design.arms))
+        further = f" and up to {most - least} more for longer searches and undecided arms," if most > least else ""
+        fresh = f" Winners are repeated from seed {design.replicate_from}." if design.replicate_from else ""
+        head = (
+            f"Plan: {least} runs,{further} {where}. Baseline: {self.study.baseline}. "
+            f"Seeds: {', then '.join(map(str, design.looks))}.{fresh} Folder: {self.folder}"
+        )
+        return "\n".join([head, *self._work_left(least), *self._other_code()])
+
+    def _work_left(self, least: int) -> Iterator[str]:
+        stored = self.stored_runs(self.any_code)
+        ended = {run: folder for run, folder in stored.items() if folder and folder.ended}
+        if len(ended) < len(stored):
+            left = max(least, len(stored)) - len(ended)
+            need = "1 run needs" if left == 1 else f"{left} runs need"
+            yield f"At least {need} training. Already trained: {len(ended)}."
+        elif any(math.isnan(self.result(run, folder)) for run, folder in ended.items()):
+            yield f"Already trained: {len(ended)}. What more needs training depends on scores still to be measured."
+        else:
+            yield "No run needs training."
+        if ended and self.must_repeat_a_run:
+            yield "One stored run of each arm will be repeated, to check that the trainer still gives its result."
+
+    def _other_code(self) -> Iterator[str]:
+        stored = self.stored_runs(any_code=True).items()
+        changes = [change for run, folder in stored if folder and (change := self.task(run).code_change(folder))]
+        if changes:
+            choice = "reuse=any_code accepts them" if self.any_code else "To accept them instead, add reuse=any_code"
+            fate = "" if self.any_code else " They will be trained again."
+            yield f"Stored runs that other code made: {len(changes)}, since {changes[0]}.{fate} {choice}."
+
+    @property
+    def must_repeat_a_run(self) -> bool:
+        """No list of files can say what another trainer depends on. Only a repeated run shows that it is unchanged."""
+        return self.spec.has_commands and not self.any_code
 
     def record(self) -> StudyRecord:
         """Without its runs."""
@@ -135,9 +171,8 @@ class Plan:
             ladder=bool(self.study.ladder),
             checks=bool(self.study.checks),
             all_pairs=design.all_pairs,
-            lr_search={arm.name: self._search_digest(arms[arm.name], arm.carries_lr) for arm in design.arms},
             carried_lr=[arm.name for arm in design.arms if arm.carries_lr],
-            tuning=self.tuning,
+            reuse=self.spec.shared.reuse,
             replicate_from=design.replicate_from,
             notes=list(dict.fromkeys(self.notes)),
             metric=self.metric,
@@ -145,10 +180,3 @@ class Plan:
             further_looks={arm.name: arm.further_looks for arm in design.arms if arm.further_looks},
             **self.facts,
         )
-
-    def _search_digest(self, arm: Arm, carries_lr: bool) -> str:
-        """Stored studies hold these, so an arm must keep the digest that it has."""
-        grids = self._grids(arm)
-        lrs = [arm.config.optim.lr] if carries_lr else grids.get("", grids)
-        rung = [] if self.spec.has_commands else [len(self._below(arm))]
-        return digest(lrs, self.extend, self.design.tuning_seed, *rung)

@@ -19,10 +19,9 @@ from mini_transformer.storage.records import Score
 from mini_transformer.study.arms import Arm
 from mini_transformer.study.command import Command, WatchedFile, filled_in, split_command
 from mini_transformer.study.job import Task
-from mini_transformer.study.ledger import Ledger
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.spec import StudySpec
-from mini_transformer.study.summary import summary
+from mini_transformer.study.store import Store
 from mini_transformer.study.workers import Share
 
 NO_LR = 0.0  # for a command without {lr}
@@ -50,14 +49,14 @@ def plan_commands(spec: StudySpec) -> Plan:
             notes.append(f"{' and '.join(same)} have the same command, since it has no {{variant}}.")
         files = [watch(path) for path in dict.fromkeys([*_named_files(words, arm.name, cwd), *listed])]
         lrs = _lrs(spec, arm) if any("{lr}" in word for word in words) else [NO_LR]
-        tasks[replace(arm, lrs=lrs)] = Command(words, pattern, files, listed, cwd)
+        tasks[replace(arm, lrs=lrs)] = Command(words, pattern, files, listed, cwd, arm.name)
     if study.lrs and all(arm.lrs == [NO_LR] for arm in tasks):
         raise InputError("study.lrs would have no effect, since no command has {lr}. Add it, or remove study.lrs.")
 
     name = f"{slug(study.name)}-{digest(study.command, study.pattern, spec.shared.seed, *filter(None, [cwd]))[:8]}"
     share = Share(study.workers or 1)  # how much of the machine another trainer takes is not known
-    ledger = Ledger(study.dir, name, list(commands))
-    return Plan(spec, tasks, ledger, share, notes, {"commands": commands}, Score(higher_is_better=higher))
+    store = Store(study.dir, name, list(commands))
+    return Plan(spec, tasks, store, share, notes, {"commands": commands}, Score(higher_is_better=higher))
 
 
 def _named_files(words: list[str], arm: str, cwd: str) -> list[str]:
@@ -84,7 +83,7 @@ def show_commands(plan: Plan) -> None:
         if isinstance(task, Command)
     ]
     show_table(("Arm", "Command", "LRs", "Files watched"), rows)
-    say(summary(plan))
+    say(plan.summary())
     for note in dict.fromkeys(plan.notes):
         warn(note)
 

@@ -2,25 +2,27 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Config, Settings, digest
-from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
+from mini_transformer.config.schema import Config, digest
+from mini_transformer.data.cache import prepare
 from mini_transformer.errors import InputError, VariantCrashed
 from mini_transformer.fairness.accounting import measure
-from mini_transformer.migrate.text import runs_of_studies
-from mini_transformer.run.spec import RunSpec, read_text, require_memory, resolve
+from mini_transformer.run.spec import RunSpec, require_memory, resolve
 from mini_transformer.scores.lookup import FoundScore, find_score
-from mini_transformer.storage.identity import decisive, study_name, text_key
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.identity import run_key, study_name
 from mini_transformer.storage.records import Score, StudyRecord
 from mini_transformer.study.arms import Arm
 from mini_transformer.study.beyond import arms_beyond
-from mini_transformer.study.ledger import Ledger
 from mini_transformer.study.machine import share_machine
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.sizing import equal_flops_steps, resized, rung_steps
 from mini_transformer.study.spec import StudySpec
+from mini_transformer.study.store import Store
 from mini_transformer.study.timing import Timing, equal_time_steps
 from mini_transformer.study.training import Training
 from mini_transformer.study.workers import Share
@@ -36,24 +38,19 @@ def plan_training(spec: StudySpec) -> Plan:
     metric = Score() if study.metric == "loss" else scores[0].score
     models = {arm: _model(spec, arm) for arm in spec.arms}
 
-    stored = runs_of_studies(study.dir, study.name, spec.shared)
-    by_text = {text_key(arm.config): arm.config for arm in spec.arms}
-    corpora = {key: read_text(config, stored) for key, config in by_text.items()}
-    name = study_name(study.name, spec.shared, corpora[text_key(spec.baseline.config)].meta["fingerprint"])
-    ledger = Ledger(study.dir, name, [arm.name for arm in spec.arms])
-    earlier = ledger.earlier or next(iter(ledger.relatives.values()), None)
-
-    precision, by_context = _precision(spec, earlier), bool(earlier and earlier.eval_by_context)
-    left_open = {
-        "precision": precision,
-        "train.eval_by_context": by_context,
-        "wandb.group": ledger.folder.resolve().name,
-    }
+    by_text = {_text_key(arm.config): arm.config for arm in spec.arms}
+    corpora = {key: prepare(config) for key, config in by_text.items()}
+    name = study_name(study.name, spec.shared, corpora[_text_key(spec.baseline.config)].meta["fingerprint"])
+    store = Store(study.dir, name, [arm.name for arm in spec.arms])
+    earlier = store.earlier or next(iter(store.siblings.values()), None)
+    precision = _precision(spec, earlier)
     runs = {
-        arm: resolve(_filled_in(config, left_open), corpora[text_key(config)], variants)
+        arm: resolve(_filled_in(config, precision, store.folder), corpora[_text_key(config)], variants)
         for arm, (config, variants) in models.items()
     }
     _require_same_evaluation(spec, runs)
+    if spec.shared.reuse == "any_code":
+        _require_stored_tokens(store, runs)
 
     share = Share()
     if study.launcher != "slurm":
@@ -63,18 +60,17 @@ def plan_training(spec: StudySpec) -> Plan:
         runs = _with_steps(spec, runs, partial(rung_steps, spec, runs), "study.tokens_per_param", notes)
     if study.equal_flops:
         runs = _with_steps(spec, runs, partial(equal_flops_steps, spec, runs), "study.equal_flops", notes)
-    timings = _timings(spec, runs, earlier, share.threads) if study.equal_time else {}
+    timings = _timings(spec, runs, earlier, store, share.threads) if study.equal_time else {}
     timed_steps = {_timing_key(spec, runs, arm): timing.steps for arm, timing in timings.items()}
     if timings:
         steps = {arm: run.config.train.steps for arm, run in runs.items()} | {a: t.steps for a, t in timings.items()}
         runs = _with_steps(spec, runs, steps.__getitem__, "study.equal_time", notes)
 
-    texts = sorted({run.identity.data for run in runs.values()})
+    texts = sorted({run.inputs.data for run in runs.values()})
     if spec.stored.text and spec.stored.text != texts:
         notes.append("The tokens differ from those of the study that this one repeats, and so will the table.")
     codes = [*(run.variants.code for run in runs.values()), *(found.code for found in scores)]
     facts = {
-        "eval_by_context": runs[spec.baseline].config.train.eval_by_context,
         "precision": precision,
         "scores": [found.score for found in scores],
         "timed_steps": timed_steps,
@@ -82,7 +78,7 @@ def plan_training(spec: StudySpec) -> Plan:
     return Plan(
         spec,
         {arm: Training(run, scores, metric) for arm, run in runs.items()},
-        ledger,
+        store,
         share,
         notes,
         facts,
@@ -138,24 +134,35 @@ def _precision(spec: StudySpec, earlier: StudyRecord | None) -> str:
     return native_precision(pick_device(spec.baseline.config.device))
 
 
-def _filled_in(config: Config, left_open: Settings) -> Config:
-    given = {
-        "precision": config.precision != "auto",
-        "train.eval_by_context": config.train.eval_by_context is not None,
-        "wandb.group": bool(config.wandb.group),
+def _filled_in(config: Config, precision: str, folder: Path) -> Config:
+    precision = precision if config.precision == "auto" else config.precision
+    return changed(config, {"precision": precision, "wandb.group": config.wandb.group or folder.resolve().name})
+
+
+def _text_key(config: Config) -> str:
+    """The same for configs that name the same text and tokenizer."""
+    return digest(asdict(config.data), asdict(config.tokenizer), config.init_from)
+
+
+def _require_stored_tokens(store: Store, runs: Runs) -> None:
+    """Refuses to train a whole study again, when its stored runs were asked for."""
+    folders = (RunFolder(store.folder / run.run_dir) for run in (store.earlier.runs if store.earlier else []))
+    stored = {
+        (result.data["fingerprint"], result.data["eval_fingerprint"]) for one in folders if (result := one.result)
     }
-    return changed(config, {key: value for key, value in left_open.items() if not given[key]})
+    if stored and stored.isdisjoint((run.inputs.data, run.eval_fingerprint) for run in runs.values()):
+        raise InputError(
+            f"The runs in {store.folder} were trained or evaluated on other tokens, so they cannot be reused. Leave "
+            "reuse=any_code out to start afresh. To start a run from the weights of one, give its folder as init_from."
+        )
 
 
 def _require_same_evaluation(spec: StudySpec, runs: Runs) -> None:
-    tokens = {
-        arm: (run.corpus.meta["tokenizer"], evaluation_fingerprint(evaluation_splits(run.corpus, run.config)))
-        for arm, run in runs.items()
-    }
-    for arm in runs:
-        if tokens[arm] != tokens[base := spec.baseline_of(arm)]:
+    for arm, run in runs.items():
+        base = runs[baseline := spec.baseline_of(arm)]
+        if (run.inputs.tokenizer, run.eval_fingerprint) != (base.inputs.tokenizer, base.eval_fingerprint):
             raise InputError(
-                f"The arms '{base.name}' and '{arm.name}' would be evaluated on different tokens, so their losses "
+                f"The arms '{baseline.name}' and '{arm.name}' would be evaluated on different tokens, so their losses "
                 "cannot be compared. Give them the same held-out data, tokenizer and train.eval_tokens, or vary "
                 "those with study.across."
             )
@@ -172,7 +179,7 @@ def _with_steps(spec: StudySpec, runs: Runs, steps_of: Callable[[Arm], int], rul
     return runs
 
 
-def _timings(spec: StudySpec, runs: Runs, earlier: StudyRecord | None, threads: int) -> dict[Arm, Timing]:
+def _timings(spec: StudySpec, runs: Runs, earlier: StudyRecord | None, store: Store, threads: int) -> dict[Arm, Timing]:
     """Arms are timed once, since other steps would be other runs."""
     timings = {}
     for arm, run in runs.items():
@@ -181,6 +188,8 @@ def _timings(spec: StudySpec, runs: Runs, earlier: StudyRecord | None, threads: 
             continue
         if record := next((record for record in (spec.stored, earlier) if record and key in record.timed_steps), None):
             timings[arm] = Timing(record.timed_steps[key], record.timing_errors.get(arm.name, 0.0))
+        elif spec.shared.reuse == "any_code" and (timing := _timing_of_stored_run(arm, run, store)):
+            timings[arm] = timing
         elif spec.config.launcher == "slurm":
             raise InputError("study.equal_time cannot time arms on a login node. Run the study on a compute node.")
         else:
@@ -189,14 +198,28 @@ def _timings(spec: StudySpec, runs: Runs, earlier: StudyRecord | None, threads: 
 
 
 def _timing_key(spec: StudySpec, runs: Runs, arm: Arm) -> str:
-    def timed(arm: Arm) -> object:
-        code = runs[arm].variants.code
-        settings = decisive(runs[arm].config)
-        if settings["arch.attention"] == "standard":  # stored studies hold these keys
-            del settings["arch.attention"]
-        return settings | {"precision": arm.config.precision}, code and code.digest
+    """The precision is as it was given, so that the steps hold on another machine."""
+    pair = arm, spec.baseline_of(arm)
+    return digest(
+        [
+            (run_key(changed(runs[one].config, {"precision": one.config.precision}), ""), runs[one].code_hash)
+            for one in pair
+        ]
+    )
 
-    return digest([timed(arm), timed(spec.baseline_of(arm))])
+
+def _timing_of_stored_run(arm: Arm, run: RunSpec, store: Store) -> Timing | None:
+    """The steps that the arm was given when other code was timed."""
+    record = store.earlier
+    if not record or not record.timed_steps:
+        return None
+    for stored in record.runs:
+        folder = RunFolder(store.folder / stored.run_dir)
+        if (stored.variant, stored.tuned) == (arm.name, arm.tuned) and stored.stage != "halve" and folder.is_claimed:
+            steps = folder.config.train.steps
+            if not run.changed({"train.steps": steps, "optim.lr": stored.lr, "seed": stored.seed}).differences(folder):
+                return Timing(steps, record.timing_errors.get(arm.name, 0.0))
+    return None
 
 
 def _timing_errors(timings: dict[Arm, Timing]) -> dict[str, float]:

@@ -12,13 +12,13 @@ from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Settings
 from mini_transformer.console import duration, say, show_table, warn
 from mini_transformer.data.batches import evaluation_rows
+from mini_transformer.fairness.treatment import treatment_notes
 from mini_transformer.run.spec import RunSpec
 from mini_transformer.run.unused import unused_settings
-from mini_transformer.storage.identity import decisive
+from mini_transformer.storage.identity import deciding_settings
 from mini_transformer.study.arms import Arm
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.plan_training import asks_for_gpus
-from mini_transformer.study.summary import summary
 from mini_transformer.study.timing import warmed_up_trainer
 from mini_transformer.study.training import Training
 from mini_transformer.training.hardware import Hardware
@@ -40,8 +40,9 @@ def show_plan(plan: Plan) -> None:
         _show_rungs(plan)
     if reason := plan.spec.random_start:
         say(f"The arms start at random, and not with arch.init=local, since {reason}.")
-    say(summary(plan))
-    about_ffns = [f"{arm.label}: {note}" for arm in plan.arms for note in run_of(plan, arm).notes]
+    say(plan.summary())
+    models = {arm: model for arm in plan.arms if (model := run_of(plan, arm).meta_model)}
+    about_ffns = [f"{arm.label}: {note}" for arm, model in models.items() for note in treatment_notes(model)]
     about_runs = [*_unused_settings(plan), *_same_runs(plan), *_repeated_text(plan), *_no_gpu_asked_for(plan)]
     for warning in dict.fromkeys([*plan.notes, *about_ffns, *about_runs]):
         warn(warning)
@@ -74,10 +75,10 @@ def _row(plan: Plan, arm: Arm, designed: DesignArm) -> list[str]:
 
 def _differences(run: RunSpec, other: RunSpec) -> str:
     """In the settings that they resolved to. The FFN and the LRs have columns of their own."""
-    ours, theirs = decisive(run.config), decisive(other.config)
+    ours, theirs = deciding_settings(run.config), deciding_settings(other.config)
     keys = [key for key in ours if key not in ("ffn.name", "ffn.layers", "optim.lr") and ours[key] != theirs.get(key)]
     found = [f"{key}={ours[key]}" for key in keys]
-    if run.identity.data != other.identity.data:
+    if run.inputs.data != other.inputs.data:
         found.append("its tokens")
     return ", ".join(found)
 
@@ -108,9 +109,9 @@ def _no_gpu_asked_for(plan: Plan) -> Iterator[str]:
 def _same_runs(plan: Plan) -> Iterator[str]:
     def resolved(arm: Arm) -> Settings:
         run = run_of(plan, arm)
-        settings = {key: value for key, value in decisive(run.config).items() if key not in ONLY_SET_THE_WIDTH}
+        settings = {key: value for key, value in deciding_settings(run.config).items() if key not in ONLY_SET_THE_WIDTH}
         width = run.sizes.ffn_hidden if run.sizes else None
-        return settings | {"optim.lr": arm.lrs, "width": width, "identity": run.identity.digests}
+        return settings | {"optim.lr": arm.lrs, "width": width, "inputs": run.inputs, "code": run.code_hash}
 
     runs = [(arm, resolved(arm), resolved(plan.spec.baseline_of(arm))) for arm in plan.arms]
     for (first, *first_pair), (second, *second_pair) in itertools.combinations(runs, 2):

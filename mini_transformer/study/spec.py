@@ -7,13 +7,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from mini_transformer.analysis.compare import MAX_ARMS
 from mini_transformer.config.checks import validated
 from mini_transformer.config.compose import build, kept_from_file, presets
 from mini_transformer.config.schema import Config, Count, Positive, Settings, Whole, flatten, schema_defaults
-from mini_transformer.config.typed import TEXT_KEYS, expanded, listed_words, literal, read_yaml
+from mini_transformer.config.typed import COMMAND_KEYS, TEXT_KEYS, expanded, listed_words, literal, read_yaml
 from mini_transformer.errors import InputError, unknown
+from mini_transformer.formats import REMOVED_STUDY_KEYS
 from mini_transformer.storage.code import Code
-from mini_transformer.study.arms import MAX_ARMS, Arm, Point, as_settings, make_arms, points, read_variants, rung
+from mini_transformer.study.arms import Arm, Point, as_settings, make_arms, points, read_variants, rung
 from mini_transformer.study.checks import MAIN, read_checks, with_setting
 from mini_transformer.study.stored import COPIES, Stored, read_copy, read_stored
 
@@ -38,7 +40,6 @@ class StudyConfig:
     equal_flops: bool = False  # each arm gets the steps that make its training FLOPs the baseline's
     equal_time: bool = False  # the same in measured seconds
     lrs: Annotated[list[Positive], Field(min_length=1)] | None = None  # None: half, once and twice each arm's optim.lr
-    tuning: Literal["fit", "grid"] | None = None  # grid only names the search of a stored study
     tune: Any = None  # keys with lists of values that are searched with the LR; each variant stays one arm
     extend: Annotated[Whole, Field(le=100)] | None = None  # how many LRs a search may add to `lrs`; None: 12
     seeds: Seeds = 5
@@ -113,7 +114,7 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
     variants = read_variants(study.variants, schema_defaults(StudyConfig))
     if study.command is not None or any("command" in own for _, own in variants):
         commands = _commands(study, variants)
-        if unused := [key for key in shared if key not in ("seed", "optim.lr", "trust_code")]:
+        if unused := [key for key in shared if key not in ("seed", "optim.lr", *COMMAND_KEYS)]:
             notes.append(f"These settings have no effect on another trainer's command: {', '.join(unused)}.")
         study.baseline = _baseline(study, {name: name for name in commands}, typed_study)
         arms = [Arm(name, own, shared_config) for name, own in commands.items()]
@@ -240,7 +241,7 @@ def _read(name: str, config_dir: str | None, trust_code: bool) -> StudyFile:
     nested = isinstance(tree.get("study"), dict)  # laid out as a whole config, with the study as one section
     own = tree.pop("study") if nested else tree
     shared = as_settings(tree if nested else {}) | as_settings(own.pop("overrides", None))
-    own = {"name": path.stem} | own
+    own = {"name": path.stem} | {key: value for key, value in own.items() if key not in REMOVED_STUDY_KEYS}
     own = {key: literal(value) if f"study.{key}" in TEXT_KEYS else value for key, value in own.items()}
     return StudyFile(own, shared, path.parent, stored)
 

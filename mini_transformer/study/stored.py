@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mini_transformer.config.schema import Settings
 from mini_transformer.errors import InputError
-from mini_transformer.migrate.records import FORMAT, read_json
+from mini_transformer.formats import FORMAT, read_json, require_known_format
 from mini_transformer.storage.code import Code
 
 STUDY_FILE, COPIES = "study.yaml", "study_code"
@@ -41,8 +41,7 @@ def has_study_file(folder: Path) -> bool:
 def read_stored(path: Path, tree: Settings, trust_code: bool) -> Stored:
     """`tree` is all that the file says."""
     try:
-        if tree["stored"]["format"] > FORMAT:
-            raise InputError(f"{path} has format {tree['stored']['format']}; this release reads up to {FORMAT}.")
+        require_known_format(tree["stored"]["format"], path)
         stored = Stored(**tree["stored"])
         if not all(re.fullmatch(r"[\w-]+", name) for name in stored.folders):
             raise TypeError
@@ -65,4 +64,4 @@ def read_copy(study_folder: Path, name: str) -> Code:
     folder = study_folder / COPIES / name
     if not (folder / "code.json").is_file():
         raise InputError(f"{folder} is missing, and holds code that this study needs. Restore it.")
-    return Code.read(folder, read_json(folder / "code.json").get("code"))
+    return Code.read(folder, read_json(folder / "code.json").get("code", {}))

@@ -10,7 +10,8 @@ import yaml
 from mini_transformer.config.checks import GROUPS
 from mini_transformer.config.compose import is_file, kept_from_file, presets, read_experiment
 from mini_transformer.config.schema import Settings, digest
-from mini_transformer.migrate.records import FORMAT
+from mini_transformer.config.typed import COMMAND_KEYS
+from mini_transformer.formats import FORMAT
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import to_json, write_atomic, writing
 from mini_transformer.study.plan import Plan
@@ -39,7 +40,7 @@ def write_study_file(plan: Plan) -> None:
     defaults = asdict(StudyConfig())
     tree = {key: value for key, value in asdict(plan.study).items() if value not in (defaults[key], [])}
     tree = {key: value for key, value in tree.items() if key not in OF_THIS_MACHINE}
-    tree |= {"name": plan.study.name, "overrides": _overrides(spec, record.eval_by_context)}
+    tree |= {"name": plan.study.name, "overrides": _overrides(spec)}
     if not record.commands:
         tree = _with_absolute_paths(tree)
     tree["stored"] = {key: value for key, value in asdict(stored).items() if value}
@@ -47,13 +48,11 @@ def write_study_file(plan: Plan) -> None:
     sealed(path, stored).mark_as_own()
 
 
-def _overrides(spec: StudySpec, eval_by_context: bool) -> Settings:
-    settings = {key: value for key, value in spec.settings.items() if key != "trust_code"}
+def _overrides(spec: StudySpec) -> Settings:
+    settings = {key: value for key, value in spec.settings.items() if key not in COMMAND_KEYS}
     if is_file(settings.get("experiment")):
         file = read_experiment(settings.pop("experiment"))
         settings = kept_from_file(file, settings, spec.config_dir) | settings
-    if eval_by_context:
-        settings["train.eval_by_context"] = True
     return settings
 
 

@@ -3,8 +3,7 @@
 import os
 import uuid
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
@@ -14,15 +13,13 @@ from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.console import warn
 from mini_transformer.data.batches import evaluation_splits
 from mini_transformer.errors import InputError
-from mini_transformer.run import store, train
+from mini_transformer.run import train
 from mini_transformer.run.load import Run
 from mini_transformer.run.spec import RunSpec
 from mini_transformer.scores.lookup import FoundScore
+from mini_transformer.source import trainer_hash
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.identity import Identity, differences
 from mini_transformer.storage.records import Score
-
-_checked: list[Identity] = []  # of built-in runs, whose code cannot change within a process
 
 
 @dataclass(frozen=True)
@@ -44,21 +41,34 @@ class Training:
         variants = self.spec.variants
         return variants.code and (variants.code.trust_hash, variants.names)
 
+    @property
+    def prefix(self) -> str:
+        return self.spec.prefix
+
+    @property
+    def key(self) -> str:
+        return self.spec.key
+
+    @cached_property
+    def arm_key(self) -> str:
+        return self.spec.changed({"optim.lr": 0, "seed": 0}).key
+
+    @property
+    def code_hash(self) -> str:
+        return self.spec.code_hash
+
+    def differences(self, folder: RunFolder) -> list[str]:
+        return self.spec.differences(folder)
+
+    def code_change(self, folder: RunFolder) -> str | None:
+        return self.spec.code_change(folder)
+
     def for_run(self, run: PlannedRun) -> "Training":
         steps = self.spec.config.train.steps
         steps = max(steps // 2, 1) if run.stage == "halve" else steps
         spec = self.spec.changed({"optim.lr": run.lr, "seed": run.seed, "train.steps": steps})
         scores = [found for found in self.scores if run.stage in JUDGED or found.score == self.metric]
         return replace(self, spec=spec, scores=scores)
-
-    def made(self, folder: RunFolder) -> bool:
-        return folder.is_claimed and not store.differences(folder, self.spec)
-
-    def find(self, runs: Path) -> RunFolder | None:
-        return store.find_run(self.spec, runs)
-
-    def new_folder(self, runs: Path) -> RunFolder:
-        return store.new_folder(self.spec, runs)
 
     def is_done(self, folder: RunFolder) -> bool:
         """A score may read anything, so it is measured afresh for as long as the model is there."""
@@ -67,33 +77,25 @@ class Training:
         has_model = (folder.path / "model.safetensors").exists()
         return all(not has_model and found.score in folder.scores for found in self.scores)
 
-    def carry_out(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
+    def run(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
         """Waits for a folder that is in use: a run left over from a study that was killed may still be saving."""
         if threads:
             torch.set_num_threads(threads)
         if gpu is not None:
             torch.cuda.set_device(gpu)  # for the scores too
         if folder.status != "finished":  # a run that was refused says so again
-            self._require_same_code()
+            if trainer_hash() != self.spec.trainer_hash:  # this process imported it later than the plan did
+                raise InputError("mini-transformer's code has been edited since the study began. Repeat the command.")
             train.run(self.spec, lambda: folder, plots=False, wait=True, device=None if gpu is None else f"cuda:{gpu}")
         if folder.status == "finished" and self.scores:
             self._measure_scores(folder)
 
-    def _require_same_code(self) -> None:
-        """This process has imported its code later than the one that made the plan."""
-        config, planned = self.spec.config, self.spec.identity
-        if planned in _checked:
-            return
-        if found := differences(config, planned, config, self.spec.measure_identity()):
-            raise InputError(f"Since the study began, {found[0]}. Has a file changed?")
-        if not self.spec.variants.code:
-            _checked.append(planned)
-
     def _measure_scores(self, folder: RunFolder) -> None:
         names = [found.score.name for found in self.scores]
         values = {score: value for score, value in folder.scores.items() if score.name not in names}
+        variants = self.spec.variants if folder.code_hashes[-1] == self.code_hash else None  # None: the run's own copy
         for found in self.scores:
-            run = Run(folder.path, variants=self.spec.variants)
+            run = Run(folder.path, self.spec.config.trust_code, variants)
             run.read_rows = partial(evaluation_splits, self.spec.corpus, self.spec.config)
             try:
                 values[found.score] = found.measure(run)

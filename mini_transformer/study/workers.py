@@ -43,7 +43,7 @@ def run_job(job: Job, threads: int | None = None, gpu: int | None = None) -> End
     failure = None
     warned.clear()
     try:
-        job.task.carry_out(job.folder, threads, gpu)
+        job.task.run(job.folder, threads, gpu)
     except InputError as error:
         failure = str(error)
     except Exception:

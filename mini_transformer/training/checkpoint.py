@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.migrate.records import FORMAT
+from mini_transformer.formats import FORMAT, require_known_format
 from mini_transformer.storage.files import write_atomic
 from mini_transformer.storage.folder import RunFolder
 
@@ -41,9 +41,7 @@ def save(path: Path, tensors: dict[str, Tensor], state: dict[str, Any] | None = 
 
 
 @torch.no_grad()
-def load(
-    path: Path, into: dict[str, Tensor], remedy: str = "Has the FFN's source changed since?", partly: bool = False
-) -> Any:
+def load(path: Path, into: dict[str, Tensor], remedy: str, partly: bool = False) -> Any:
     """Fills `into`, which is left alone if the file is damaged, and returns the state saved with the tensors."""
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -53,8 +51,7 @@ def load(
             raise ValueError("its checksum does not match")
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise Damaged(f"{path} is damaged ({first_line(error)}).") from None
-    if header["format"] > FORMAT:
-        raise InputError(f"{path} has format {header['format']}; this release reads up to {FORMAT}. Upgrade it.")
+    require_known_format(header["format"], path)
     there = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     here = {name: tuple(tensor.shape) for name, tensor in into.items()}
     compared = here if partly else here | there
@@ -71,12 +68,12 @@ def load(
     return state and state | blobs
 
 
-def load_latest(folder: RunFolder, into: dict[str, Tensor]) -> Any:
+def load_latest(folder: RunFolder, into: dict[str, Tensor], remedy: str) -> Any:
     """The state of the newest checkpoint that is sound, or None if the run has saved none."""
     paths = list(folder.checkpoints.values())
     while paths:
         try:
-            return load(paths.pop(), into, partly=True)
+            return load(paths.pop(), into, remedy, partly=True)
         except Damaged as error:
             if not paths:
                 raise InputError(f"{error} Restore it from a copy, or add overwrite=true to start again.") from None

@@ -44,7 +44,7 @@ class Loop:
 
     def start(self) -> None:
         """From the last checkpoint, if there is one."""
-        state = checkpoint.load_latest(self.folder, self.trainer.tensors())
+        state = checkpoint.load_latest(self.folder, self.trainer.tensors(), "Add overwrite=true to start again.")
         if state:
             self.step = self.saved_step = state["step"]
             self.monitor.load_state_dict(state["monitor"])

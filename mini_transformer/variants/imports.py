@@ -17,15 +17,16 @@ from types import ModuleType
 import torch
 
 from mini_transformer.errors import first_line
+from mini_transformer.source import PACKAGE
 
 FOLDER = "ffn_module"  # the package that a .py file and its siblings appear in
-PACKAGE = str(Path(__file__).parents[1]) + os.sep
+OURS = str(PACKAGE) + os.sep
 STDLIB, TORCH = sysconfig.get_path("stdlib") + os.sep, os.path.dirname(torch.__file__) + os.sep
 
 
 def is_users(file: str) -> bool:
     """Not part of Python, of an installed package, or of this one."""
-    return not file.startswith((PACKAGE, STDLIB, TORCH, "<frozen", "<eval")) and not re.search(
+    return not file.startswith((OURS, STDLIB, TORCH, "<frozen", "<eval")) and not re.search(
         r"(site|dist)-packages", file
     )
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mini_transformer.config.schema import PART_KEYS, Config, FFNConfig
+from mini_transformer.console import warn
 from mini_transformer.errors import InputError, VariantCrashed, first_line, out_of_memory, unknown
 from mini_transformer.storage.code import CODE_FOLDER, Code, is_untrusted_path
 from mini_transformer.storage.folder import RunFolder
@@ -32,7 +33,6 @@ from mini_transformer.variants.snapshot import (
     snapshot_module,
     sources_of,
 )
-from mini_transformer.variants.source import source_digest
 
 
 @dataclass
@@ -83,13 +83,6 @@ class Variants:
     @property
     def origin(self) -> str:
         return " or ".join(self.code.modules if self.code else []) or "this program"
-
-    @cached_property
-    def digest(self) -> str | None:
-        """Of as much of the user's source as these need."""
-        if self.code and self.code.modules:
-            return source_digest(self.code, self.names)
-        return self.code.digest if self.code else None
 
     def takes(self, option: str) -> bool:
         return any(Signature(builder).takes_option(option) for builder in self.ffns.values())
@@ -188,6 +181,7 @@ def stored_variants(run: RunFolder, trust_code: bool, names: list[str] | None = 
         file = Path(module if module.endswith(".py") else named.places[min(named.entries)])
         if is_untrusted_path(run.path, file):
             named.require_own(run.path, file)
+    warn(f"{run.path} has no copy of its code that can be loaded, so its weights are run with {module} as it is now.")
     return Variants(names, snapshot_module(module))
 
 

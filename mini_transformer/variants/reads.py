@@ -12,13 +12,12 @@ from types import FrameType
 
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import file_hash
-from mini_transformer.storage.folder import CHANGED_MIDWAY
-from mini_transformer.variants.imports import PACKAGE, is_users
+from mini_transformer.variants.imports import OURS, is_users
 from mini_transformer.variants.lookup import Variants
 
 Reads = dict[str, str | None]  # a digest of each file, or None if it is missing
 # What these open is their own affair, even if the user's code called them.
-NOT_THE_USERS_DOING = re.compile(rf"<frozen importlib|linecache|torch.(_dynamo|_inductor)|^{re.escape(PACKAGE)}")
+NOT_THE_USERS_DOING = re.compile(rf"<frozen importlib|linecache|torch.(_dynamo|_inductor)|^{re.escape(OURS)}")
 _recorders: dict[int, "_Recorder"] = {}  # by thread
 
 
@@ -40,25 +39,20 @@ class _Recorder:
     def __init__(self, code: Code, reads: Reads, save: Callable[[Reads], None]) -> None:
         self.code, self.reads, self.save, self.home = code, dict(reads), save, _home(code)
         self.outputs: set[str] = set()
-        self.seen: set[tuple[str, int]] = set()  # each file with the time of its last change
 
     def note(self, path: Path, is_output: bool = False) -> None:
+        """Keeps the digest that a file had when it was first opened. A file that the code writes is no input."""
         name = (path.relative_to(self.home) if path.is_relative_to(self.home) else path).as_posix()
-        version = name, path.stat().st_mtime_ns if os.path.isfile(path) else 0
-        reads = dict(self.reads)
-        if is_output:
+        if is_output and name not in self.outputs:
             self.outputs.add(name)
-            reads.pop(name, None)
-        elif name not in self.outputs and version not in self.seen:
-            self.seen.add(version)
-            if reads.setdefault(name, digest := _digest(path)) != digest:
-                reads[name] = CHANGED_MIDWAY
-        if reads != self.reads:
-            self.reads = reads
-            self.save(reads)
+            self.reads.pop(name, None)
+            self.save(self.reads)
+        elif name not in self.outputs and name not in self.reads:
+            self.reads[name] = _digest(path)
+            self.save(self.reads)
 
     def note_packages(self) -> None:
-        """Their modules that have been imported, and that the snapshot does not hold."""
+        """Notes the imported modules of the user's packages that the snapshot does not hold."""
         for name, module in list(sys.modules.items()):
             file = vars(module).get("__file__") if name.partition(".")[0] in self.code.packages else None
             if file and file not in self.code.places.values():

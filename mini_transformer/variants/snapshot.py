@@ -20,12 +20,12 @@ from torch import Tensor
 from mini_transformer.config.schema import digest
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, VariantError, first_line
+from mini_transformer.source import hash_sources
 from mini_transformer.storage.code import Code
 from mini_transformer.variants.imports import IMPORTER, Sources, import_name, is_torchs_or_pythons, is_users, located
 from mini_transformer.variants.patches import Patches, taken_back
 from mini_transformer.variants.registry import REGISTERED, REGISTRY, Classes, title
 from mini_transformer.variants.seeding import seeded
-from mini_transformer.variants.source import normalised, source_digest
 
 PICKLE = f"classes.{sys.implementation.cache_tag}.pickle"  # bytecode runs only on the Python that made it
 # The snapshots that classes were registered from. Pickling such a class again would give it another digest.
@@ -68,13 +68,12 @@ def snapshot_module(module: str) -> Code:
         code.files, code.places = sources.files, sources.places
         loaded = load_code(code)
     code.names = list(loaded.classes)
-    code.digest = source_digest(code, [name for name in code.names if not name.startswith("score:")])
     return code
 
 
 def merged(codes: list[Code]) -> Code:
     """Several of ffn.module's files as one snapshot."""
-    whole = Code(digest([code.digest for code in codes]), {}, {}, {})
+    whole = Code("", {}, {}, {})
     for code in codes:
         if clash := next((key for key in code.files if whole.files.get(key, code.files[key]) != code.files[key]), None):
             raise InputError(f"{whole.places[clash]} and {code.places[clash]} have the same name. Rename one.")
@@ -205,5 +204,5 @@ def _pickled(named: dict, homes: set[str]) -> Code:
     files_and_pickle = sources.files | {PICKLE: pickled.getvalue()}
     code = Code("", {PICKLE: None}, sources.places, files_and_pickle, list(named), sorted(sources.packages))
     texts = [text for text in seen.texts if text not in seen.file_names]
-    code.digest = digest(normalised(code), marked.getvalue().hex(), texts)
+    code.digest = digest(hash_sources(sources.files), marked.getvalue().hex(), texts)
     return code

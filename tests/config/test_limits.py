@@ -8,7 +8,7 @@ import pytest
 from helpers import run
 from mini_transformer import load_config
 from mini_transformer.config.compose import presets
-from mini_transformer.migrate.records import FORMAT
+from mini_transformer.formats import FORMAT
 from mini_transformer.run.unused import unused_settings
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 50))

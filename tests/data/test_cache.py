@@ -52,18 +52,6 @@ def test_exact_copies_stay_in_one_split(count, order):
     assert sum(corpus.meta["tokens"].values()) == sum(len(text) + 1 for text in texts)
 
 
-def test_a_run_whose_copies_were_split_keeps_its_tokens_and_its_report_says_so(make, cli):
-    write_documents("a.jsonl", [f"document {number} " * 9 for number in range(200)] * 2)
-    stored = run(make("data.path=a.jsonl", "data.split_copies=true"))
-    config, loss = stored.path / "config.yaml", stored.result.test_loss
-    config.write_text(config.read_text().replace("  split_copies: true\n", ""))  # as released formats have it
-    (stored.path / "result.json").unlink()
-    resumed = run(make("data.path=a.jsonl"))
-    assert resumed.path == stored.path and resumed.result.test_loss == loss
-    assert "also occur in the training split: 3" in cli("report", stored.path)[1]
-    assert run(make("data.path=a.jsonl", "seed=1")).result.data["leaked_documents"] == 0
-
-
 def test_one_document_is_split_at_its_tail_as_nanogpt_does(text_file):
     text = text_file.read_text()
     corpus = corpus_of(f"data.path={text_file}", "tokenizer=char", "data.val_fraction=0.1", "data.test_fraction=0")
@@ -129,6 +117,13 @@ def test_several_processes_build_one_cache_once(text_file):
     Path("big.txt").write_text(text_file.read_text() * 10)
     processes = [start("prepare", "data.path=big.txt", "data.cache_dir=cache", "tokenizer=bytes") for _ in range(3)]
     assert sum("Preparing" in finish(process) for process in processes) == 1
+
+
+def test_a_report_says_how_many_held_out_documents_were_trained_on(make, cli):
+    write_documents("a.jsonl", [f"document {number} " * 9 for number in range(200)])
+    write_documents("test.jsonl", [f"document {number} " * 9 for number in (0, 1, 500)])
+    stored = run(make("data.path=a.jsonl", "data.test_path=test.jsonl", "train.steps=1"))
+    assert "also occur in the training split: 2" in cli("report", stored.path)[1]
 
 
 def write_hub_dataset(rows):

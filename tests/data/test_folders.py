@@ -57,7 +57,7 @@ def test_our_own_output_is_not_text(make, text_file, path, cli):
     Path("a.txt").write_text(text_file.read_text())
     settings = f"data.path={path}", "train.steps=1", "data.cache_dir=cache"
     first = run(make(*settings))
-    assert run(make(*settings, "run_dir=.")).identity == first.identity and run(make(*settings)).path == first.path
+    assert run(make(*settings, "run_dir=.")).inputs == first.inputs and run(make(*settings)).path == first.path
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_other_text_and_text_that_has_moved_or_changed(make, cli, text_file):
     folder = run(make("data.path=text.txt", "train.steps=3", "train.eval_tokens=0"))
     shutil.move("text.txt", "moved.txt")
     Path("text.txt").write_text("to be or not to be " * 40)
-    with pytest.raises(InputError, match="no longer what it was trained on"):
+    with pytest.raises(InputError, match="no longer gives the tokens"):
         load_run(folder.path).evaluate()
     assert scores(cli, folder.path, "data.path=moved.txt")["loss"] == folder.result.test_loss
 
@@ -150,7 +150,7 @@ def test_sparsity_costs_one_percent_of_perplexity_and_covers_exact_zeros(trained
     assert cost(share - 0.01) < 0.01 < cost(share + 0.01) and share > max(zeros) > 0.3
 
 
-@pytest.mark.no_shortcuts
+@pytest.mark.real_workers
 def test_adding_scores_trains_nothing_and_one_that_fails_loses_no_run(cli, tiny):
     study = *tiny, "ffn.module=own.py", "study.variants=[gelu,still]", "study.lrs=0.01", "study.seeds=2"
     study += "study.workers=1", "study.dir=s", "study.report=false", "train.steps=4"
@@ -158,7 +158,7 @@ def test_adding_scores_trains_nothing_and_one_that_fails_loses_no_run(cli, tiny)
     assert cli("study", *study)[0] == 0
     before = {path: path.stat().st_mtime_ns for path in Path("s").rglob("model.safetensors")}
     Path("own.py").write_text(MODULE + SCORES)
-    status, out, _ = cli("study", *study, "study.scores=[accuracy,broken,perplexity]")
+    status, out, _ = cli("study", *study, "study.scores=[accuracy,broken,perplexity]", "reuse=any_code")
     assert status == 0 and "own.py, line 23: ZeroDivisionError" in out and "broken failed on 2 of 2" in out
     assert {path: path.stat().st_mtime_ns for path in Path("s").rglob("model.safetensors")} == before
     table = {(row["variant"], row["score"]): row for row in rows("s/scores.csv")}

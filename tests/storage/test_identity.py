@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import run, tokens
+from helpers import STORED, run, stop_at, tokens
 from mini_transformer import GPT, InputError, PlainFFN, load_config, load_run, register_ffn
 from mini_transformer.config.schema import Config, schema_defaults
-from mini_transformer.migrate.records import DEFAULTS_BY_FORMAT
+from mini_transformer.config.typed import stored_settings
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.variants.lookup import find_variants
 
@@ -78,11 +78,11 @@ def test_every_edit_gives_a_new_run(make, project, file, old, new):
 
 
 def test_the_files_place_and_name_do_not_count(make, project):
-    digest = find_variants(make(*OWN)).code.digest
+    digest = find_variants(make(*OWN)).code.code_hash
     shutil.copytree("mine", "moved")
     sys.path.remove(str(Path("mine").absolute()))
     Path("moved/own.py").rename("moved/my ffn.v2.py")
-    assert find_variants(make(*OWN, "ffn.module=moved/my ffn.v2.py")).code.digest == digest
+    assert find_variants(make(*OWN, "ffn.module=moved/my ffn.v2.py")).code.code_hash == digest
 
 
 def test_a_run_loads_with_the_code_that_it_had(make, project):
@@ -98,7 +98,7 @@ def test_a_run_loads_with_the_code_that_it_had(make, project):
     again = run(load_config(["experiment=elsewhere/config.yaml"]))
     assert again.path == path and again.result.val_loss == RunFolder("elsewhere").result.val_loss
     edit("mine/data.json", "1", "2")
-    with pytest.raises(InputError, match="does not reproduce the output"):
+    with pytest.raises(InputError, match="no longer gives its stored logits"):
         _ = load_run("elsewhere").model
 
 
@@ -138,9 +138,9 @@ def test_a_class_that_cannot_be_copied_is_never_reused(make, capsys):
     assert "never reused" in capsys.readouterr().out
 
 
-def test_every_key_with_a_default_has_a_stored_meaning():
-    with_default = {key for key, value in schema_defaults(Config).items() if value != "???"} - {"ffn.options"}
-    assert set(DEFAULTS_BY_FORMAT[1]) == with_default
+def test_every_key_has_a_meaning_in_the_oldest_config():
+    keys = {key for key in schema_defaults(Config) if key != "ffn.options"}
+    assert set(stored_settings(STORED / "format-1" / "finished")) == keys
 
 
 def test_a_checked_config_is_frozen_and_the_callers_is_not(make):
@@ -181,3 +181,10 @@ def test_init_from(make, text_file, cli, tiny):
     for change, said in (refusals | {"data.path=foreign.txt": "é", "init_from=nowhere": "not a run folder"}).items():
         status, _, error = cli("train", *tiny, "init_from=first", change)
         assert status == 2 and said in error
+
+
+def test_init_from_takes_a_stopped_runs_checkpoint(make):
+    stop_at(make("train.steps=40", "run_dir=stopped"), 30)
+    assert (
+        run(make("init_from=stopped", "train.steps=1")).metrics[0]["loss"] < RunFolder("stopped").metrics[0]["loss"] - 1
+    )

@@ -40,7 +40,6 @@ def trainer():
 
 
 def beside(name):
-    """Outside the trainer's folder, where a change would call for a proof."""
     return Path(f"{os.getcwd()}.{name}")
 
 
@@ -85,8 +84,41 @@ def test_a_run_is_reused_only_while_its_files_are_unchanged():
             Path(change).write_text(Path(change).read_text() + "\n")
         found = run_study(settings)
         counts.append(len(calls()))
-    assert counts == [6, 0, 6, 6] and not (found.folder / "report.html").exists()
+    assert counts == [6, 2, 6 + 6, 6 + 6]  # after an edit, the winner is a new challenger, and is replicated
+    assert not (found.folder / "report.html").exists()
     assert "val loss 9.9" in (found.trials[0].folder.path / "output.log").read_text()
+
+
+def test_a_stored_run_must_give_its_result_exactly(capsys):
+    Path("outer.sh").write_text('./train.sh "$@"')
+    settings = [*STUDY, "study.command=sh outer.sh {variant} {lr} {seed}"]
+    first = run_study(settings)
+    Path("train.sh").write_text(TRAINER.replace("0.02 * n", "0.020001 * n"))  # far below the noise of the seeds
+    with pytest.raises(InputError, match="new study.dir.*reuse=any_code"):
+        run_study(settings)
+    calls()
+    accepted = run_study([*settings, "reuse=any_code"])
+    assert accepted.results == first.results and not calls() and "reuse=any_code" in write_methods(accepted)
+    assert run_study([*settings, "study.dir=fresh"]).results != first.results
+
+
+def test_a_trainer_that_no_longer_runs_gives_no_verdict_and_loses_nothing():
+    Path("outer.sh").write_text('./train.sh "$@"')
+    settings = [*STUDY, "study.command=sh outer.sh {variant} {lr} {seed}"]
+    first = run_study(settings)
+    Path("crash-0.02").touch()
+    with pytest.raises(InputError, match="repeated to check its stored result, and failed"):
+        run_study(settings)
+    Path("crash-0.02").unlink()
+    assert run_study(settings).runs == first.runs
+
+
+def test_an_edit_to_a_named_file_is_announced_and_may_be_accepted(capsys):
+    first = run_study(STUDY)
+    Path("train.sh").write_text(TRAINER + "# a comment\n")
+    run_study([*STUDY, "study.dry_run=true"])
+    assert "other code made: 6, since ./train.sh has changed" in capsys.readouterr().out
+    assert run_study([*STUDY, "reuse=any_code"]).runs == first.runs
 
 
 @pytest.mark.parametrize(
@@ -110,7 +142,7 @@ def test_a_stop_ends_the_children_and_a_repeat_runs_only_what_is_missing():
     assert not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE
     beside("hang-newer-2").unlink()
     assert len(calls()) == 4 and run_study(STUDY).results[1]["verdict"] == "better"
-    assert calls() == ["newer|0.02|2", "old|0.02|3", "newer|0.02|3"]
+    assert calls()[2:] == ["newer|0.02|2", "old|0.02|3", "newer|0.02|3"]  # after one stored run of each arm
 
 
 def test_a_trainer_does_not_outlive_a_worker_that_is_killed():
@@ -209,9 +241,10 @@ def test_a_winner_among_challengers_repeats_unasked_on_seeds_that_nobody_has_use
     for name in "ddddd", "eeeeee":
         found = attempt(name)
         assert len(replicated_on(found)) == 3 and not replicated_on(found) & used
-        assert found.results[1]["verdict"] == "better" and len(calls()) == 9  # the baseline's first three are copied
+        assert found.results[1]["verdict"] == "better" and len(calls()) == 10  # one checks the baseline's first three
         used |= replicated_on(found)
-    assert [attempt(name).results[1]["verdict"] for name in ("four", "ddddd")] == ["better"] * 2 and not calls()
+    assert [attempt(name).results[1]["verdict"] for name in ("four", "ddddd")] == ["better"] * 2
+    assert len(calls()) == 4  # only the checks
 
 
 def test_a_failed_replication_stays_failed():
@@ -251,7 +284,7 @@ def test_someone_elses_commands_need_trust(cli, monkeypatch, tmp_path):
         ("study.lrs=null", "give the rates"),
         ("study.pattern=(", "not a regular expression"),
         ("study.pattern=accuracy (.*)", "set study.higher_is_better"),
-        ("study.tuning=grid", "only to resume"),
+        ("study.tuning=grid", "Unknown key 'study.tuning'"),
         ("study.pattern=null", "needs study.pattern"),
         ("study.files=[absent]", "matches no file"),
         ("study.cwd=absent", "not a folder"),

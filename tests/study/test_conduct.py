@@ -14,7 +14,7 @@ from scipy import stats
 from helpers import finish, rows, start, steps_logged, wait_for
 from mini_transformer import load_study
 
-pytestmark = pytest.mark.no_shortcuts
+pytestmark = pytest.mark.real_workers
 
 STUDY = "study.variants=[relu,swiglu,none]", "study.lrs=[0.002,0.004]", "study.extend=1", "study.seeds=3"
 

@@ -182,4 +182,4 @@ def test_a_users_own_files_are_never_replaced(study, cli):
     assert cli("report", "s", "--out=paper")[0] == 2 and Path("paper/table.tex").read_text() == "mine"
     Path("s/table.tex").write_text("edited")
     assert cli("report", "s")[0] == cli("report", "s")[0] == 0
-    assert [path.read_text() for path in Path("s/earlier").glob("*/*")] == ["edited"]
+    assert [path.read_text() for path in Path("s/earlier").glob("*/table.tex")] == ["edited"]

@@ -1,6 +1,6 @@
 """Studies that lose seeds, tune options, or go on from earlier ones."""
 
-import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -87,7 +87,8 @@ def test_an_option_whose_best_value_is_at_an_edge_is_taken_further(study, best, 
     assert again.runs == found.runs and not (again.folder / "earlier").exists()
 
 
-def test_what_was_seen_is_inherited_when_an_arm_is_dropped_or_renamed(study):
+def test_what_was_seen_is_inherited_when_an_arm_is_dropped_or_renamed(fake_study):
+    study = fake_study
     first = study("study.variants=[relu,gelu,silu]")
     Path("study.yaml").write_text("variants: {old: {ffn: relu}, new: {ffn: gelu}}")
     for arms in "study.variants=[relu,gelu]", "study=study.yaml":
@@ -100,21 +101,57 @@ def test_what_was_seen_is_inherited_when_an_arm_is_dropped_or_renamed(study):
     assert not study("study.variants=[relu,glu]", "study.margin=0.9").record.changed_late  # no gap had been seen
 
 
-def test_adding_an_arm_keeps_the_report_and_never_shortens_the_index(study, monkeypatch):
-    settings = "study.lrs=[0.01,0.02]", "study.extend=0", "study.dir=s"
-    before = study("study.variants=[relu,gelu]", *settings).runs
-    report = Path("s/report.html").read_bytes()
+def test_looks_and_challengers_are_read_from_the_ledger_alone(fake_study):
+    shutil.rmtree(fake_study("study.variants=[gelu,relu]", "study.report=false").folder)
+    again = fake_study("study.variants=[gelu,relu,swiglu]", "study.seeds=3", "study.report=false")
+    assert again.record.further_looks == {"relu": 1}
+    assert fake_study("study.variants=[gelu,geglu]", "study.report=false").record.replicate_from == 4
+    Path("studies/.ledger.jsonl").unlink()
+    assert fake_study("study.variants=[gelu,glu]", "study.report=false").record.replicate_from is None
 
-    def stop(*_):
-        raise Interrupted(2)
+
+def test_a_study_that_was_moved_keeps_its_looks_and_its_replication(fake_study):
+    settings = "study.variants=[gelu,swiglu]", "study.report=false", "study.seeds=3"
+    fake_study("study.variants=[gelu,relu]", "study.report=false")
+    first = fake_study(*settings)
+    shutil.move(first.folder, "elsewhere/moved")
+    moved = fake_study(*settings, "study.dir=elsewhere/moved")
+    assert first.arms[1].difference.first and moved.runs == first.runs
+    assert fake_study(*settings, "study.dir=elsewhere/moved", "study.seeds=5").record.further_looks == {"swiglu": 1}
+
+
+def test_a_study_that_was_stopped_and_reported_is_not_finished(fake_study, cli, monkeypatch):
+    settings = "study.variants=[relu,gelu]", "study.lrs=[0.01,0.02,0.04]", "study.seeds=5", "study.dir=s"
+
+    def stop_before_confirming(self, runs, ask_for=Conductor.ask_for):
+        if runs[0].stage == "confirm":
+            raise Interrupted(2)
+        return ask_for(self, runs)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Conductor, "carry_out", stop)
-        study("study.variants=[relu,gelu,silu]", *settings)
-    listed = {run["run_dir"] for run in json.loads(Path("s/study.json").read_text())["runs"]}
-    assert {row["run_dir"] for row in before} < listed and len(before) == 8
+        patch.setattr(Conductor, "ask_for", stop_before_confirming)
+        fake_study(*settings)
+    assert cli("report", "s")[0] == 0 and [row["n"] for row in rows("s/results.csv")] == ["0", "0"]
+    assert [row["n"] for row in fake_study(*settings).results] == [5, 5]
+
+
+def test_a_report_that_would_be_lost_is_moved(fake_study):
+    settings = "study.variants=[relu,gelu]", "study.dir=s"
+    fake_study(*settings)
+    fake_study(*settings)
+    report = Path("s/report.html").read_bytes()
+    assert not Path("s/earlier").exists()
+    fake_study(*settings, "study.report=false")
+    assert Path("s/earlier/1/report.html").read_bytes() == report and not Path("s/report.html").exists()
+
+
+def test_adding_an_arm_keeps_the_earlier_study_whole(fake_study):
+    settings = "study.lrs=[0.01,0.02]", "study.extend=0", "study.dir=s"
+    before = fake_study("study.variants=[relu,gelu]", *settings).runs
+    report = Path("s/report.html").read_bytes()
+    after = fake_study("study.variants=[relu,gelu,silu]", *settings).runs
+    assert {row["run_dir"] for row in before} < {row["run_dir"] for row in after} and len(after) == 12
     assert Path("s/earlier/1/report.html").read_bytes() == report and len(load_study("s/earlier/1").ended) == 8
-    assert len(study("study.variants=[relu,gelu,silu]", *settings).runs) == 12
     assert [path.name for path in Path("s/earlier").iterdir()] == ["1"]
 
 

@@ -96,7 +96,6 @@ def test_tuned_options_go_to_the_variants_that_take_them():
         ("variants: [relu]\ntune: {ffn.ratio: 2}", "lists of values"),
         ("variants: [relu]\ntune: {ffn.ratio: [2]}\ngrid: {ffn.ratio: [4]}", "twice"),
         ("variants: {a: {optim: muon}}\nacross: {optim.name: [adamw]}", "twice"),
-        ("variants: [relu]\ntuning: fitted", "Did you mean 'fit'"),
         ("variants: [relu]\nworkers: 1e9", "limit of 10,000"),
     ],
 )

@@ -11,7 +11,7 @@ import pytest
 
 from helpers import ROOT, WRITTEN, finish, record, run, start, steps_logged, stop_at, wait_for
 from mini_transformer import InputError, load_config, load_run
-from mini_transformer.migrate.records import FORMAT
+from mini_transformer.formats import FORMAT
 from mini_transformer.storage.files import locked
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.training.hardware import Hardware
@@ -173,9 +173,9 @@ def test_a_run_stored_in_format_1_opens_samples_and_resumes(cli):
     assert finished.result.status == "finished" and len(finished.metrics) == 30 and finished.probes
     for folder in "finished", "stopped":
         assert cli("sample", folder, "--prompt=the", "--tokens=20")[0] == cli("diagnose", folder, "--json")[0] == 0
-    status, out, _ = cli("train", "experiment=stopped/config.yaml", "run_dir=stopped")
+    status, out, _ = cli("train", "experiment=stopped/config.yaml", "run_dir=stopped", "reuse=any_code")
     assert status == 0 and "Resuming from step 20" in out
-    assert RunFolder("stopped").result.test_loss == pytest.approx(finished.result.test_loss, abs=1e-4)
+    assert RunFolder("stopped").metrics[-1]["loss"] == pytest.approx(finished.metrics[-1]["loss"], abs=1e-4)
     assert cli("sample", "finished", "--temperature=0")[1] == cli("sample", "stopped", "--temperature=0")[1]
 
 

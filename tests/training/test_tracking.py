@@ -53,7 +53,7 @@ def test_training_goes_on_when_wandb_fails(make, capsys):
     assert "W&B failed" in capsys.readouterr().out
 
 
-@pytest.mark.no_shortcuts
+@pytest.mark.real_workers
 def test_a_study_passes_on_its_workers_warning_once(cli, tiny):
     study = "study.variants=[relu]", "study.lrs=0.01", "study.seeds=2", "study.workers=1"
     status, out, _ = cli("study", *study, *tiny, "wandb.mode=offline", "wandb.project=not/allowed")

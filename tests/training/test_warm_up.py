@@ -159,7 +159,7 @@ def test_a_step_that_waits_for_the_gpu_trains_without_a_graph_as_if_none_had_bee
     assert record(tried.path) == record(plain.path)
 
 
-@pytest.mark.no_shortcuts
+@pytest.mark.real_workers
 def test_arms_are_timed_alike_if_only_one_can_have_a_graph(study, monkeypatch, capsys):
     monkeypatch.setattr(warm_up, "why_no_graph", lambda _, check: check.blocker)
     monkeypatch.setattr(warm_up, "cuda_graph", lambda step: step)
@@ -216,12 +216,12 @@ def test_a_gpu_without_kernels_is_noticed(monkeypatch, capsys, capability, built
 
 @pytest.mark.parametrize("settings", ["ffn.top_k=2", "ffn.top_k=1 ffn.expert=polynorm"])
 def test_experts_without_host_reads_give_the_same_loss_and_gradients(make, settings):
-    """In float64 a CPU takes the GPU's path."""
     found, batch = [], tokens(4, 17)
     for may_mask in False, True:
         model = scramble(GPT(make("ffn=moe", *settings.split()), 257)).double()
         for block in model.blocks:
-            block.ffn.may_mask &= may_mask
+            if may_mask:
+                block.ffn.forward = lambda x, tokens, ffn=block.ffn: ffn._masked(x)  # the path that a GPU takes
         with _Recorder() as recorder:
             losses, penalty = model(batch[:, :-1], batch[:, 1:])
             (losses.mean() + penalty).sum().backward()

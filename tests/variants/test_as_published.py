@@ -215,5 +215,5 @@ CASES = "textbook by_multiple third_is_out fixed_width orthogonal stored_penalty
 def test_the_collected_cases_train(make, name):
     chosen = ["ffn.init=own"] if name == "orthogonal" else []
     folder = run(make(f"ffn.module={shared('cases/variants.py')}", f"ffn={name}", "train.steps=2", *chosen))
-    assert folder.result.status == "finished" and folder.probes and folder.final_fingerprint
+    assert folder.result.status == "finished" and folder.probes and folder.logits
     assert abs(folder.result.ffn_match_error) < 0.02 and folder.result.mixes_positions == (name == "token_shift")

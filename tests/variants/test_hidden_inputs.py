@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from helpers import record, run
-from mini_transformer import load_study
+from helpers import record, run, stop_at
+from mini_transformer import InputError, load_run, load_study
 from mini_transformer.errors import Interrupted
 from mini_transformer.storage.folder import RunFolder
 
@@ -43,7 +44,7 @@ def test_runs_in_two_precisions_are_two_runs(make, monkeypatch):
 
 
 @pytest.mark.parametrize("when", ["on import", "while training"])
-@pytest.mark.no_shortcuts
+@pytest.mark.real_workers
 def test_one_arms_patch_does_not_reach_another(study, make, when):
     write(f"""
 gelu = F.gelu
@@ -98,6 +99,38 @@ def test_a_file_that_is_read_only_midway(make):
         Path("gain.txt").write_text(str(gain))
         runs.append(run(make(*OWN, "train.steps=8")))
     assert runs[0].path == runs[2].path != runs[1].path and runs[0].result.test_loss != runs[1].result.test_loss
+
+
+GAIN_FROM_THE_ENVIRONMENT = """
+import time
+STARTED = time.time()
+
+@register_ffn("own")
+class Own(PlainFFN):
+    def activation(self, x):
+        return float(os.environ.get("GAIN", 1)) * F.relu(x)
+"""
+
+
+def test_a_run_whose_model_gives_other_logits_is_neither_reused_nor_loaded(make, monkeypatch):
+    write(GAIN_FROM_THE_ENVIRONMENT)
+    config = make(*OWN, "train.steps=2")
+    first = run(config).path
+    monkeypatch.setenv("GAIN", "2")
+    assert run(config).path == run(config).path != first
+    with pytest.raises(InputError, match="cannot be loaded"):
+        _ = load_run(first).model
+    monkeypatch.delenv("GAIN")
+    assert run(config).path == first
+
+
+def test_a_run_resumed_with_an_edited_part_loads_with_the_edit_and_keeps_the_first_copy(make):
+    write(GAIN_FROM_THE_ENVIRONMENT)
+    stop_at(make(*OWN, "train.steps=4", "run_dir=run"), 2)
+    write(GAIN_FROM_THE_ENVIRONMENT.replace("F.relu", "F.elu"))
+    run(make(*OWN, "train.steps=4", "run_dir=run", "reuse=any_code"))
+    assert load_run("run").model.blocks[0].ffn.activation(torch.tensor(-1.0)) < 0
+    assert "F.relu" in Path("run/ffn_code.1/own.py").read_text()
 
 
 def test_an_arm_whose_file_changed_between_its_runs_gets_no_verdict(study):

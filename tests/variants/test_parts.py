@@ -174,15 +174,14 @@ def test_an_optimiser_resumes_to_the_same_bytes(make, name, capsys):
     assert "Resuming from step 3" in out and f"without a CUDA graph: optim.name={name}" in out
 
 
-def test_an_edit_retrains_only_the_runs_of_that_part(make, capsys):
-    def folders(module):
-        choices = "arch.norm=rms", "optim.name=copy", "arch.attention=plain"
-        return [run(make(module, choice, "train.steps=1")).path for choice in choices]
+def test_an_edit_retrains_the_runs_that_use_that_file(make):
+    def folders():
+        choices = "arch.norm=rms", "arch.norm=dyt"
+        return [run(make("ffn.module=[dyt.py,own.py]", choice, "train.steps=1")).path for choice in choices]
 
-    before = folders("ffn.module=own.py")
-    assert folders("ffn.module=[dyt.py,own.py]") == before
-    Path("own.py").write_text(OWN.replace("(0.9, 0.95)", "(0.8, 0.95)").replace(")(nn.RMSNorm)", ")(nn.LayerNorm)"))
-    assert [now == was for now, was in zip(folders("ffn.module=own.py"), before)] == [True, False, True]
+    before = folders()
+    Path("own.py").write_text(OWN.replace("(0.9, 0.95)", "(0.8, 0.95)"))
+    assert [now == was for now, was in zip(folders(), before)] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,52 @@
+"""The hash of the code that makes a run. Any edit changes it, except to comments, docstrings and layout."""
+
+import ast
+import hashlib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from mini_transformer.errors import InputError
+
+PACKAGE = Path(__file__).parent
+# All that cannot affect a run's result. Every other file counts, a new one included.
+ABLATION_LAYER = ("analysis/", "study/", "report/", "scores/", "export/", "api.py")
+NOT_HASHED = (*ABLATION_LAYER, "__init__.py", "__main__.py", "cli.py", "console.py", "diagnostics/plots.py")
+
+
+def hash_sources(files: Mapping[str, bytes]) -> str:
+    """Hashes the files' names and syntax trees."""
+    trees = [(name, _syntax_tree(files[name])) for name in sorted(files)]
+    return hashlib.sha256(repr(trees).encode()).hexdigest()[:16]
+
+
+@cache
+def _syntax_tree(source: bytes) -> str:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # importing the file reports this
+        return repr(source)
+    for node in ast.walk(tree):
+        can_have_docstring = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+        if can_have_docstring and ast.get_docstring(node, clean=False) is not None:  # type: ignore[arg-type]
+            del node.body[0]  # type: ignore[attr-defined]
+    return ast.unparse(tree)
+
+
+def _trainer_files() -> dict[str, bytes]:
+    paths = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("[!.]*.py")}
+    return {name: path.read_bytes() for name, path in paths.items() if not name.startswith(NOT_HASHED)}
+
+
+_AS_IMPORTED = _trainer_files()
+
+
+def trainer_hash() -> str:
+    """Hashes the trainer's files, as they were when this process imported the package."""
+    return hash_sources(_AS_IMPORTED)
+
+
+def require_unedited_trainer() -> None:
+    """After an edit, it is not known which version of the code a running process has."""
+    if hash_sources(_trainer_files()) != trainer_hash():
+        raise InputError(f"The code in {PACKAGE} has been edited since it was imported. Restart Python.")
