@@ -79,7 +79,7 @@ def _run(about: Record, format: int, folder: Path) -> Record:
         return about | {"reading": None}
     # No code hashes to this. Runs of different variants' sources still differ in it.
     code_hashes = [f"unhashed {about['variant']}"]
-    return {"init_from": None} | _code(about, format, folder) | {"code_hashes": code_hashes}
+    return {"init_from": None} | _code(about, format, folder) | {"code_hashes": code_hashes, "called_by_name": False}
 
 
 def _code(record: Record, format: int, folder: Path) -> Record:

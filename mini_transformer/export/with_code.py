@@ -18,10 +18,10 @@ from torch import Tensor
 
 from mini_transformer.errors import InputError
 from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.widths import site_of
 from mini_transformer.run.load import Run
 from mini_transformer.source import PACKAGE
 from mini_transformer.variants.imports import located
-from mini_transformer.variants.patches import taken_back
 from mini_transformer.variants.registry import BUILT_IN, is_built_in, key_of
 from mini_transformer.variants.seeding import seeded
 from mini_transformer.variants.snapshot import PICKLE
@@ -63,12 +63,15 @@ def convert_with_code(run: Run) -> tuple[dict[str, Any], dict[str, Tensor], dict
 
 def _recipe(model: GPT) -> dict[str, Any]:
     """The calls that built its parts, and the plain numbers that training may have changed in them."""
-    layers = []
-    for spec in model.specs:
-        calls = {name: spec.site.arguments(name, spec.hidden) for name in spec.site.classes}
-        for _, keywords in calls.values():
+    kinds = {kind: key_of(kind, model.config) for kind in ("norm", "attention")}
+    calls = []
+    for layer in range(model.shape.n_layers + 1):  # the last is for the final norm
+        sites = {key: site_of(kind, model.config, model.shape, model.variants, layer) for kind, key in kinds.items()}
+        calls.append({key: site.arguments(key, 0) for key, site in sites.items()})
+    for spec, in_layer in zip(model.specs, calls):
+        in_layer |= {name: spec.site.arguments(name, spec.hidden) for name in spec.site.classes}
+        for _, keywords in in_layer.values():
             keywords |= dict.fromkeys(keywords.keys() & {"site", "config"})
-        layers.append({"ffn": spec.name, "calls": calls})
     numbers = {
         path: {key: value for key, value in vars(module).items() if type(value) in (int, float)}
         for part in model.own_modules
@@ -77,8 +80,9 @@ def _recipe(model: GPT) -> dict[str, Any]:
     return {
         "shape": asdict(model.shape),
         "ffn": asdict(model.config.ffn) | {"module": None},
-        **{kind: key_of(kind, model.config) for kind in ("norm", "attention")},
-        "layers": layers,
+        **kinds,
+        "ffns": [spec.name for spec in model.specs],
+        "calls": calls,
         "numbers": {path: values for path, values in numbers.items() if values},
     }
 
@@ -104,7 +108,7 @@ def _embedded(model: GPT) -> str:
 def _checked_tensors(model: GPT, builder: str, recipe: dict[str, Any]) -> dict[str, Tensor]:
     """Builds the model as the export will, and requires the same logits of it."""
     tokens = torch.randint(model.shape.vocab_size, (2, model.shape.context), generator=torch.Generator().manual_seed(0))
-    with tempfile.TemporaryDirectory() as folder, taken_back(), seeded(0, "export"):
+    with tempfile.TemporaryDirectory() as folder, seeded(0, "export"):
         Path(folder, "builder.py").write_text(builder, "utf-8")
         try:
             copy = runpy.run_path(str(Path(folder, "builder.py")))["build"](recipe).eval()

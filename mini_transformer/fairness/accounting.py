@@ -54,7 +54,7 @@ def sizes_of(model: GPT) -> Sizes:
     }
     for kind, spec in model.own_specs.items():
         if spec.traced.flops or kind in work:
-            work[kind] = spec.traced.flops * sum(part.spec is spec for part in model.parts)
+            work[kind] = spec.traced.flops * sum(part.spec.name == spec.name for part in model.parts)
     cost = work["ffn"] if config.ffn.match == "flops" else params["ffn"]
     return Sizes(
         params=params,

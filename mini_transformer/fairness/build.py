@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -19,7 +18,6 @@ from mini_transformer.fairness.widths import PartSpec, block_specs, own_part_spe
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.shape import ModelShape
 from mini_transformer.variants.lookup import Variants, find_variants
-from mini_transformer.variants.patches import applied
 from mini_transformer.variants.registry import key_of, kind_and_name
 
 
@@ -43,11 +41,13 @@ class GPT(Transformer):
             specs, own_specs = block_specs(config, shape, variants, widths), own_part_specs(config, shape, variants)
             built: dict[nn.Module, PartSpec] = {}
 
-            def make(kind: str) -> nn.Module:
+            def make(kind: str, layer: int) -> nn.Module:
+                site = site_of(kind, config, shape, variants, layer)
                 if kind not in own_specs:
-                    return site_of(kind, config, shape, variants).build(key_of(kind, config), 0)
-                module = build_part(own_specs[kind], f"{kind} {len(built)}", config.seed)
-                built[module] = own_specs[kind]
+                    return site.build(key_of(kind, config), 0)
+                spec = replace(own_specs[kind], site=site)
+                module = build_part(spec, f"{kind} {len(built)}", config.seed)
+                built[module] = spec
                 return module
 
             super().__init__(shape, partial(make, "norm"), partial(make, "attention"), _build_ffns(config, specs))
@@ -80,15 +80,9 @@ class GPT(Transformer):
         """By the tensors' names in the model. The specs may be those of another width."""
         uses: dict[str, Use] = {}
         for path, module, spec in self.parts:
-            traced = own_specs.get(kind_and_name(spec.name)[0], specs[spec.site.layer]).traced
+            traced = (own_specs.get(kind_and_name(spec.name)[0]) or specs[spec.site.layer]).traced
             uses |= {f"{path}.{name}": traced.uses.get(name, Use("unknown")) for name, _ in module.named_parameters()}
         return uses
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.variants.patches:
-            return super().__call__(*args, **kwargs)
-        with applied(self.variants.patches):
-            return super().__call__(*args, **kwargs)
 
     @property
     def ffns(self) -> list[Part]:

@@ -11,7 +11,7 @@ from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.init import inner_names
 from mini_transformer.fairness.widths import PartSpec
 from mini_transformer.storage.records import IGNORES_WIDTH, NOT_MATCHED, Treatment
-from mini_transformer.variants.signature import Signature
+from mini_transformer.variants.site import Signature
 
 
 def treatment(model: GPT, notes: list[str]) -> Treatment:

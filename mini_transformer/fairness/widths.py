@@ -16,8 +16,7 @@ from mini_transformer.fairness.trial import Traced
 from mini_transformer.model.shape import ModelShape
 from mini_transformer.variants.lookup import Variants
 from mini_transformer.variants.registry import is_built_in, key_of, title
-from mini_transformer.variants.signature import Signature
-from mini_transformer.variants.site import Site
+from mini_transformer.variants.site import Signature, Site
 
 TOLERANCE = 0.01
 ROUND_WIDTH = 8
@@ -40,10 +39,10 @@ class PartSpec:
         return self.site.build(self.name, self.hidden)
 
 
-def site_of(kind: str, config: Config, shape: ModelShape, variants: Variants) -> Site:
-    """For the norms or the attentions."""
+def site_of(kind: str, config: Config, shape: ModelShape, variants: Variants, layer: int = 0) -> Site:
+    """The place of a norm or an attention."""
     key = key_of(kind, config)
-    return Site({key: variants.classes[key]}, config.ffn, shape, shape.bias)
+    return Site({key: variants.classes[key]}, config.ffn, shape, shape.bias, layer, variants.earlier_call)
 
 
 def own_part_specs(config: Config, shape: ModelShape, variants: Variants) -> dict[str, PartSpec]:
@@ -58,13 +57,13 @@ def block_specs(
     """`widths` are those of a stored run, which stand even if its variant would now be matched otherwise."""
     ffn, model = config.ffn, config.model
     variants.require_options(ffn)
-    depends_on_layer = not ffn.shared and any(Signature(cls).names("layer") for cls in variants.ffns.values())
+    depends_on_layer = not ffn.shared and any("layer" in Signature(cls).names for cls in variants.ffns.values())
     names = ffn.layers or [ffn.name] * model.n_layers
     specs = []
     traced: dict[object, PartSpec] = {}  # layers that are alike are matched and traced once
     with variants.running():
         for layer, (name, ratio) in enumerate(zip(names, config.ratios)):
-            site = Site(variants.ffns, ffn, shape, config.ffn_bias, layer)
+            site = Site(variants.ffns, ffn, shape, config.ffn_bias, layer, variants.earlier_call)
             key = name, ratio, depends_on_layer and layer
             if key not in traced and widths:
                 traced[key] = _spec(site, name, widths[layer], model.context)

@@ -7,6 +7,7 @@ Shapes: B is the batch, T the positions, D the model's width and V the vocabular
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -24,19 +25,22 @@ class Transformer(nn.Module):
     def __init__(
         self,
         shape: ModelShape,
-        make_norm: Callable[[], nn.Module],
-        make_attention: Callable[[], nn.Module],
+        make_norm: Callable[[int], nn.Module],
+        make_attention: Callable[[int], nn.Module],
         ffns: Sequence[Sequence[nn.Module]],
     ) -> None:
-        """`ffns` has each block's FFNs: one, or two in a Macaron block."""
+        """The two functions take a layer's number. `ffns` has each block's FFNs: one, or two in a Macaron block."""
         super().__init__()
         self.shape = shape
         self.tokens = nn.Embedding(shape.vocab_size, shape.d_model)
         self.positions = nn.Embedding(shape.context, shape.d_model) if shape.position == "learned" else None
         self.dropout = nn.Dropout(shape.dropout)
-        blocks = [Block(shape, make_norm, make_attention(), *reversed(block_ffns)) for block_ffns in ffns]
+        blocks = [
+            Block(shape, partial(make_norm, layer), make_attention(layer), *reversed(block_ffns))
+            for layer, block_ffns in enumerate(ffns)
+        ]
         self.blocks = nn.ModuleList(blocks)  # type: ignore[assignment]
-        self.norm = make_norm()
+        self.norm = make_norm(shape.n_layers)
         self.head = None if shape.tie_embeddings else nn.Linear(shape.d_model, shape.vocab_size, bias=False)
 
     def forward(

@@ -6,13 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mini_transformer.model.shape import BUILDING
-
 EPS = 1e-5
 
 
-def layer_norm(width: int) -> nn.Module:
-    return nn.LayerNorm(width, EPS, bias=BUILDING.get().bias)
+def layer_norm(width: int, bias: bool) -> nn.Module:
+    return nn.LayerNorm(width, EPS, bias=bias)
 
 
 class _CpuRMSNorm(torch.autograd.Function):

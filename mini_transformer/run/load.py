@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -107,7 +108,12 @@ class Run(RunFolder):
         """The final model, or else the latest checkpoint's, on the CPU and in evaluation mode."""
         _ = self.weights_file  # a run without weights is refused before its code is run
         variants = self.variants or stored_variants(self, self.trust_code)
-        model = load_model(self, tokenizing.vocab_size(self.tokenizer), variants)
+        vocab_size = tokenizing.vocab_size(self.tokenizer)
+        if variants.code and not self.about.get("called_by_name", True):  # only the weights can say how it was called
+            with suppress(InputError):
+                return load_model(self, vocab_size, replace(variants, earlier_call="sizes"))
+            variants = replace(variants, earlier_call="bias third")
+        model = load_model(self, vocab_size, variants)
         if not self.variants and not gives_stored_logits(model, self):
             raise InputError(
                 f"{self.path} cannot be loaded: its model no longer gives its stored logits. Undo the edit to "

@@ -32,7 +32,7 @@ from mini_transformer.training.step import Trainer
 from mini_transformer.training.tracking import Tracker
 from mini_transformer.training.watch import Watcher
 from mini_transformer.variants.imports import located
-from mini_transformer.variants.lookup import Variants, find_variants
+from mini_transformer.variants.lookup import Variants, find_variants, registered_by
 from mini_transformer.variants.reads import Reads, recording_reads
 
 RUNS = "runs"
@@ -48,6 +48,8 @@ def train(
     """
     config, parent = checked(config), Path(parent)
     console.quiet = console.quiet or Processes(config.train).rank > 0
+    modules = {} if modules is None else modules
+    registered_by(config.ffn.modules, modules)  # so that a file that patches is refused, and not passed over
     variants = find_variants(config, modules)
     require_memory(config, variants)
     warn_of_unused_settings(config)

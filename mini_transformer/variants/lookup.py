@@ -13,7 +13,6 @@ from mini_transformer.errors import InputError, VariantCrashed, first_line, out_
 from mini_transformer.storage.code import CODE_FOLDER, Code, is_untrusted_path
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.variants.imports import FOLDER, IMPORTER, located, users_frames
-from mini_transformer.variants.patches import Patches, applied
 from mini_transformer.variants.registry import (
     REGISTRY,
     Classes,
@@ -23,16 +22,8 @@ from mini_transformer.variants.registry import (
     of_kind,
     title,
 )
-from mini_transformer.variants.signature import Signature
-from mini_transformer.variants.snapshot import (
-    PICKLE,
-    Loaded,
-    load_code,
-    merged,
-    snapshot_classes,
-    snapshot_module,
-    sources_of,
-)
+from mini_transformer.variants.site import EarlierCall, Signature
+from mini_transformer.variants.snapshot import PICKLE, load_code, merged, snapshot_classes, snapshot_module, sources_of
 
 
 @dataclass
@@ -42,6 +33,8 @@ class Variants:
     names: list[str]  # keys of the registry
     code: Code | None = None  # None: all are built in
     live: Classes = field(default_factory=dict)  # the running program's own classes, which `code` is a copy of
+
+    earlier_call: EarlierCall = None
 
     def __reduce__(self) -> tuple:
         return Variants, (self.names, self.code)
@@ -54,14 +47,10 @@ class Variants:
         return replace(self)
 
     @cached_property
-    def _loaded(self) -> Loaded:
-        return load_code(self.code) if self.code and not self.live else Loaded(self.live, {}, [])
-
-    @cached_property
     def classes(self) -> Classes:
         # An installed package that the module imports registers its variants only the first time.
         known = [*filter(is_built_in, self.names), *(self.code.names if self.code else [])]
-        classes = self._loaded.classes
+        classes = load_code(self.code) if self.code and not self.live else self.live
         classes = {name: REGISTRY[name] for name in known if name in REGISTRY} | classes
         if missing := [name for name in self.names if name not in classes]:
             raise InputError(f"{title(missing[0])} is not registered by {self.origin}.")
@@ -75,10 +64,6 @@ class Variants:
     def title(self) -> str:
         """Of the user's own parts."""
         return ", ".join(title(key) for key in self.names if not is_built_in(key))
-
-    @property
-    def patches(self) -> Patches:
-        return self._loaded.patches
 
     @property
     def origin(self) -> str:
@@ -98,12 +83,12 @@ class Variants:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Applies the patches of the user's code, and turns an error in it into a message with its file and line."""
+        """Turns an error in the user's code into a message with its file and line."""
         if self.code and self.code.places and IMPORTER.files != self.code.files:
             IMPORTER.serve(self.code.files, self.code.places)  # for what it imports as it runs
         try:
-            with applied(self.patches):
-                yield
+            _ = self.classes
+            yield
         except (Exception, SystemExit) as error:
             if self.code is None or isinstance(error, InputError) or out_of_memory(error):
                 raise

@@ -1,61 +1,48 @@
-"""A user's file may patch our classes, or torch's layers. A patch holds only while that file's variant runs."""
+"""Refuses a user's file that patches this package or torch, since the patch would reach every other arm."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from types import ModuleType
 
 import torch
 
-Patches = dict[tuple[object, str], object]  # by a class or a module, and the name of its attribute
-ABSENT = object()
-CACHES = ("__annotations__", "__slotnames__")  # which Python adds to a class by itself
-SHARED = tuple(f"mini_transformer.{part}." for part in ("model", "fairness", "training", "data"))
+from mini_transformer.errors import VariantError
+
+Attributes = dict[tuple[object, str], object]  # by a class or a module, and the name of its attribute
 
 
-def _attributes() -> Patches:
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(SHARED)]
-    found: Patches = {}
-    for module in *modules, torch.nn, torch.nn.functional:
-        for name, value in vars(module).items():
-            found[module, name] = value
-            if isinstance(value, type) and value.__module__.startswith(SHARED):
-                found |= {(value, key): member for key, member in vars(value).items()}
-            elif isinstance(value, type) and "forward" in vars(value):
-                found[value, "forward"] = vars(value)["forward"]
-    return found
+def _attributes() -> Attributes:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("mini_transformer.")]
+    modules += [torch, torch.nn, torch.nn.functional, torch.nn.init, torch.optim]
+    classes = [value for module in modules for value in vars(module).values() if issubclass(type(value), type)]
+    return {(owner, name): value for owner in {*modules, *classes} for name, value in vars(owner).items()}
 
 
 @contextmanager
-def taken_back() -> Iterator[Patches]:
-    """Undoes what the body patches, and leaves that in the dict that it yields."""
-    import_module("mini_transformer.training.step")  # with all that a step uses, so that patches to those are seen
-    before, patches = _attributes(), Patches()
-    owners = {owner for owner, _ in before if not isinstance(owner, ModuleType)}
-    try:
-        yield patches
-    finally:
-        for (owner, name), value in _attributes().items():
-            is_known = (owner, name) in before or (owner in owners and name not in CACHES)
-            if is_known and before.get((owner, name), ABSENT) is not value:
-                patches[owner, name] = value
-        _apply({key: before.get(key, ABSENT) for key in patches})
-
-
-@contextmanager
-def applied(patches: Patches) -> Iterator[None]:
-    before = {(owner, name): vars(owner).get(name, ABSENT) for owner, name in patches}
-    _apply(patches)
+def patches_refused(module: str) -> Iterator[None]:
+    """Undoes whatever the body patches, and then raises."""
+    import_module("torch._dynamo")  # which wraps some of torch's own functions when a library first imports it
+    before = _attributes()
+    classes = {owner for owner, _ in before if isinstance(owner, type)}
     try:
         yield
     finally:
-        _apply(before)
-
-
-def _apply(patches: Patches) -> None:
-    for (owner, name), value in patches.items():
-        if value is ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, value)
+        patched = []
+        for (owner, name), value in _attributes().items():
+            is_replaced = before.get((owner, name), value) is not value
+            is_new_method = (owner, name) not in before and owner in classes and inspect.isfunction(value)
+            if is_replaced or is_new_method:
+                patched.append((owner, name))
+        for owner, name in patched:
+            if (owner, name) in before:
+                setattr(owner, name, before[owner, name])
+            else:
+                delattr(owner, name)
+    if patched:
+        owner, name = patched[0]
+        raise VariantError(
+            f"ffn.module={module} patches {getattr(owner, '__name__', owner)}.{name}. Write the change as a part of "
+            "your own, with register_ffn, register_norm, register_attention or register_optimizer."
+        )

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import torch
@@ -23,19 +23,13 @@ from mini_transformer.errors import InputError, VariantError, first_line
 from mini_transformer.source import hash_sources
 from mini_transformer.storage.code import Code
 from mini_transformer.variants.imports import IMPORTER, Sources, import_name, is_torchs_or_pythons, is_users, located
-from mini_transformer.variants.patches import Patches, taken_back
+from mini_transformer.variants.patches import patches_refused
 from mini_transformer.variants.registry import REGISTERED, REGISTRY, Classes, title
 from mini_transformer.variants.seeding import seeded
 
 PICKLE = f"classes.{sys.implementation.cache_tag}.pickle"  # bytecode runs only on the Python that made it
 # The snapshots that classes were registered from. Pickling such a class again would give it another digest.
 RESTORED: dict[frozenset, Code] = {}
-
-
-class Loaded(NamedTuple):
-    classes: Classes
-    patches: Patches
-    imported: list[ModuleType]
 
 
 def sources_of(module: str) -> Code:
@@ -58,16 +52,19 @@ def sources_of(module: str) -> Code:
 
 def snapshot_module(module: str) -> Code:
     code = sources_of(module)
+    IMPORTER.serve(code.files, code.places)  # which unloads what another snapshot had imported
+    imported_before = set(sys.modules)
+    classes = load_code(code)
     (entry,) = code.entries
     sources = Sources(Path(code.places[entry]).parent if module.endswith(".py") else Path.cwd())
     sources.files, sources.places = dict(code.files), dict(code.places)
-    loaded = load_code(code)
-    sources.add_imported(loaded.imported)
+    new = set(sys.modules) - imported_before
+    sources.add_imported(sys.modules[name] for name in new if isinstance(sys.modules[name], ModuleType))
     code.packages = sorted({*code.packages, *sources.packages})
     if sources.files != code.files:
         code.files, code.places = sources.files, sources.places
-        loaded = load_code(code)
-    code.names = list(loaded.classes)
+        classes = load_code(code)
+    code.names = list(classes)
     return code
 
 
@@ -85,19 +82,17 @@ def merged(codes: list[Code]) -> Code:
     return codes[0] if len(codes) == 1 else whole
 
 
-def load_code(code: Code) -> Loaded:
-    """Runs it afresh, so that no run sees what another left in a module."""
+def load_code(code: Code) -> Classes:
+    """Runs the code afresh, so that no run sees what another left in a module. Returns what it registers."""
     IMPORTER.serve(code.files, code.places)
     if not code.modules:
         unpickled = pickle.loads(code.files[PICKLE])
-        return Loaded(dict(zip(code.names or unpickled, unpickled.values())), {}, [])
-    modules = set(sys.modules)
+        return dict(zip(code.names or unpickled, unpickled.values()))
     REGISTERED.clear()
-    with taken_back() as patches:
-        for entry, module in code.entries.items():
+    for entry, module in code.entries.items():
+        with patches_refused(str(module)):
             _import(entry, str(module), code)
-    imported = [sys.modules[new] for new in set(sys.modules) - modules if isinstance(sys.modules[new], ModuleType)]
-    return Loaded({key: REGISTRY[key] for key in REGISTERED}, patches, imported)
+    return {key: REGISTRY[key] for key in REGISTERED}
 
 
 def _import(entry: str, module: str, code: Code) -> None:
@@ -116,7 +111,7 @@ def register_again(code: Code) -> None:
         raise InputError(
             f"This code is the bytecode of another Python ({min(code.entries)}). Use that one, or name a file."
         )
-    classes = load_code(code).classes
+    classes = load_code(code)
     REGISTRY.update(classes)
     RESTORED[frozenset(classes.items())] = code
 

@@ -85,7 +85,9 @@ def test_a_large_vocabulary_keeps_no_logits_for_the_backward_pass(monkeypatch):
 
 def test_the_model_needs_only_a_shape_and_its_ffns():
     shape = ModelShape(vocab_size=11, context=8, d_model=8, n_layers=2, n_heads=2)
-    model = Transformer(shape, lambda: RMSNorm(8), lambda: Attention(8, 2), [[SwiGLU(8, 16, False)] for _ in range(2)])
+    model = Transformer(
+        shape, lambda layer: RMSNorm(8), lambda layer: Attention(8, 2), [[SwiGLU(8, 16, False)] for _ in range(2)]
+    )
     assert model(tokens(3, 8, vocab=11)).shape == (3, 8, 11)
 
 

@@ -1,12 +1,14 @@
 """What earlier releases stored. Never regenerate tests/stored: it stands for what users have."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from helpers import STORED, rows
+from helpers import STORED, rows, run, tokens
 from mini_transformer import load_config, load_run
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.study.spec import load_study_spec
@@ -87,6 +89,27 @@ def test_weights_without_a_copy_of_their_code_say_so(project, cli):
 def test_one_expert_a_token_keeps_its_old_maths(project):
     (stopped,) = Path("runs").glob("moe-*")
     assert load_run(stopped).model.blocks[0].ffn.normalise
+
+
+@pytest.mark.parametrize("third", ["b", "b=True", "*b"])
+def test_parts_that_were_not_called_by_name_load_as_they_were_built(make, third):
+    """The run is made with today's names, and its stored code and format are then put back to what they were."""
+    source = """from torch import nn
+from mini_transformer import register_ffn, register_norm
+register_norm("layer")({norm})
+@register_ffn("own")
+def own(d, h, {third}):
+    b = {name}[0] if isinstance({name}, tuple) else {name}
+    return nn.Sequential(nn.Linear(d, h, b), nn.Tanh(), nn.Linear(h, d, b))
+"""
+    Path("own.py").write_text(source.format(norm="lambda width: nn.LayerNorm(width)", third="bias", name="bias"))
+    path = run(make("ffn=own", "arch.norm=layer", "ffn.module=own.py", "train.steps=1")).path
+    expected = load_run(path).model(x := tokens(1, 8))
+    (path / "ffn_code/own.py").write_text(source.format(norm="nn.LayerNorm", third=third, name="b"))
+    (path / "run.json").write_text(
+        json.dumps(json.loads((path / "run.json").read_text()) | {"format": 4, "variant": ""})
+    )
+    assert torch.equal(load_run(path, trust_code=True).model(x), expected)
 
 
 def test_a_run_on_text_that_is_now_read_differently_is_refused_with_a_remedy(project, cli):

@@ -27,10 +27,9 @@ def signature(name, build):
 
 
 signature("no_bias", lambda make: lambda d_model, d_ff: make(d_model, d_ff, {}))
-signature("short", lambda make: lambda d, h, b: make(d, h, b, {}))
-signature("short_default", lambda make: lambda d, h, b=True: make(d, h, b, {}))
-signature("ignored", lambda make: lambda d, h, _: make(d, h, False, {}))
-signature("starred", lambda make: lambda *given: make(*given, {}))
+signature("short", lambda make: lambda d, h, bias: make(d, h, bias, {}))
+signature("starred", lambda make: lambda *sizes, **named: make(*sizes, named["bias"], {}))
+signature("beta", lambda make: lambda d, h, beta: make(d, h, False, {"third": beta}))
 signature("late_bias", lambda make: lambda d, h, out=None, use_bias=True: make(d, h, use_bias, {"third": out}))
 signature("a_rate", lambda make: lambda d, h, p=0.0: make(d, h, False, {"third": p}))
 signature("a_flag", lambda make: lambda d, h, squared=True: make(d, h, False, {"third": squared}))

@@ -20,7 +20,7 @@ def build(make):
     return lambda name, *more: GPT(make(PUBLISHED, f"ffn={name}", *more), 257)
 
 
-@pytest.mark.parametrize("name", ["short", "short_default", "starred", "late_bias"])
+@pytest.mark.parametrize("name", ["short", "starred", "late_bias"])
 def test_bias_reaches_a_parameter_that_means_it(build, name):
     assert [build(name, f"arch.bias={bias}").blocks[0].ffn.a.bias is not None for bias in (0, 1)] == [False, True]
 
@@ -30,8 +30,14 @@ def test_bias_reaches_no_other(build, name, default):
     assert all(build(name, f"arch.bias={bias}").blocks[0].ffn.seen == {"third": default} for bias in (0, 1))
 
 
+def test_a_required_argument_that_nothing_fills_is_refused(build):
+    with pytest.raises(InputError, match="Nothing fills `beta` of ffn=beta. Set ffn.options.beta"):
+        build("beta")
+    assert build("beta", "ffn.options.beta=1.7").blocks[0].ffn.seen == {"third": 1.7}
+
+
 def test_bias_may_be_left_out_and_a_third_argument_is_an_option(make, build):
-    for name in "no_bias", "ignored", "multiple":
+    for name in "no_bias", "multiple":
         assert abs(measure(make(PUBLISHED, f"ffn={name}"), 257).ffn_match_error) < 0.01
     assert build("a_rate", "ffn.options.p=0.5").blocks[0].ffn.seen == {"third": 0.5}
     assert build("needs_rank", "ffn.options.rank=3", "ffn.hidden=8").blocks[0].ffn.a.out_features == 11

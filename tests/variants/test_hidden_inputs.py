@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F  # noqa: F401  (for `eval`)
 
-from helpers import record, run, stop_at
+import mini_transformer  # noqa: F401
+from helpers import ROOT, finish, record, run, start, stop_at
 from mini_transformer import InputError, load_run, load_study
 from mini_transformer.errors import Interrupted
 from mini_transformer.storage.folder import RunFolder
@@ -43,21 +45,43 @@ def test_runs_in_two_precisions_are_two_runs(make, monkeypatch):
     assert run(make("train.steps=2")).path == runs[1].path != runs[0].path
 
 
-@pytest.mark.parametrize("when", ["on import", "while training"])
-@pytest.mark.real_workers
-def test_one_arms_patch_does_not_reach_another(study, make, when):
-    write(f"""
-gelu = F.gelu
-def patch(): F.gelu = lambda x, **_: 3 * gelu(x)
-if {when == "on import"}: patch()
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "F.gelu = F.relu",
+        "torch.sigmoid = torch.tanh",
+        "torch.Tensor.relu = lambda x: x",
+        "torch.nn.Linear.forward = lambda self, x: x",
+        "mini_transformer.Attention.forward = lambda self, x, rotate: x",
+        "mini_transformer.model.ffn.GELU.forward = lambda self, x: x",
+        "mini_transformer.training.optim.NEWTON_SCHULZ_STEPS = 1",
+    ],
+)
+def test_a_file_that_patches_is_refused_and_leaves_nothing_behind(make, patch):
+    target = patch.partition(" = ")[0]
+    before = eval(target)
+    write(f"import torch, mini_transformer\n{patch}")
+    with pytest.raises(InputError, match=f"patches .*{target.rpartition('.')[2]}.*register_attention"):
+        run(make("ffn.module=own.py"))
+    assert eval(target) == before
 
+
+def test_a_file_that_imports_transformers_is_no_patch():
+    assert "FFN llama" in finish(start("params", "ffn=llama", f"ffn.module={ROOT / 'docs/examples/library_ffns.py'}"))
+
+
+@pytest.mark.real_workers
+def test_a_patch_that_one_arm_makes_in_training_does_not_reach_another(study, make):
+    write("""
+gelu = F.gelu
 @register_ffn("own")
 class Own(PlainFFN):
     def activation(self, x):
-        if __import__("multiprocessing").parent_process(): patch()
+        if __import__("multiprocessing").parent_process():
+            F.gelu = lambda x, **_: 3 * gelu(x)
         return F.silu(x)
 """)
-    study("ffn.module=own.py", "study.variants=[own,gelu]", "study.dir=s", "study.report=false")
+    study("ffn.module=own.py", "study.variants=[own,gelu]", "study.seeds=1", "study.dir=s", "study.report=false")
     in_study = RunFolder(next(Path("s/runs").glob("gelu-*-s1-*")))
     assert in_study.result.test_loss == run(make("train.steps=6", "seed=1")).result.test_loss
 

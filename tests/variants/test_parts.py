@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from helpers import ROOT, record, run, stop_at
-from mini_transformer import GPT, InputError, load_run, register_attention, register_norm, register_optimizer
+from mini_transformer import GPT, Attention, InputError, load_run, register_attention, register_norm, register_optimizer
 from mini_transformer.config.compose import parse
 from mini_transformer.fairness.accounting import sizes_of
 from mini_transformer.report.methods import methods as write_methods
@@ -131,6 +131,25 @@ def test_a_part_keeps_the_values_of_its_design_and_is_told_if_it_has_no_position
     assert "takes no `rotate`" in cli("params", *tiny, "arch.attention=silent")[1]
 
 
+def test_every_kind_of_part_gets_its_arguments_by_name(make, cli):
+    @register_norm("deep")
+    class Deep(nn.LayerNorm):
+        def __init__(self, width, eps=0.5, *, n_layers, layer, bias):
+            super().__init__(width, eps + layer / n_layers, bias=bias)
+
+    @register_attention("deep")
+    class Late(Attention):
+        def __init__(self, d_model, n_heads, layer):
+            super().__init__(d_model, n_heads)
+            self.layer = layer
+
+    folder = run(make("arch.norm=deep", "arch.attention=deep", "train.steps=1"))
+    model = load_run(folder.path).model
+    assert [norm.eps for norm in (*(block.ffn_norm for block in model.blocks), model.norm)] == [0.5, 1, 1.5]
+    assert model.norm.bias is None and [block.attention.layer for block in model.blocks] == [0, 1]
+    assert cli("export", folder.path, "out", "--with-code")[0] == 0  # which requires the same logits
+
+
 class OverTheBatch(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.mT).mT
@@ -149,7 +168,8 @@ class FixedRate(torch.optim.SGD):
         ("arch.norm=batch", "arch.norm=batch looks ahead"),
         ("optim.name=fixed", "optim.name=fixed ignores the schedule"),
         ("optim.name=lbfgs", "optim.name=lbfgs cannot take a step"),
-        ("arch.norm=linear", r"(?s)Cannot build arch.norm=linear.*@register_norm"),
+        ("arch.norm=linear", r"(?s)Nothing fills `out_features` of arch.norm=linear.*@register_norm"),
+        ("arch.norm=no_width", "has `eps` where it is given its sizes"),
         ("ffn.module=own.py arch.attention=plain arch.init=local", "Subclass that"),
         ("ffn.module=own.py arch.norm=rmss", "Unknown arch.norm 'rmss'. Did you mean 'rms'"),
         ("ffn.module=[own.py,twin.py] arch.norm=rms", "both register arch.norm=rms"),
@@ -159,6 +179,7 @@ def test_refusals(make, settings, said):
     shutil.copy("own.py", "twin.py")
     register_norm("batch")(OverTheBatch)
     register_norm("linear")(nn.Linear)
+    register_norm("no_width")(lambda eps=1e-6: nn.Identity())
     register_optimizer("fixed")(FixedRate)
     register_optimizer("lbfgs")(torch.optim.LBFGS)
     with pytest.raises(InputError, match=said):
