@@ -103,7 +103,7 @@ def _only_json(args: Args) -> AbstractContextManager[object]:
 
 def compare(args: Args) -> int:
     """Judge results that exist: a CSV or JSON file with a row for each run, or log files."""
-    from mini_transformer.reading.direction import is_maximised
+    from mini_transformer.reading.pattern import is_maximised, result_name
     from mini_transformer.reading.results import read_logs, read_table
     from mini_transformer.report.comparing import Question, judge_results, show_comparison
 
@@ -115,7 +115,8 @@ def compare(args: Args) -> int:
         )
     else:
         raise InputError("Give either FILE --by COLUMN --value COLUMN, or NAME='GLOB' ... --pattern REGEX.")
-    higher = is_maximised(args.value or args.pattern, args.higher_is_better, "--higher-is-better or --lower-is-better")
+    name = args.value or result_name(args.pattern)
+    higher = is_maximised(name, args.higher_is_better, "--higher-is-better or --lower-is-better")
     question = Question(args.baseline, args.margin, args.seed_column is not None, higher)
     rows, cautions = judge_results(results, question)
     if args.json:

@@ -1,7 +1,6 @@
 """One reader for each kind of file. A reader yields documents; one without text is None or blank."""
 
 import itertools
-import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -11,12 +10,9 @@ from typing import Any
 from mini_transformer.config.schema import DataConfig
 from mini_transformer.data.records import Document, find_columns, from_records, require_columns
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.reading.json_stream import json_values
-from mini_transformer.reading.table import Table
+from mini_transformer.reading.rows import JSON_LINES, RowReader
 from mini_transformer.reading.text import BLOCK, Encoding, decode, open_bytes, suffix
 
-# Numbers stay as they are spelled, and pandas' NaN is a missing value.
-JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 # Between stories. In the middle of a sentence, or in quotes, the marker is only being talked about.
 MARKER = re.escape("<|endoftext|>")
 IN_A_SENTENCE = rf"""(?<=[^\n.!?"'”’] ){MARKER} +(?![ \n])"""
@@ -73,66 +69,16 @@ def _separators(text: str, start: int) -> Iterator[re.Match[str]]:
         yield from SEPARATOR.finditer(text, start)
 
 
-def _json_lines(path: Path, config: DataConfig) -> Iterator[Document]:
-    def records() -> Iterator[tuple[str, Any]]:
-        for number, line in enumerate(decode(path, encoding_of(config), by_line=True), 1):
-            if number == 1 and line.lstrip().startswith("[") and _is_one_array(path, config):
-                raise InputError(f"{path} holds one JSON array, and not a record on each line. Rename it to .json.")
-            try:
-                yield f"line {number}", JSON.decode(line) if line.strip() else None
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", "nested too deeply")
-                raise InputError(f"{path}, line {number} is not valid JSON ({reason}). Mend or remove it.") from None
-
-    return from_records(records(), config, path)
-
-
-def _is_one_array(path: Path, config: DataConfig) -> bool:
-    """Of a file that starts with a bracket. A list of chat turns on each line is JSON Lines."""
-    first, *rest = itertools.islice(filter(str.strip, decode(path, encoding_of(config), by_line=True)), 2)
-    if rest:
-        return not rest[0].lstrip().startswith("[") and not first.rstrip().endswith("]")
-    return not re.search(r'"(role|from)"\s*:', first[:1000]) or bool(re.search(r'"(messages|conversations)"', first))
-
-
-def _json(path: Path, config: DataConfig) -> Iterator[Document]:
-    def records() -> Iterator[tuple[str, Any]]:
-        values = json_values(path, encoding_of(config), JSON)
-        first = list(itertools.islice(values, 2))
-        may_wrap_texts = len(first) == 1
-        for line, value in itertools.chain(first, values):
-            yield from ((f"line {line}", item) for item in _unwrapped(value, config, path, may_wrap_texts))
-
-    return from_records(records(), config, path)
-
-
-def _unwrapped(value: Any, config: DataConfig, path: Path, may_wrap_texts: bool) -> list[Any]:
-    """{"text": [strings]} and {"data": [records]} wrap their rows. One record's lines or turns are one row."""
-    if not isinstance(value, dict):
-        return [value]
-    names = list(find_columns(value, config, path).values())
-    lists = [value[key] for key in names or value if isinstance(value[key], list)]
-    if len(lists) != 1 or len(names) > 1:
-        return [value]
-    rows = lists[0]
-    records = [item for item in rows if isinstance(item, dict)]
-    if names:
-        is_chat = any({"role", "from"} & set(item) for item in records)
-        return rows if (records or may_wrap_texts) and not is_chat else [value]
-    return rows if len(records) == len(rows) else [value]
-
-
-def _table(path: Path, config: DataConfig) -> Iterator[Document]:
-    table = Table(path, encoding_of(config), lambda names: bool(find_columns(names, config, path)))
-    if not table.header_line:
-        return
-    columns = find_columns(table.header, config, path)
-    if not columns and any(len(cell.split()) > MAX_WORDS_IN_A_NAME for cell in table.header):
-        raise InputError(f"{path} seems to have no header. Add a first line that names its columns, one of them text.")
-    require_columns(table.header, columns, config, f"{path}, line {table.header_line},")
-    places = [table.header.index(name) for name in columns.values()]
-    for _, row in table.rows():
-        yield "\n".join(filter(None, (row[place] for place in places)))
+def _rows(path: Path, config: DataConfig) -> Iterator[Document]:
+    rows = RowReader(path, encoding_of(config), lambda names: bool(find_columns(names, config, path)))
+    if rows.table and rows.header:
+        columns = find_columns(rows.header, config, path)
+        if not columns and any(len(cell.split()) > MAX_WORDS_IN_A_NAME for cell in rows.header):
+            raise InputError(
+                f"{path} seems to have no header. Add a first line that names its columns, one of them text."
+            )
+        require_columns(rows.header, columns, config, f"{path}, line {rows.table.header_line},")
+    return from_records(((f"line {line}", row) for line, row in rows), config, path)
 
 
 def _columnar(path: Path, config: DataConfig) -> Iterator[Document]:
@@ -164,8 +110,6 @@ def _batches(table: Any, columns: list[str]) -> Iterator[Any]:
 
 READERS: dict[str, Callable[[Path, DataConfig], Iterator[Document]]] = {
     **dict.fromkeys((".txt", ".md"), _plain),
-    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
-    ".json": _json,
-    **dict.fromkeys((".csv", ".tsv"), _table),
+    **dict.fromkeys((*JSON_LINES, ".json", ".csv", ".tsv"), _rows),
     **dict.fromkeys((".parquet", ".arrow", ".feather"), _columnar),
 }

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from mini_transformer.config.schema import DataConfig
@@ -76,10 +77,11 @@ def from_records(records: Iterable[tuple[str, Any]], config: DataConfig, source:
     keys: dict[str, None] = {}
     beside_text: set[str] = set()  # the keys of the rows that have the column
     elsewhere: dict[str, str] = {}  # keys with text in the rows that lack it, and where first
+    columns_among = lru_cache(maxsize=64)(lambda names: find_columns(names, config, source))
     for count, (place, record) in enumerate(records):
         values, where = [record], f"{source}, {place}"
         if isinstance(record, dict):
-            columns = find_columns(record, config, where)
+            columns = columns_among(tuple(record))
             values, keys = [record[name] for name in columns.values()], keys | dict.fromkeys(record)
             found.update(columns)
             if columns:

@@ -1,40 +1,70 @@
-"""A log's records as columns of numbers, and the choice among them.
+"""A log's columns, and which of them are the step, the loss, the validation loss and the learning rate.
 
-The loss is the plainest name with "loss" in it, and never a scale, a rate or an accuracy. The step is the trainer's
-global step before a logger's. An LR that is printed only once is a setting, and is ignored.
+A column is taken unasked if it has a well-known name, or is the only one that may be meant. Otherwise the user chooses.
 """
 
 import itertools
 import re
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mini_transformer.diagnostics.log_files import Record
-from mini_transformer.diagnostics.names import (
-    HELD_OUT,
-    LIKE_A_LOSS,
-    OTHER_METRICS,
-    is_clock,
-    is_date,
-    is_held_out,
-    is_loss,
-    is_lr,
-    is_run_label,
-    loss_rank,
-    step_rank,
-    words,
-)
 from mini_transformer.errors import InputError
+from mini_transformer.reading.results import BLANK
 from mini_transformer.reading.table import column_key, find_column
 
-BLANK = ("", "na", "n/a", "null", "none", "-")
-TAGS, PHASES = ("tag", "metric", "key", "name", "variable"), ("split", "phase", "mode", "stage", "set", "type", "event")
+# For each flag, such as --loss-column, the well-known names with the best first.
+KNOWN_NAMES = {
+    "loss": ("loss", "train loss", "training loss", "train loss step", "loss train", "lm loss"),
+    "val": ("val loss", "valid loss", "validation loss", "eval loss", "dev loss", "loss val", "test loss"),
+    "step": ("global step", "trainer global step", "train global step", "step", "steps", "iter", "iteration"),
+    "lr": ("lr", "learning rate"),
+}
+HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
+LOSS_WORDS = {"loss", "losses", "nll", "bpb", "bpc", "bits"}
+STEP_WORDS = {"step", "steps", "iter", "iters", "iteration", "iterations", "it", "updates", "batch"}
+ABOUT_ANOTHER = {"scale", "scaler", "weight", "min", "max", "std", "best", "per", "time", "ms", "sec", "s"}
+LEADING_NUMBER = "the line's first number"
+RUN_LABELS = {"run", "run id", "run name", "name", "seed", "trial", "experiment", "exp", "model", "variant", "config"}
 PATTERN_ADVICE = r"For other console output, give a pattern: --pattern '(?P<step>\d+) (?P<loss>\S+)'."
+LogRecord = dict[str, Any]
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """The words of the metric itself. W&B puts the run's name and a dash before it."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[a-z])(?=loss)", " ", name.rpartition(" - ")[2])
+    return tuple(re.findall("[a-z]+", spaced.lower()))
+
+
+@lru_cache(maxsize=4096)
+def kind_of(name: str) -> str | None:
+    """What a column may be: `loss`, `val`, `step` or `lr`."""
+    found = words(name)
+    if ABOUT_ANOTHER.intersection(found) - ({"per"} if "bits" in found else set()) and name != LEADING_NUMBER:
+        return None
+    if LOSS_WORDS.intersection(found):
+        return "val" if HELD_OUT.intersection(found) else "loss"
+    if name == LEADING_NUMBER or STEP_WORDS.intersection(found[-1:]):
+        return "step"
+    return "lr" if "lr" in found or found[-2:] == ("learning", "rate") else None
+
+
+class Series(NamedTuple):
+    """One logged value against the step."""
+
+    rows: np.ndarray  # in the log
+    steps: np.ndarray
+    values: np.ndarray
+
+    def take(self, index: np.ndarray | slice) -> "Series":
+        return Series(self.rows[index], self.steps[index], self.values[index])
 
 
 @dataclass
@@ -45,32 +75,29 @@ class Column:
 
 
 class Log:
-    """Keeps only what may be a step, a loss or a learning rate, so that a long log fits in memory."""
+    """Keeps only the columns that may be needed, so that a long log fits in memory."""
 
-    def __init__(self, path: Path, records: Iterable[tuple[int, Record]], given: set[str]) -> None:
+    def __init__(self, path: Path, records: Iterable[tuple[int, LogRecord]], given: set[str]) -> None:
         self.path, self.given = path, given
         self.columns: dict[str, Column] = defaultdict(Column)
         self.names: dict[str, bool] = {}  # all that were seen, and whether each is kept
-        self.label_names: set[str] = set()  # of the columns that may name a run
-        self.labels: dict[str, int] = {}  # a number for each thing that those columns say
+        self.labels: dict[str, int] = {}  # a number for each run that the log names
         self.titles: set[str] = set()  # the words that rows begin with
         self.lines, self.row_labels = array("q"), array("q")
+        self._label_names: set[str] = set()
         for line, record in records:
-            self._add(line, _widened(record))
-        self.numeric = [name for name, column in self.columns.items() if not column.fault]
+            self._add(line, record)
 
     def _keeps(self, name: str) -> bool:
-        if is_run_label(name):
-            self.label_names.add(name)
-        if column_key(name) in (*self.given, "value", "epoch"):
-            return True
-        return any(test(name) for test in (is_loss, is_held_out, step_rank, is_lr, is_clock))
+        if " ".join(words(name)) in RUN_LABELS:
+            self._label_names.add(name)
+        return bool(kind_of(name)) or column_key(name) in (*self.given, "value", "epoch", "wall time", "timestamp")
 
-    def _add(self, line: int, record: Record) -> None:
+    def _add(self, line: int, record: LogRecord) -> None:
         for name, cell in record.items():
             if name not in self.names:
                 self.names[name] = self._keeps(name)
-            if self.names[name] and not _is_blank(cell):
+            if self.names[name] and cell is not None and str(cell).strip().casefold() not in BLANK:
                 column = self.columns[name]
                 try:
                     column.values.append(float(cell))
@@ -79,9 +106,10 @@ class Log:
                     fault = f"line {line}: the {name} {str(cell)[:40]!r} should be a number, without separators"
                     column.fault = column.fault or fault
         for name, cell in itertools.islice(record.items(), 1):
-            if isinstance(cell, str) and not is_date(name) and not re.fullmatch(r"[\d\W]*|[-+.\d]+[eE][-+]\d+", cell):
+            is_date = bool({"time", "timestamp", "date", "datetime"} & set(words(name)))
+            if isinstance(cell, str) and not is_date and not re.fullmatch(r"[\d\W]*|[-+.\d]+[eE][-+]\d+", cell):
                 self.titles.add(cell)
-        label = " ".join(f"{name}={record[name]}" for name in sorted(record.keys() & self.label_names))
+        label = " ".join(f"{name}={record[name]}" for name in sorted(record.keys() & self._label_names))
         self.row_labels.append(self.labels.setdefault(label, len(self.labels)))
         self.lines.append(line)
 
@@ -93,10 +121,6 @@ class Log:
         values, present = np.full(len(self.lines), np.nan), np.zeros(len(self.lines), bool)
         values[np.asarray(column.rows)], present[np.asarray(column.rows)] = column.values, True
         return values, present
-
-    def has_any(self, names: list[str]) -> np.ndarray:
-        """For each row, whether it has a value in one of these columns."""
-        return np.any([self.dense(name)[1] for name in names], 0)
 
     def named(self, given: str, kind: str) -> str:
         if name := find_column(self.columns, given, self.path):
@@ -111,102 +135,91 @@ class Log:
             f"{self.path} has no values of '{name}', only of {listing}. Name one with --{kind}-column. {PATTERN_ADVICE}"
         )
 
-    def _best_losses(self, held_out: bool) -> list[str]:
-        """Several are returned only if nothing in their names or lengths sets one above the rest."""
-        names = [name for name in self.columns if is_loss(name) and is_held_out(name) == held_out]
-        recurring = [name for name in names if len(self.columns[name].rows) > 1]
-        if not recurring and len(names) > 10 and not held_out:
-            raise InputError(
-                f"{self.path} has a key for each step, such as '{names[-1]}', and no value that recurs. "
-                "Save it with a row or a record for each step."
-            )
-        counts = Counter[tuple[str, ...]]()  # the same metric of several runs is counted together
-        for name in names:
-            counts[words(name)] += len(self.columns[name].rows)
+    def candidates(self, kind: str, beside: str | None = None) -> list[str]:
+        """The columns that may be of this kind. A well-known name rules the others out."""
+        names = [name for name in self.columns if kind_of(name) == kind]
+        if beside:
+            names = self._logged_beside(names, beside)
+        else:  # a single value is a summary
+            names = [name for name in names if len(self.columns[name].rows) > 1 or self.columns[name].fault] or names
+        for known in KNOWN_NAMES[kind]:
+            if found := [name for name in names if " ".join(words(name)) == known]:
+                return [name for name in found if not name.startswith("_")] or found  # `_step` is W&B's own count
+        return names
 
-        def merit(name: str) -> tuple[int, bool, int, bool]:
-            count = counts[words(name)] if loss_rank(name) == 3 else 0
-            return loss_rank(name), "test" not in words(name), count, words(name) == ("loss",)
+    def _logged_beside(self, names: list[str], beside: str) -> list[str]:
+        """Those that recur as `beside` does, which a setting in a banner does not. Those on its rows come first."""
+        rows = np.asarray(self.columns[beside].rows)
+        least = max(min(3, len(rows)), len(rows) / 200)
+        recurring = [name for name in names if len(np.unique(np.searchsorted(rows, self.columns[name].rows))) >= least]
+        on_its_rows = [name for name in recurring if np.isin(rows, self.columns[name].rows).mean() > 0.9]
+        faulty = [
+            name for name in names if self.columns[name].fault and len(words(name)) == 1
+        ]  # so that it is reported
+        return faulty or on_its_rows or recurring
 
-        best = max(map(merit, recurring or names), default=None)
-        return [name for name in recurring or names if merit(name) == best]
+    def choose(self, kind: str, names: list[str]) -> str | None:
+        if len(names) > 1:
+            listing = ", ".join(map(repr, names[:10]))
+            raise InputError(f"{self.path} has several candidates: {listing}. Name one with --{kind}-column.")
+        return next(iter(names), None)
 
-    @property
-    def held_out(self) -> list[str]:
-        """The series that were measured on held-out text, whatever they are."""
-        names = [name for name in self.numeric if is_held_out(name) and not step_rank(name)]
-        return [name for name in names if len(self.columns[name].rows) > 1]
+    def loss_column(self) -> str:
+        """TensorBoard's export calls every metric Value. One that stays under 1 may well be a rate or an accuracy."""
+        names = self.candidates("loss") or self.candidates("val")
+        if not names and (value := self._numeric_column("value")):
+            names = [value] if kind_of(self.path.stem) == "loss" or max(self.columns[value].values) > 1 else []
+        if name := self.choose("loss", names):
+            return name
+        raise self.absent("loss", "loss")
 
-    def validation_losses(self, losses: list[str]) -> list[str]:
-        """Those that go with these training losses."""
-        runs = {name.rpartition(" - ")[0] for name in losses}  # W&B's prefix
-        names = self._best_losses(held_out=True)
-        if not names and "train" in words(losses[0]):  # such as `val_bpb` beside `train_bpb`
-            metric = set(words(losses[0])) - {"train"}
-            names = [name for name in self.held_out if set(words(name)) - HELD_OUT == metric]
-        names = names or [
-            name for name in self.held_out if LIKE_A_LOSS & set(words(name)) and "best" not in words(name)
-        ]
-        names = [name for name in names if name.rpartition(" - ")[0] in runs and name not in losses]
-        return names if len(names) <= len(losses) else []
+    def step_column(self, beside: str) -> str | None:
+        names = self.candidates("step", beside)
+        return self.choose("step", [name for name in names if name != LEADING_NUMBER] or names)
 
-    def training_losses(self) -> list[str]:
-        if names := self._best_losses(held_out=False):
-            return names
-        name = next((name for name in self.columns if name.casefold() == "value"), None)
-        if name is None and (names := self._best_losses(held_out=True)):
-            return names
-        if name is None:
-            raise self.absent("loss", "loss")
-        # TensorBoard's export calls every metric Value, and names it only in the file's name.
-        values, title = np.asarray(self.columns[name].values), set(words(self.path.stem))
-        like_another = len(values) and np.nanmax(values) <= 1 and (np.nanmax(values) < 0.1 or values[-1] >= values[0])
-        if title & {"scale"} or ("loss" not in title and (title & OTHER_METRICS or like_another)):
-            raise InputError(
-                f"{self.path} seems to hold another metric than a loss. If it is a loss, add --loss-column={name}."
-            )
-        return [name]
+    def losses(self, name: str, step: str | None) -> Series:
+        """Without a step, the losses are numbered."""
+        values, present = self.dense(name)
+        steps, has_step = self._steps(step) if step else (np.cumsum(present), present)
+        if not has_step[present].any():  # each step is on a line of its own, above its loss
+            last_row_with_step = np.maximum.accumulate(np.where(has_step, np.arange(len(steps)), 0))
+            steps, has_step = steps[last_row_with_step], present
+        rows = np.flatnonzero(present & has_step)
+        clock = self._numeric_column("wall time", "timestamp")
+        if clock and np.isfinite(times := self.dense(clock)[0][rows]).all():
+            rows = rows[np.argsort(times, kind="stable")]  # a spreadsheet may have sorted the rows by step
+        return Series(rows, steps[rows], values[rows])
 
-    def _recurring(self, names: Iterable[str], present: np.ndarray, share: float) -> list[str]:
-        """The series among these: each is logged anew for at least that share of the given rows. A setting is not."""
-        rows = np.flatnonzero(present)
-        least = max(min(3, len(rows)), share * len(rows))
-        return [name for name in names if len(np.unique(np.searchsorted(rows, self.columns[name].rows))) >= least]
+    def series_beside(self, name: str, step: str | None, losses: Series) -> Series:
+        """For validation losses or learning rates. Without steps of their own, they take those of the loss above."""
+        values, present = self.dense(name)
+        if not step or not self.dense(step)[1][present].any():
+            step = self.step_column(name)
+        if step and self.dense(step)[1][present].any():
+            steps, has_step = self._steps(step)
+        else:
+            above = np.maximum(np.searchsorted(losses.rows, np.arange(len(present)), "right") - 1, 0)
+            steps, has_step = losses.steps[above], present
+        rows = np.flatnonzero(present & has_step)
+        return Series(rows, steps[rows], values[rows])
 
-    def learning_rates(self, present: np.ndarray) -> list[str]:
-        return self._recurring(filter(is_lr, self.numeric), present, 0.005)
+    def _numeric_column(self, *keys: str) -> str | None:
+        return next(
+            (name for name, column in self.columns.items() if column_key(name) in keys and not column.fault), None
+        )
 
-    def step_column(self, present: np.ndarray) -> str | None:
-        """The step that is logged beside the given rows."""
-        count = max(present.sum(), 1)
-
-        def is_sound(name: str) -> bool:
-            column = self.columns[name]
-            changes = len(column.values) < 3 or min(column.values) < max(column.values)
-            return changes and name in recurring
-
-        def merit(name: str) -> tuple[float, int]:
-            return round(present[np.asarray(self.columns[name].rows)].sum() / count, 1), step_rank(name)
-
-        names = [name for name in self.columns if step_rank(name)]
-        recurring = set(self._recurring(names, present, 0.005))
-        # A column with a cell that is no number stays in, so that the cell is reported.
-        faulty = {name for name in names if self.columns[name].fault and len(words(name)) == 1}
-        return max((name for name in names if name in faulty or is_sound(name)), key=merit, default=None)
-
-
-def _is_blank(cell: object) -> bool:
-    return cell is None or (isinstance(cell, str) and cell.strip().casefold() in BLANK)
-
-
-def _widened(record: Record) -> Record:
-    """A row of a long table, such as (step, tag, value), or one that a `split` marks as held out, in the usual form."""
-    lower = {name.casefold(): name for name in record}
-    tag = next((lower[name] for name in TAGS if name in lower and isinstance(record[lower[name]], str)), None)
-    if tag and "value" in lower:
-        record[record.pop(tag).strip()] = record.pop(lower["value"])
-    if any(is_held_out(str(record[lower[name]])) for name in PHASES if name in lower):
-        return {
-            f"val {name}" if is_loss(name) and not is_held_out(name) else name: cell for name, cell in record.items()
-        }
-    return record
+    def _steps(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        values, present = self.dense(name)
+        if (bad := np.flatnonzero(present & ~((values >= 0) & (values < 2**53) & (values == np.round(values))))).size:
+            where = f"{self.path}, line {self.lines[bad[0]]}"
+            raise InputError(f"{where}: the step {values[bad[0]]:g} should be a whole number, 0 or more.")
+        steps = np.where(present, values, 0).astype(np.int64)
+        if (
+            epoch := self._numeric_column("epoch")
+        ) and present.sum() > 1:  # steps that restart each epoch are counted on
+            rows, epochs = np.flatnonzero(present), np.fmax.accumulate(self.dense(epoch)[0])
+            change = np.diff(steps[rows])
+            again = (change < 0) & (np.diff(np.floor(epochs[rows])) > 0)
+            spacing = int(np.median(change[change > 0])) if (change > 0).any() else 1
+            steps[rows[1:]] += np.cumsum(np.where(again, spacing - change, 0))
+        return steps, present

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mini_transformer.diagnostics.columns import Log
+from mini_transformer.diagnostics.columns import HELD_OUT, Log, Series, words
 from mini_transformer.diagnostics.curve import Curve
 from mini_transformer.diagnostics.log_files import read_records, records_by_pattern
 from mini_transformer.diagnostics.log_runs import choose_run, find_runs, part_of
 from mini_transformer.diagnostics.monitor import replay
-from mini_transformer.diagnostics.series import Series, series_beside, training_series, without_gaps
 from mini_transformer.errors import InputError
 from mini_transformer.reading.table import column_key
 from mini_transformer.reading.text import Encoding, given_encoding, suffix
@@ -74,48 +73,51 @@ def _read_log(path: Path, asked: Asked) -> Curve:
         raise InputError(f"{path} is past the limit of {MAX_BYTES >> 20} MB. Keep only its step and loss columns.")
     given = {column_key(name) for name in (asked.step, asked.loss, asked.val, asked.lr) if name}
     if asked.pattern:
-        records = records_by_pattern(path, asked.encoding, asked.pattern)
+        log = Log(path, records_by_pattern(path, asked.encoding, asked.pattern), given)
     else:
-        records = read_records(path, asked.encoding, given)
-    log = Log(path, records, given)
-    losses = [log.named(asked.loss, "loss")] if asked.loss else log.training_losses()
-    step = log.named(asked.step, "step") if asked.step else log.step_column(log.has_any(losses))
+        log = Log(path, read_records(path, asked.encoding, given), given)
+    loss = log.named(asked.loss, "loss") if asked.loss else log.loss_column()
+    step = log.named(asked.step, "step") if asked.step else log.step_column(loss)
     if not step and len(log.titles) > max(0.9 * len(log.lines), 2):
         raise InputError(
             f"{path} has no step, and each row has a name of its own, so they seem to be separate experiments. "
             "Judge those with `compare`, or name the step with --step-column."
         )
-    logged = training_series(log, losses, step)
-    if not logged.steps.size:
+    if not (logged := log.losses(loss, step)).steps.size:
         raise log.absent("loss", "loss")
     runs = find_runs(log, logged)
     run = choose_run(log, runs, asked.run)
-
-    def beside(names: list[str]) -> Series:
-        return part_of(run, series_beside(log, names, step, logged), log, runs)
-
-    train = without_gaps(run.latest(run.losses))
+    train = _without_gaps(run.latest(run.losses))
     curve = Curve(train.steps, train.values)
-    used = [f"step from {step}" if step else "step from the row's number", f"loss from {' then '.join(losses)}"]
-    held_out = [log.named(asked.val, "val")] if asked.val else log.validation_losses(losses)
-    if held_out and (val := beside(held_out)).steps.size:
+    used = [f"step from {step or 'the number of the row'}", f"loss from {loss}"]
+
+    def beside(name: str) -> Series:
+        return part_of(run, log.series_beside(name, step, logged), log, runs)
+
+    def of_this_run(names: list[str]) -> list[str]:
+        """W&B's export has the run's name before each metric's."""
+        return [name for name in names if name != loss and name.rpartition(" - ")[0] == loss.rpartition(" - ")[0]]
+
+    held_out = [log.named(asked.val, "val")] if asked.val else of_this_run(log.candidates("val"))
+    if len(held_out) == 1 and (val := beside(held_out[0])).steps.size:
         finite = np.isfinite(val.values)
         curve.val_steps, curve.val_loss = val.steps[finite], val.values[finite]
-        used.append(f"validation loss from {' then '.join(held_out)}")
-    rates = [log.named(asked.lr, "lr")] if asked.lr else log.learning_rates(log.has_any(losses))
-    if len(rates) == 1 and (rate := beside(rates)).steps.size:
+        used.append(f"validation loss from {held_out[0]}")
+    rates = [log.named(asked.lr, "lr")] if asked.lr else log.candidates("lr", loss)
+    if len(rates) == 1 and (rate := beside(rates[0])).steps.size:
         curve.lr = np.interp(train.steps, rate.steps, np.nan_to_num(rate.values))
         used.append(f"learning rate from {rates[0]}")
 
-    rows = len(log.lines)
     curve.notes.append(f"Read {path}. Columns: {'; '.join(used)}.")
-    if not held_out and (unread := [name for name in log.held_out if name not in losses]):
+    unread = held_out or [name for name in log.names if HELD_OUT.intersection(words(name)) and name != loss]
+    if len(held_out) != 1 and unread:
         curve.notes.append(
             f"Overfitting was not looked for. If {' or '.join(map(repr, unread[:10]))} is a validation loss, "
             "name it with --val-column."
         )
     if len(rates) > 1:
         curve.notes.append(f"It has several learning rates: {', '.join(rates[:10])}. Choose one with --lr-column.")
+    rows = len(log.lines)
     of_others = f" Of other runs: {len(logged.steps) - len(run.losses.steps):,}." if len(runs) > 1 else ""
     curve.notes.append(
         f"Rows left out: {rows - len(train.steps):,} of {rows:,}. Without a loss: {rows - len(logged.steps):,}. "
@@ -123,3 +125,9 @@ def _read_log(path: Path, asked: Asked) -> Curve:
     )
     curve.notes += [f"It restarts from step {at:,} at line {log.lines[row]:,}." for row, at in run.restarts[:10]]
     return curve
+
+
+def _without_gaps(series: Series) -> Series:
+    """Tools write NaN, inf or 0 for a step that was skipped. They mark a divergence only at the end."""
+    real = np.isfinite(series.values) & (series.values != 0)
+    return series.take(real | ~np.logical_or.accumulate(real[::-1])[::-1])

@@ -2,20 +2,17 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from mini_transformer.diagnostics.names import HELD_OUT, LEADING_NUMBER, is_loss, step_rank, words
+from mini_transformer.diagnostics.columns import HELD_OUT, LEADING_NUMBER, LogRecord, kind_of, words
 from mini_transformer.errors import InputError
-from mini_transformer.reading.json_stream import flat, json_rows
 from mini_transformer.reading.pattern import COLOUR, compile_regex
-from mini_transformer.reading.table import Table, column_key
+from mini_transformer.reading.rows import JSON_LINES, RowReader, flat
+from mini_transformer.reading.table import column_key
 from mini_transformer.reading.text import Encoding, decode, suffix
 
-Record = dict[str, Any]
 NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d.])|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b)"
 # A name of one or two words, then `name value`, `name=value` or `name: value`, with or without quotes.
 PAIR = re.compile(
@@ -25,6 +22,7 @@ PAIR = re.compile(
 GROUPS = ("step", "loss", "val_loss", "lr")  # of --pattern
 USUAL_COLUMNS = ("loss", "step", "value")
 LOG_LEVELS = ("debug", "info", "warning", "error")
+TAGS, PHASES = ("tag", "metric", "key", "name", "variable"), ("split", "phase", "mode", "stage", "set", "type", "event")
 
 
 def compile_log_pattern(text: str) -> re.Pattern[str]:
@@ -34,11 +32,11 @@ def compile_log_pattern(text: str) -> re.Pattern[str]:
     return pattern
 
 
-def records_by_pattern(path: Path, encoding: Encoding, pattern: re.Pattern[str]) -> Iterator[tuple[int, Record]]:
+def records_by_pattern(path: Path, encoding: Encoding, pattern: re.Pattern[str]) -> Iterator[tuple[int, LogRecord]]:
     """A record for each line, from the named groups that match in it."""
     has_matched = False
     for number, line in enumerate(decode(path, encoding, by_line=True), 1):
-        record: Record = {}
+        record: LogRecord = {}
         for match in pattern.finditer(COLOUR.sub("", line[:10_000]).rstrip("\n")):
             record |= {name: text for name, text in match.groupdict().items() if text is not None}
         has_matched |= "loss" in record
@@ -47,56 +45,50 @@ def records_by_pattern(path: Path, encoding: Encoding, pattern: re.Pattern[str])
         raise InputError(f"No line of {path} gives a loss with --pattern '{pattern.pattern}'.")
 
 
-def read_records(path: Path, encoding: Encoding, given: set[str]) -> Iterator[tuple[int, Record]]:
-    """(line, record). A line that gives nothing is an empty record. `given` has the names that the user asked for."""
-    first = "[" if suffix(path) == ".json" else next(filter(str.strip, decode(path, encoding, by_line=True)), "")
-    if first.startswith("[") and "json" in suffix(path):
-        return json_rows(path, encoding, json.JSONDecoder(), is_loss)
-    start = first[:10_000].casefold()
+def read_records(path: Path, encoding: Encoding, given: set[str]) -> Iterator[tuple[int, LogRecord]]:
+    """Yields (line, record). A line that gives nothing has an empty record. `given` has the names asked for."""
+    start = "" if suffix(path) == ".json" else next(filter(str.strip, decode(path, encoding, by_line=True)), "")
+    start = start[:10_000].casefold()
     has_cells = re.search("[,;\t]", start) and not PAIR.search(start) and start[0] != "{"
-    if suffix(path) in (".csv", ".tsv") or (
-        has_cells and any(name in column_key(start) for name in (*given, *USUAL_COLUMNS))
-    ):
-        return _table(path, encoding, given)
-    return _lines(path, encoding)
+    is_a_header = has_cells and any(name in column_key(start) for name in (*given, *USUAL_COLUMNS))
+    has_rows = suffix(path) in (".csv", ".tsv", ".json") or is_a_header
+    records = _rows(path, encoding, given) if has_rows else _lines(path, encoding)
+    return ((line, _widened(record)) for line, record in records)
 
 
-def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", cell.strip(), re.IGNORECASE))
+def _rows(path: Path, encoding: Encoding, given: set[str]) -> Iterator[tuple[int, LogRecord]]:
+    def has_a_loss(names: list[str]) -> bool:
+        return any(kind_of(name) in ("loss", "val") or column_key(name) in (*given, "value") for name in names)
 
-
-def _table(path: Path, encoding: Encoding, given: set[str]) -> Iterator[tuple[int, Record]]:
-    def has_names(cells: list[str]) -> bool:
-        names = set(map(column_key, cells))
-        is_usual = any(re.search(r"(loss|\bvalue|\bstep)\W*$", name) for name in names)
-        is_data = any(_is_number(part) for cell in cells for part in re.split("[;\t]", cell))
-        return bool(given & names) or (is_usual and not is_data)
-
-    def has_step(cells: list[str]) -> bool:
+    def has_a_step_too(names: list[str]) -> bool:
         """A title may well end in `loss`, but has no step beside that."""
-        is_step = (len(words(cell)) < 3 and (step_rank(cell) or column_key(cell) == "epoch") for cell in cells)
-        return sum(map(bool, cells)) > 1 and has_names(cells) and any(is_step) and not any(map(_is_number, cells))
+        return has_a_loss(names) and any(kind_of(name) == "step" or column_key(name) == "epoch" for name in names)
 
-    table = Table(path, encoding, has_step, lambda cells: sum(map(bool, cells)) > 1 and has_names(cells), has_names)
-    if not table.header_line:
-        return
-    if any(map(_is_number, table.header)):
+    def has_several_names(names: list[str]) -> bool:
+        return has_a_loss(names) and sum(map(bool, names)) > 1
+
+    reader = RowReader(path, encoding, has_a_step_too, has_several_names, has_a_loss, short_rows=True)
+    if any(re.fullmatch(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*", name) for name in reader.header):
         raise InputError(f"{path} has no header. Add a first line that names its columns, such as step,loss.")
-    names = [name.strip() for name in table.header]
-    if twice := [name for name, count in Counter(names).items() if count > 1 and is_loss(name)]:
-        raise InputError(f"{path} has two columns called '{twice[0]}'. Rename one, and choose with --loss-column.")
-    # Where commas do not part the cells, one inside a number is its decimal mark. In a step it may group thousands.
-    decimal = [table.delimiter != "," and not step_rank(name) for name in names]
-    for line, cells in table.rows(short_rows=True):
-        if [cell.strip() for cell in cells] != names:  # a header that a restart wrote again
-            yield (
-                line,
-                {name: cell.replace(",", ".") if comma else cell for name, cell, comma in zip(names, cells, decimal)},
-            )
+    for line, row in reader.flat_rows():
+        if reader.delimiter != ",":  # then a comma in a number is its decimal mark. In a step it may group thousands
+            row = {name: cell if kind_of(name) == "step" else cell.replace(",", ".") for name, cell in row.items()}
+        yield line, row
 
 
-def _lines(path: Path, encoding: Encoding) -> Iterator[tuple[int, Record]]:
-    is_json = suffix(path) in (".jsonl", ".ndjson")
+def _widened(record: LogRecord) -> LogRecord:
+    """Gives the usual form to a long table's row, such as (step, tag, value), or to one whose `split` is held out."""
+    lower = {name.casefold(): name for name in record}
+    tag = next((lower[name] for name in TAGS if name in lower and isinstance(record[lower[name]], str)), None)
+    if tag and "value" in lower:
+        record[record.pop(tag).strip()] = record.pop(lower["value"])
+    if any(HELD_OUT.intersection(words(str(record[lower[name]]))) for name in PHASES if name in lower):
+        return {f"val {name}" if kind_of(name) == "loss" else name: cell for name, cell in record.items()}
+    return record
+
+
+def _lines(path: Path, encoding: Encoding) -> Iterator[tuple[int, LogRecord]]:
+    is_json = suffix(path) in JSON_LINES
     for number, line in enumerate(decode(path, encoding, by_line=True), 1):
         record = None
         with suppress(ValueError, RecursionError):
@@ -105,18 +97,18 @@ def _lines(path: Path, encoding: Encoding) -> Iterator[tuple[int, Record]]:
             yield number, record or ({} if is_json else _pairs(COLOUR.sub("", line[:10_000])))
 
 
-def _pairs(line: str) -> Record:
-    record: Record = {}
+def _pairs(line: str) -> LogRecord:
+    record: LogRecord = {}
     for before, name, value in PAIR.findall(line):
-        if step_rank(name) and float(value.replace(",", "")) % 1:  # as in source code that the trainer echoes
+        if kind_of(name) == "step" and float(value.replace(",", "")) % 1:  # as in source code that the trainer echoes
             continue
-        if step_rank(name):
+        if kind_of(name) == "step":
             name = name.lower()  # one stage of a script may print `step`, and the next `Step`
-        qualified = before and before.lower() not in LOG_LEVELS and not step_rank(name)
+        qualified = before and before.lower() not in LOG_LEVELS and kind_of(name) != "step"
         record.setdefault(f"{before} {name}" if qualified else name, value.replace(",", ""))
     if leading := re.match(r"\s*(\d+)\s+[A-Za-z]", line):
         record[LEADING_NUMBER] = leading[1]
-    rest = PAIR.sub(lambda pair: pair[1] or "" if step_rank(pair[2]) else "", line)
+    rest = PAIR.sub(lambda pair: pair[1] or "" if kind_of(pair[2]) == "step" else "", line)
     if HELD_OUT & set(words(rest)):  # as in `[eval] step 100 loss 3.1`
         record["split"] = "val"
     return record

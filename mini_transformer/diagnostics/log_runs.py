@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mini_transformer.diagnostics.columns import Log
-from mini_transformer.diagnostics.series import Series
+from mini_transformer.diagnostics.columns import Log, Series
 from mini_transformer.diagnostics.spikes import SPIKE_SHARE, share_of_loss
 from mini_transformer.errors import InputError
 

@@ -10,6 +10,7 @@ from mini_transformer.errors import InputError
 NOT_FINITE = r"[-+]?(?:nan|inf(?:inity)?)\b"
 NUMBER = re.compile(rf"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?|{NOT_FINITE}", re.IGNORECASE)
 COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+LOWER_IS_BETTER = {"loss", "losses", "nll", "perplexity", "bits", "error", "errors"}
 
 
 class Found(NamedTuple):
@@ -29,6 +30,24 @@ def compile_pattern(text: str, key: str) -> re.Pattern[str]:
     if pattern.groups > 1 and "value" not in pattern.groupindex:
         raise InputError(f"{key} '{text}' has {pattern.groups} groups. Name the one with the result: (?P<value>...).")
     return pattern
+
+
+def is_maximised(name: str, given: bool | None, how_to_say: str) -> bool:
+    """Lower is better only for a name that says so. Any other must be given its direction."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    if given is None and LOWER_IS_BETTER.isdisjoint(words):
+        raise InputError(
+            f"Nothing says whether a higher or a lower {name or 'result'} is better. Say which: {how_to_say}."
+        )
+    return bool(given)
+
+
+def result_name(pattern: str) -> str:
+    """The last words before a pattern's result, which are `acc` in `loss \\S+ acc (\\S+)`."""
+    group = re.search(r"\(\?P<value>", pattern) or re.search(r"(?<!\\)\((?!\?)", pattern)
+    before = re.sub(r"\\[sb]", " ", pattern[: group.start()] if group else pattern)
+    between_values = re.split(r"\\[SdwW]|(?<!\\)\[.*?]|\.[*+]", before)
+    return next((part.strip("+*?: =") for part in reversed(between_values) if re.search("[A-Za-z]", part)), "")
 
 
 def last_number(pattern: re.Pattern[str], output: str) -> Found:

@@ -1,7 +1,6 @@
 """Results that another trainer has left: a table with a row for each run, or a log file for each."""
 
 import glob
-import json
 import math
 import os
 import re
@@ -12,16 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mini_transformer.errors import InputError, unknown
-from mini_transformer.reading.json_stream import json_rows
 from mini_transformer.reading.pattern import NUMBER, Found, compile_pattern, last_number
-from mini_transformer.reading.table import Table, column_key, find_column
-from mini_transformer.reading.text import Encoding, decode, suffix
+from mini_transformer.reading.rows import RowReader
+from mini_transformer.reading.table import column_key, find_column
+from mini_transformer.reading.text import Encoding, decode
 
 BLANK = ("", "na", "n/a", "#n/a", "null", "none", "-")
 SUMMARY = re.compile(
     r"(?i)(.* )?(sub|grand )?(total|sum|mean|average|avg|median|overall|all|sd|std|stdev)s?( .*|:|\.)?"
 )
-AS_SPELLED = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 Records = list[tuple[int, dict[str, str]]]  # each with its line
 WHOLE_LOG = 0.9  # a log is short if it has under this share of the longest one's matches
 
@@ -33,7 +31,7 @@ class RunValues:
     short_logs: dict[str, str] = field(default_factory=dict)  # by arm, one that ends well before the others
 
 
-class Row(NamedTuple):
+class _Run(NamedTuple):
     where: str
     arm: str
     value: str
@@ -54,7 +52,7 @@ def read_table(path: Path, encoding: Encoding, by: list[str], value: str, seed: 
             raise InputError(f"{where} has no {by[parts.index('')]}. Fill it in, or remove the row.")
         else:
             label = record.get(seed_column, "") if seed_column else None
-            rows.append(Row(where, " ".join(parts), record.get(value_column, ""), label))
+            rows.append(_Run(where, " ".join(parts), record.get(value_column, ""), label))
 
     counts, seed_numbers = Counter(row.arm for row in rows), dict[object, int]()
     spellings = dict[str, str]()
@@ -77,26 +75,17 @@ def read_table(path: Path, encoding: Encoding, by: list[str], value: str, seed: 
 
 
 def _records(path: Path, encoding: Encoding, wanted: list[str]) -> tuple[list[str], Records, str]:
-    """The names of the columns, each row that is not empty or a header, and the delimiter."""
+    """Returns the names of the columns, the rows that are not empty, and the delimiter."""
     keys = set(map(column_key, wanted))
-    if "json" in suffix(path):
-        rows = list(json_rows(path, encoding, AS_SPELLED, lambda name: column_key(name) in keys))
-        names, delimiter = list(dict.fromkeys(name for _, row in rows for name in row)), ","
-    else:
-        table = Table(
-            path,
-            encoding,
-            lambda row: keys <= set(map(column_key, row)),
-            lambda row: bool(keys & set(map(column_key, row))),
-        )
-        names, delimiter = table.header, table.delimiter
-        lines = table.rows(quotes_always_join=True, short_rows=True) if names else []
-        header = list(map(column_key, names))
-        rows = [(line, dict(zip(names, cells))) for line, cells in lines if list(map(column_key, cells)) != header]
-    if not names:
+
+    def has_all(names: list[str]) -> bool:
+        return keys <= set(map(column_key, names))
+
+    reader = RowReader(path, encoding, has_all, lambda names: bool(keys & set(map(column_key, names))), short_rows=True)
+    rows = [(line, {name: as_name(cell) for name, cell in row.items()}) for line, row in reader.flat_rows()]
+    if not (names := list(dict.fromkeys(name for _, row in rows for name in row)) or reader.header):
         raise InputError(f"{path} is empty.")
-    cleaned = [(line, {name: as_name(cell) for name, cell in row.items()}) for line, row in rows]
-    return names, [(line, row) for line, row in cleaned if any(row.values())], delimiter
+    return names, [(line, row) for line, row in rows if any(row.values())], reader.delimiter
 
 
 def as_name(cell: object) -> str:

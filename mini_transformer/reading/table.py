@@ -106,7 +106,7 @@ class Table:
         lines = cell.split("\n")
         return sum(line.strip().count("\t") == len(self.header) - 1 for line in lines) > max(0.8 * len(lines), 3)
 
-    def rows(self, quotes_always_join: bool = False, short_rows: bool = False) -> Iterator[tuple[int, list[str]]]:
+    def rows(self, short_rows: bool) -> Iterator[tuple[int, list[str]]]:
         """Each row with the number of its first line. A short row is refused, or else filled with empty cells."""
         top = itertools.islice(self._lines(self.header_line - 1), 2)
         spaced = all(line.partition(self.delimiter)[2].startswith(" ") for line in top)  # typed as "a, b"
@@ -120,13 +120,13 @@ class Table:
             return line.rstrip("\n").split(self.delimiter)
 
         lines, number = self._lines(self.header_line), self.header_line + 1
-        rows: Any = reader(lines) if quotes_always_join or not self._has_a_row_a_line() else map(alone, lines)
+        rows: Any = map(alone, lines) if self._has_a_row_a_line() else reader(lines)
         try:
             for row in rows:
                 short = len(row) < needed and not short_rows and any(map(str.strip, row))
                 if short or any(map(str.strip, row[needed:])):
                     raise csv.Error(f"{len(row)} cells under a header of {needed}")
-                if not quotes_always_join and any(map(self._holds_rows, row)):
+                if any(map(self._holds_rows, row)):
                     raise csv.Error("a quote opens there, and takes in the rows below it")
                 yield number, row + [""] * (len(self.header) - len(row))
                 number = self.header_line + rows.line_num + 1 if hasattr(rows, "line_num") else number + 1

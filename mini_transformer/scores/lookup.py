@@ -7,7 +7,7 @@ from functools import partial
 
 from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.errors import InputError, unknown
-from mini_transformer.reading.direction import is_maximised
+from mini_transformer.reading.pattern import is_maximised
 from mini_transformer.run.load import Run
 from mini_transformer.scores.compression import int4, int8, sparsity
 from mini_transformer.storage.code import Code

@@ -12,8 +12,7 @@ from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.config.schema import digest
 from mini_transformer.console import say, show_table, warn
 from mini_transformer.errors import InputError
-from mini_transformer.reading.direction import is_maximised
-from mini_transformer.reading.pattern import compile_pattern
+from mini_transformer.reading.pattern import compile_pattern, is_maximised, result_name
 from mini_transformer.storage.files import slug
 from mini_transformer.storage.records import Score
 from mini_transformer.study.arms import Arm
@@ -32,7 +31,8 @@ def plan_commands(spec: StudySpec) -> Plan:
     if not study.pattern:
         raise InputError("study.command needs study.pattern, which finds the result, such as 'val loss (\\S+)'.")
     pattern = compile_pattern(study.pattern, "study.pattern")
-    higher = is_maximised(study.pattern, study.higher_is_better, "set study.higher_is_better to true or false")
+    how_to_say = "set study.higher_is_better to true or false"
+    higher = is_maximised(result_name(study.pattern), study.higher_is_better, how_to_say)
     cwd = os.path.expanduser(study.cwd or "")
     if cwd and not os.path.isdir(cwd):
         raise InputError(f"study.cwd={cwd} is not a folder. Check the path.")

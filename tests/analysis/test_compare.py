@@ -9,8 +9,7 @@ from scipy import stats
 
 from helpers import finish, rows, shared, start
 from mini_transformer import InputError, compare
-from mini_transformer.reading.direction import is_maximised
-from mini_transformer.reading.pattern import compile_pattern, last_number
+from mini_transformer.reading.pattern import compile_pattern, is_maximised, last_number, result_name
 
 OLD, NEW = [0.50, 0.52, 0.51, 0.48], [0.70, 0.73, 0.70]
 
@@ -66,16 +65,38 @@ def test_a_seed_column_pairs_whatever_the_order_of_the_rows(cli, header, row):
     assert status == 2 and "--higher-is-better or --lower-is-better" in error
 
 
-@pytest.mark.parametrize("name", ["Accuracy", "eval/top1", "valAcc", "macro_F1", r"\bacc=(\S+)", "mean reward", "mAP"])
-def test_a_name_like_accuracy_needs_its_direction(name):
+@pytest.mark.parametrize("name", ["Accuracy", "eval/top1", "hellaswag", "lossless", "result", ""])
+def test_a_name_that_does_not_say_needs_its_direction(name):
     with pytest.raises(InputError, match="Say which"):
         is_maximised(name, None, "")
     assert [is_maximised(name, given, "") for given in (True, False)] == [True, False]
 
 
-@pytest.mark.parametrize("name", ["val_loss", "error rate", r"grad_accum=\d+ stop loss (\S+)", "perplexity"])
-def test_other_names_are_better_when_lower(name):
+@pytest.mark.parametrize("name", ["val_loss", "valLoss", "error rate", "Perplexity", "bits/byte", "NLL"])
+def test_a_name_that_says_loss_is_better_when_lower(name):
     assert not is_maximised(name, None, "")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name"),
+    [
+        (r"loss \S+ acc (\S+)", "acc"),
+        (r"acc=[\d.]+ val_loss:\s*([\d.]+)", "val_loss"),
+        (r"step \d+ loss [\d.]+", "loss"),
+        (r"(val|test) \d+ loss (?P<value>\S+) acc", "loss"),
+        (r"(\S+) loss", ""),
+    ],
+)
+def test_a_patterns_result_is_named_by_the_words_before_it(pattern, name):
+    assert result_name(pattern) == name
+
+
+def test_a_benchmark_is_not_taken_for_a_loss(cli):
+    Path("r.csv").write_text("arm,hellaswag\nold,0.305\nold,0.306\nnew,0.405\nnew,0.404")
+    assert cli("compare", "r.csv", "--by=arm", "--value=hellaswag")[0] == 2
+    assert (
+        answer(cli, "r.csv", "--by=arm", "--value=hellaswag", "--higher-is-better")["results"][1]["verdict"] == "better"
+    )
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ SAVED = {
         '"Step","run-1 - train/loss","run-1 - train/loss__MIN","run-1 - train/loss__MAX"', '"{0}","{1}","{1}","{1}"'
     ),
     "tensorboard": table("Wall time,Step,Value", "1.7e9,{},{}"),
+    "the only candidate": table("updates,smoothed_nll,accuracy", "{},{},0.5"),
     "gaps": table("_step,val_loss,train_loss", "{0},,{1}\n{0},9,\n,,") + "1,,NaN\n2,,inf\n",
     "trailing separator": table("step,loss,", "{},{},"),
     "decimal commas": table("step;loss", "{};{}").replace(".", ","),
@@ -32,8 +33,6 @@ SAVED = {
     "global step": table("_step,trainer/global_step,train/loss", "7,{},{}"),
     "long": table("step,tag,value", "{0},train/loss,{1}\n{0},lr,0.1"),
     "phases": table("step,phase,loss", "{0},train,{1}\n{0},eval,1.0"),
-    "two parts": "Step,a - loss,b - loss\n"
-    + "".join(f"{s},{y},\n" if s < 630 else f"{s},,{y}\n" for s, y in LOSSES.items()),
     "epochs": "epoch,step,loss\n" + "".join(f"{s // 300},{s % 300},{y}\n" for s, y in LOSSES.items()),
     "stray quotes": table("step,loss,note", "{},{},").replace(",\n300,", ',"a\n300,').replace(",\n900,", ',b"\n900,'),
     "restarted": CLEAN[: CLEAN.index("\n300,")]
@@ -59,8 +58,10 @@ def test_a_csv_as_tools_save_it(cli, name):
         ("step,accuracy\n1,2\n", "'accuracy'"),
         ("step;loss\n1,000;2,5\n", "line 2"),
         ("step,loss_scale\n1,2\n", "--loss-column"),
-        ("Wall time,Step,Value\n1,1,0.0003\n2,2,0.0002\n", "another metric"),
-        ("Wall time,Step,Value\n1,1,0.3\n2,2,0.9\n", "another metric"),
+        ("Wall time,Step,Value\n1,1,0.0003\n2,2,0.0002\n", "--loss-column"),
+        ("Wall time,Step,Value\n1,1,0.3\n2,2,0.9\n", "--loss-column"),
+        ("step,aux_loss,main_loss\n1,1,3\n2,1,2\n", "'aux_loss', 'main_loss'. Name one with --loss-column"),
+        ("batch,updates,loss\n1,1,3\n2,2,2\n", "'batch', 'updates'. Name one with --step-column"),
         ("0,10.5\n1,8.5\n", "no header"),
         ("run,step,loss\na,1,3\na,2,2\nb,1,3\nb,2,2\n", "several runs"),
         (table("who,step,loss", "a,{0},{1}\nb,{0},1"), "several runs"),
@@ -120,7 +121,7 @@ def test_a_plot_as_pdf_or_into_a_folder(cli):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        *((name, [("spike", 200)]) for name in ("console.log", "log.jsonl", "ckpt", "lightning", "wandb_segments.csv")),
+        *((name, [("spike", 200)]) for name in ("console.log", "log.jsonl", "ckpt", "lightning")),
         *((name, [("spike", 200)]) for name in ("epoch_steps.csv", "long_form.csv", "stray_quote.csv")),
         ("wandb_history.csv", [("spike", 10_050)]),
         ("overfit.csv", [("overfit", 2000)]),
@@ -183,7 +184,7 @@ def test_a_setting_is_not_a_series(banner):
 
 @pytest.mark.parametrize("nest", [lambda step, loss: loss, lambda step, loss: {"loss": loss}])
 def test_a_key_for_each_step_is_refused_however_many_there_are(nest):
-    with pytest.raises(InputError, match="a key for each step"):
+    with pytest.raises(InputError, match="--loss-column"):
         read(json.dumps({"lm loss": {step: nest(step, 3.0) for step in range(20_000)}}), "a.json")
 
 
@@ -202,7 +203,7 @@ def test_a_pattern_reads_any_console_format_and_refusals_point_to_it(cli):
 def test_named_columns_find_their_header_and_their_validation_loss():
     curve = read(table("trial\tbits\tremark", "{}\t{}\twider, lower loss"), "a.tsv", step="trial", loss="bits")
     assert list(curve.steps) == list(LOSSES)
-    curve = read(table("", "{0} train {1}\n{0} val 9"), loss="train")
+    curve = read(table("", "{0} train {1}\n{0} val 9"), loss="train", val="val")
     assert list(curve.steps) == list(curve.val_steps) == list(LOSSES)
 
 

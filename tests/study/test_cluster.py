@@ -66,7 +66,7 @@ def test_a_plan_says_when_slurm_is_asked_for_no_gpu(tiny, cli):
 def test_submitits_local_executor_leaves_the_gpus_visible(cli, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     command = "sh -c 'printenv CUDA_VISIBLE_DEVICES' {seed}"
-    Path("s.yaml").write_text(f"variants: [a]\nseeds: 1\npattern: '[0-9]'\ncommand: {command}")
+    Path("s.yaml").write_text(f"variants: [a]\nseeds: 1\npattern: '[0-9]'\nhigher_is_better: false\ncommand: {command}")
     assert cli("study", "study=s.yaml", "study.launcher=submitit_local", "study.dir=s", "study.report=false")[0] == 0
     assert next(Path("s").glob("runs/*/output.log")).read_text().strip() == "3"
 
@@ -100,5 +100,7 @@ def test_a_jobs_own_error_is_told():
 
 def test_submitits_local_executor_keeps_to_the_workers(cli):
     command = "sh -c 'mkdir busy && sleep 0.3 && rmdir busy && echo $0' {seed}"
-    Path("s.yaml").write_text(f"variants: [a]\nseeds: 2\nworkers: 1\npattern: '[0-9]'\ncommand: {command}")
+    Path("s.yaml").write_text(
+        f"variants: [a]\nseeds: 2\nworkers: 1\npattern: '[0-9]'\nhigher_is_better: false\ncommand: {command}"
+    )
     assert cli("study", "study=s.yaml", "study.launcher=submitit_local", "study.report=false")[0] == 0

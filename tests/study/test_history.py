@@ -64,7 +64,7 @@ class Scaled(PlainFFN):
         self.k = k
     def activation(self, x):
         return x.relu()
-@register_score("miss")
+@register_score("miss", higher_is_better=False)
 def miss(run):
     return abs(getattr(run.model.blocks[0].ffn, "k", 0) - {best}) + run.result.test_loss
 """
