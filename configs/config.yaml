@@ -2,6 +2,7 @@
 defaults:
   - schema
   - presets
+  - optional typed_ffn: ${ffn}  # a typed ffn=NAME, which wins over an experiment
   - _self_
   - override hydra/job_logging: none
 

@@ -105,7 +105,7 @@ def compare(args: Args) -> int:
     """Judge results that exist: a CSV or JSON file with a row for each run, or log files."""
     from mini_transformer.reading.pattern import is_maximised, result_name
     from mini_transformer.reading.results import read_logs, read_table
-    from mini_transformer.report.comparing import Question, judge_results, show_comparison
+    from mini_transformer.report.comparing import judge_results, show_comparison
 
     if args.pattern and not (args.by or args.value or args.seed_column):
         results = read_logs(args.sources, args.pattern, given_encoding(args.encoding))
@@ -117,12 +117,12 @@ def compare(args: Args) -> int:
         raise InputError("Give either FILE --by COLUMN --value COLUMN, or NAME='GLOB' ... --pattern REGEX.")
     name = args.value or result_name(args.pattern)
     higher = is_maximised(name, args.higher_is_better, "--higher-is-better or --lower-is-better")
-    question = Question(args.baseline, args.margin, args.seed_column is not None, higher)
-    rows, cautions = judge_results(results, question)
+    paired = args.seed_column is not None
+    rows, cautions = judge_results(results, args.baseline, args.margin, paired, higher)
     if args.json:
-        print(to_json({"results": [row.row for row in rows], "cautions": cautions}, 2))
+        print(to_json({"results": rows, "cautions": cautions}, 2))
     else:
-        show_comparison(rows, cautions, question)
+        show_comparison(rows, cautions, paired, higher)
     return 0
 
 

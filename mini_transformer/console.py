@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
 
+from mini_transformer.errors import Note
+
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 warned: list[str] = []  # so that a study's worker can pass its warnings on
 LINE_SECONDS = 10  # between progress lines when the output is not a terminal
@@ -19,8 +21,8 @@ def say(text: str, style: str | None = None) -> None:
     console.print(text, style=style)
 
 
-def warn(text: str) -> None:
-    warned.append(text)
+def warn(text: str | Note) -> None:
+    warned.append(str(text))
     say(f"Warning: {text}", "yellow")
 
 

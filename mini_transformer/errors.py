@@ -1,6 +1,7 @@
-"""The two ways in which a command stops early without being at fault."""
+"""Errors that the user can put right, and notes that the user should read."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 BAD_INPUT, DIVERGED = 2, 3  # exit statuses
@@ -28,6 +29,18 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signum: int) -> None:
         super().__init__(signum)
         self.signum = signum
+
+
+@dataclass(frozen=True)
+class Note:
+    """A warning, or a reason for withholding a verdict. Logic reads `code`, and a paper's table shows `fact`."""
+
+    code: str
+    fact: str
+    advice: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.fact} {self.advice}".strip()
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:

@@ -95,7 +95,13 @@ def _result(result: Record, format: int, folder: Path) -> Record:
     config = folder / "config.yaml"
     if config.exists() and b"\n  diagnostics: false" in config.read_bytes():  # it counted 0 of what it did not record
         result["events"] = _without(result["events"], "spike", "outlier", "plateau", "rise", "overfit")
+    if treatment := result.get("ffn_treatment"):
+        treatment["notes"] = [{"code": _note_code(text), "fact": text} for text in treatment.get("notes", [])]
     return {"reuse": "same_code"} | result
+
+
+def _note_code(text: str) -> str:
+    return "ignores_width" if "ignores `hidden`" in text else "not_matched" if "is not matched" in text else "part"
 
 
 def _study(record: Record, format: int, folder: Path) -> Record:

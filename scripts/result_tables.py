@@ -6,7 +6,7 @@ from statistics import fmean
 from scipy.stats import spearmanr
 
 from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.analysis.outcomes import StoredArm
 from mini_transformer.analysis.verdicts import DECIDED, Difference
 from mini_transformer.report import tables
 from mini_transformer.report.tables import to_markdown
@@ -33,7 +33,7 @@ DECODER_ONLY = {
 }
 
 
-def by_name(study: Comparison) -> dict[str, Outcome]:
+def by_name(study: Comparison) -> dict[str, StoredArm]:
     return {arm.name: arm for arm in study.arms}
 
 
@@ -101,7 +101,7 @@ def beside_the_paper(_: Comparison, studies: Studies) -> str:
 def stability(study: Comparison, _: Studies) -> str:
     found = {(row["variant"], row["score"]): row for row in study.scores}
 
-    def cell(arm: Outcome, score: str) -> str:
+    def cell(arm: StoredArm, score: str) -> str:
         row = found[arm.name, score]
         gap = "" if row["diff"] is None else f" ({row['low']:+.2f} to {row['high']:+.2f})"
         return f"{row['mean']:.2f}{gap}"

@@ -62,7 +62,7 @@ def cost_of_quick(name: str, checkout: Path, folder: Path, seeds: int, overrides
     subprocess.run([*command, "study.variants=[gelu,swiglu]", f"study.seeds={seeds}"], env=environment, check=True)
     gelu, swiglu = load_study(folder).arms
     gaps = np.array(list(swiglu.losses.values()), float) - np.array(list(gelu.losses.values()), float)
-    tuning_runs = gelu.summary.tuning_runs + swiglu.summary.tuning_runs
+    tuning_runs = gelu.row["tuning_runs"] + swiglu.row["tuning_runs"]
     return Cost(name, seconds, run_seconds, tuning_runs, gaps.tolist(), swiglu.difference.tuning_error), gelu.config
 
 

@@ -14,6 +14,7 @@ import fake_job  # noqa: E402
 from helpers import ROOT, TINY  # noqa: E402
 from mini_transformer import load_config, run_study  # noqa: E402
 from mini_transformer.cli import main  # noqa: E402
+from mini_transformer.fairness import widths  # noqa: E402
 from mini_transformer.study import workers  # noqa: E402
 from mini_transformer.study.training import Training  # noqa: E402
 from mini_transformer.variants.imports import IMPORTER  # noqa: E402
@@ -73,6 +74,29 @@ def in_this_process(request, monkeypatch):
             yield [(job, ended)], []
 
     monkeypatch.setattr(workers.Workers, "run", run_here)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def built_in_parts_are_traced_once():
+    """A run builds its model three times, and matching and tracing its FFN is most of that."""
+    match, trace, known = widths._matched_spec, widths._spec, {}
+
+    def once(find, site, key):
+        if not site.all_built_in:
+            return find()
+        key = repr((key, site.config, site.shape, site.bias))
+        return known[key] if key in known else known.setdefault(key, find())
+
+    def matched_spec(config, site, name, ratio):
+        return once(lambda: match(config, site, name, ratio), site, (name, ratio))
+
+    def spec(site, name, hidden, context):
+        return once(lambda: trace(site, name, hidden, context), site, (name, hidden, context))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(widths, "_matched_spec", matched_spec)
+        patch.setattr(widths, "_spec", spec)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,8 @@ from collections import defaultdict
 import numpy as np
 
 from mini_transformer import run_custom_study
-from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.design import Design
+from mini_transformer.analysis.reasons import Arm
 from mini_transformer.analysis.search import Search
 from mini_transformer.analysis.verdicts import judge
 
@@ -92,7 +93,7 @@ def kept_in_a_loop(count, ideas, gap=0):
 def false_pairs(count, arms, looks, curve="parabola"):
     """The share of studies of equal arms in which any pair gets a false verdict, under study.pairs=all."""
     random, false = np.random.default_rng([3, count, arms, *looks]), 0
-    design = Design([DesignArm(str(arm), "0", Search({"": LRS})) for arm in range(arms)], looks, all_pairs=True)
+    design = Design([Arm(str(arm), "0", Search({"": LRS})) for arm in range(arms)], looks, all_pairs=True)
     for _ in range(count):
         world, results = World(random, [0] * arms, curve), {}
         while runs := design.next_runs(results):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from statistics import fmean, variance
 
-from mini_transformer.analysis.reasons import Evidence, withhold
+from mini_transformer.analysis.reasons import Arm, withhold
 from mini_transformer.analysis.verdicts import (
     ALPHA,
     Difference,
@@ -43,7 +43,9 @@ def compare(
             raise InputError(f"The losses of '{name}' must be a list of numbers, one for each seed.") from None
         table[name] = {seed: loss if math.isfinite(loss) else None for seed, loss in enumerate(numbers)}
     found = compare_by_seed(table, baseline, margin, paired, higher_is_better)
-    return withhold(found, {name: Evidence(name, losses) for name, losses in table.items()}, baseline)
+    for name, gap in found.items():
+        withhold(gap, Arm(name, baseline), Arm(baseline, baseline), table)
+    return found
 
 
 def compare_by_seed(

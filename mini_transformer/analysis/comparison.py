@@ -9,16 +9,20 @@ from mini_transformer.analysis.judged import JudgedStudy
 from mini_transformer.analysis.ladder import Ladder
 from mini_transformer.analysis.pairs import compared_pairs
 from mini_transformer.analysis.score_table import score_rows
-from mini_transformer.errors import InputError
+from mini_transformer.errors import InputError, Note
 from mini_transformer.storage.records import StudyRecord
 
 
 class Comparison(JudgedStudy):
     """A judged study, with what is derived from its verdicts."""
 
-    @cached_property
+    @property
     def cautions(self) -> list[str]:
         """All that a reader should know before trusting the table."""
+        return list(map(str, self.notes))
+
+    @cached_property
+    def notes(self) -> list[Note]:
         return cautions(self)
 
     @cached_property

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from numbers import Integral
 
-from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.design import Design
+from mini_transformer.analysis.reasons import Arm
 from mini_transformer.analysis.search import DIVERGED, FAILED, PlannedRun, Search, cliffs
 from mini_transformer.analysis.verdicts import MOST_SEEDS, Difference, look_counts, require_margin
 from mini_transformer.errors import InputError, unknown
@@ -36,7 +37,7 @@ def run_custom_study(
         raise unknown("baseline", baseline, map(str, names))
     require_margin(margin)
     grid, looks = _grid(lrs), _looks(seeds, max_seeds)
-    arms = [DesignArm(name, baseline, Search({"": grid})) for name in names]
+    arms = [Arm(name, baseline, Search({"": grid})) for name in names]
     design = Design(arms, looks, margin, replicate_from=looks[-1] + 1 if replicate else None)
 
     found = design.verdicts(_carry_out(design, train, higher_is_better))

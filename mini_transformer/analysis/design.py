@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mini_transformer.analysis import tuning
-from mini_transformer.analysis.reasons import Evidence, why_too_short, withhold
+from mini_transformer.analysis.reasons import Arm, control_not_beaten, lr_at_edge, withhold
 from mini_transformer.analysis.search import Choice, PlannedRun, Results, Search, failed_searches, regret, tuning_curves
 from mini_transformer.analysis.tuning import Regret
 from mini_transformer.analysis.verdicts import (
@@ -22,30 +22,15 @@ from mini_transformer.analysis.verdicts import (
     look_shares,
     sidak,
 )
+from mini_transformer.errors import Note
 
 FIRST_SEEDS = 3  # after which the design says how small a gap it will find
 Gaps = dict[tuple[str, str], Difference]  # by an arm, and the arm that it is compared with
 
 
 @dataclass(frozen=True)
-class DesignArm:
-    name: str
-    baseline: str  # the arm that it is compared with; a baseline names itself
-    search: Search = Search()
-    below: str | None = None  # the arm whose LR its search starts from: itself one rung down, or in the main cell
-    carries_lr: bool = False  # it takes that arm's LR without a search
-    timing_error: float = 0.0  # the standard error of the log of its steps, if those were timed
-    further_looks: int = 0  # how many earlier studies showed its gap on these seeds, under other looks
-    replicated_on: Sequence[int] = ()  # the seeds on which an earlier study repeated its win
-
-    @property
-    def is_searched(self) -> bool:
-        return not (self.carries_lr or self.search.only_choice)
-
-
-@dataclass(frozen=True)
 class Design:
-    arms: list[DesignArm]
+    arms: Sequence[Arm]
     looks: list[int]  # the seed counts at which verdicts are drawn
     margin: float | None = None
     tuning_seed: int = 0  # the seeds after it confirm
@@ -57,11 +42,11 @@ class Design:
     def confirming_seeds(self) -> range:
         return range(self.tuning_seed + 1, self.tuning_seed + self.looks[-1] + 1)
 
-    def least_runs(self, arm: DesignArm) -> int:
+    def least_runs(self, arm: Arm) -> int:
         """If its search is as short as can be, and the first look decides."""
         return arm.is_searched * arm.search.runs_at_least() + bool(arm.timing_error) + self.looks[0]
 
-    def most_runs(self, arm: DesignArm) -> int:
+    def most_runs(self, arm: Arm) -> int:
         """Before any replication."""
         return arm.is_searched * arm.search.runs_at_most() + bool(arm.timing_error) + self.looks[-1]
 
@@ -98,7 +83,7 @@ class Design:
         if self.replicate_from is not None:
             yield [run(arm, "replicate", seed) for seed, arm in self._replications(seen, self.replicate_from)]
 
-    def _rungs(self) -> list[list[DesignArm]]:
+    def _rungs(self) -> list[list[Arm]]:
         """The arms in the order in which they can be tuned. Without a ladder, all can be tuned at once."""
         heights: dict[str | None, int] = {None: -1}
         rungs = defaultdict(list)
@@ -107,7 +92,7 @@ class Design:
             rungs[heights[arm.name]].append(arm)
         return list(rungs.values())
 
-    def _tune(self, arms: list[DesignArm], seen: Results, choices: dict[str, Choice]) -> Iterator[list[PlannedRun]]:
+    def _tune(self, arms: list[Arm], seen: Results, choices: dict[str, Choice]) -> Iterator[list[PlannedRun]]:
         """Adds each arm's choice to `choices`. An arm with a failed run gets none, rather than a lesser search."""
         searches: dict[str, Search] = {}
         for arm in arms:
@@ -170,17 +155,17 @@ class Design:
                 runs += [(seed, name) for seed in seeds for name in (arm.baseline, arm.name)]
         return sorted(dict.fromkeys(runs), key=lambda run: run[0])
 
-    def verdicts(self, results: Results, known: Sequence[Evidence] = ()) -> dict[str, Difference]:
-        """For each arm against its baseline. `known` has what the results alone do not tell."""
-        return {name: gap for (name, other), gap in self.gaps(results, known).items() if other in self._baselines}
+    def verdicts(self, results: Results) -> dict[str, Difference]:
+        """For each arm against its baseline."""
+        return {name: gap for (name, other), gap in self.gaps(results).items() if other in self._baselines}
 
     @property
     def _baselines(self) -> list[str]:
         return list(dict.fromkeys(arm.baseline for arm in self.arms))
 
-    def gaps(self, results: Results, known: Sequence[Evidence] = ()) -> Gaps:
+    def gaps(self, results: Results) -> Gaps:
         """The same for every pair that is compared. Only a win over the baseline is repeated."""
-        found = self._first_gaps(results, known)
+        found = self._first_gaps(results)
         if self.replicate_from is not None:
             wins = [pair for pair, gap in found.items() if gap.verdict == "better" and pair[1] in self._baselines]
             for pair, second in self._judge(results, "replicate", {name for name, _ in wins}, looks=[]).items():
@@ -193,22 +178,16 @@ class Design:
                 difference.holds_over_cells = holds_over(cells, difference, self.margin)
         return found
 
-    def _first_gaps(self, results: Results, known: Sequence[Evidence] = ()) -> Gaps:
-        return self._judge(results, "confirm", {arm.name for arm in self.arms}, self.looks, known)
+    def _first_gaps(self, results: Results) -> Gaps:
+        return self._judge(results, "confirm", {arm.name for arm in self.arms}, self.looks)
 
-    def _judge(
-        self, results: Results, stage: str, names: set[str], looks: list[int], known: Sequence[Evidence] = ()
-    ) -> Gaps:
+    def _judge(self, results: Results, stage: str, names: set[str], looks: list[int]) -> Gaps:
         losses, curves = _losses(results, stage), tuning_curves(results)
         choices = {run.arm: Choice(run.lr, run.tuned) for run in results if run.stage == stage}
         twins, timing_variances = self._twins(losses), self._timing_variances(results)
         further_looks = {arm.name: arm.further_looks for arm in self.arms if stage == "confirm"}
-        evidence = {arm.name: Evidence(arm.name) for arm in self.arms} | {arm.name: arm for arm in known}
-        for name, choice in choices.items():
-            open_side = tuning.open_side(curves[name].get(choice.tuned, {}))
-            evidence[name] = replace(evidence[name], open_side=open_side)
-            if not self.counts:  # which may well be the same on every seed, or in two arms
-                evidence[name] = replace(evidence[name], losses=losses[name], same_as=twins.get(name))
+        arms = {arm.name: arm for arm in self.arms}
+        at_edge = {name: list(lr_at_edge(name, curves[name].get(choices[name].tuned, {}))) for name in choices}
 
         def regret_of(arm: str, noise: float) -> Regret:
             mean, variance = Regret() if self.counts else regret(curves[arm], choices[arm], noise)
@@ -218,13 +197,17 @@ class Design:
         all_pairs = self.all_pairs and stage == "confirm"
         for baseline in self._baselines:
             others = [arm.name for arm in self.arms if arm.baseline == baseline != arm.name and arm.name in names]
-            cell, too_short = [baseline, *others], None
+            cell, too_short = [baseline, *others], list[Note]()
             table = {name: losses[name] for name in cell}
             for place, against in enumerate(cell[:-1] if all_pairs else [baseline]):
                 gaps = judge(table, against, self.margin, looks, regret_of, further_looks, all_pairs, self.counts)
                 if against == baseline:
-                    too_short = why_too_short(gaps, evidence, baseline)
-                withhold(gaps, evidence, against, too_short)
+                    too_short = list(control_not_beaten(gaps, arms, baseline))
+                for name, gap in gaps.items():
+                    # A count may well be the same on every seed, or in two arms.
+                    gap.same_as = None if self.counts else twins.get(name)
+                    further = [*too_short, *at_edge.get(name, []), *at_edge.get(against, [])]
+                    withhold(gap, arms[name], arms[against], {} if self.counts else losses, further)
                 found |= {(name, against): gaps[name] for name in cell[place + 1 :]}
         return found
 

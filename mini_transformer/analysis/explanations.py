@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mini_transformer.analysis.judged import JudgedStudy
-from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.analysis.outcomes import StoredArm
 from mini_transformer.analysis.verdicts import ALPHA, t_test
 
 
@@ -17,7 +17,7 @@ class BucketGap(NamedTuple):
     reach: float  # half the width of a plain 95% interval
 
 
-def gaps_by_token(arm: Outcome, base: Outcome, kind: str) -> list[BucketGap]:
+def gaps_by_token(arm: StoredArm, base: StoredArm, kind: str) -> list[BucketGap]:
     """`kind` is `frequency` or `position`. Weighted by their tokens, the gaps average to the arm's whole gap."""
     stage = "replicate" if arm.difference.first else "confirm"
     ours, theirs = (

@@ -1,16 +1,15 @@
 """The arms of a stored study, each judged against the baseline of its cell."""
 
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
-from mini_transformer.analysis.design import Design, DesignArm
-from mini_transformer.analysis.outcomes import Outcome, Trial
-from mini_transformer.analysis.reasons import Evidence
+from mini_transformer.analysis.design import Design
+from mini_transformer.analysis.outcomes import StoredArm, Trial
 from mini_transformer.analysis.verdicts import Difference
-from mini_transformer.errors import InputError, unknown
+from mini_transformer.errors import InputError, Note, unknown
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import IGNORES_WIDTH, StudyRecord
+from mini_transformer.storage.records import StudyRecord
 
 
 class JudgedStudy:
@@ -41,19 +40,14 @@ class JudgedStudy:
 
     def _judge(self) -> None:
         record = self.record
-        arms = [
-            DesignArm(
-                arm.name,
-                self.baselines[arm.cell].name,
-                timing_error=record.timing_errors.get(arm.name, 0.0),
-                further_looks=record.further_looks.get(arm.name, 0),
-            )
-            for arm in self.arms
-        ]
+        for arm in self.arms:
+            arm.baseline = self.baselines[arm.cell].name
+            if self.is_ours:
+                _inspect_runs(arm, self.baselines[arm.cell])
         # Winners were repeated only against the study's own baseline.
         replicate_from = record.replicate_from if self.baseline.label == record.baseline else None
         design = Design(
-            arms,
+            self.arms,
             record.looks,
             record.margin,
             replicate_from=replicate_from,
@@ -61,47 +55,31 @@ class JudgedStudy:
             counts=record.metric.is_count,
         )
         results = {trial.run: arm.for_design(trial) for arm in self.arms for trial in arm.trials}
-        self.gaps = design.gaps(results, [self._evidence(arm) for arm in self.arms if self.is_ours])
+        self.gaps = design.gaps(results)
         if record.metric.higher_is_better:
             for gap in self.gaps.values():
                 gap.negate()
         for arm in self.arms:
             arm.difference = self.gaps.get((arm.name, self.baselines[arm.cell].name), Difference("baseline"))
 
-    def _evidence(self, arm: Outcome) -> Evidence:
-        """What only the built-in trainer knows. A control need not lose on a score."""
-        control_kind = arm.control_kind if self.record.metric.is_loss else None
-        evidence = Evidence(arm.name, control_kind=control_kind, changed_file=arm.changed_file)
-        ffn, theirs = arm.config.ffn, self.baselines[arm.cell].config.ffn
-        if ffn.match == "none" or ffn.hidden != theirs.hidden or "none" in (ffn.layers or [ffn.name]):
-            return evidence
-        size = None if ffn.hidden else 1 + arm.example.result.ffn_match_error
-        ignores_width = any(IGNORES_WIDTH in note for note in arm.treatment.notes)
-        return replace(evidence, size=size, ignores_width=ignores_width, parts_size=self._parts_size(arm))
-
-    def _parts_size(self, arm: Outcome) -> float:
-        base = self.baselines[arm.cell]
-        is_chosen = (arm.config.model, arm.config.ratios) != (base.config.model, base.config.ratios)
-        if is_chosen or not arm.parts_unlike(base):
-            return 0.0
-        ours, theirs = arm.example.result.params, base.example.result.params
-        return sum(ours[part] - theirs[part] for part in ("norm", "attention")) / theirs["non_embedding"]
-
-    def _arms(self) -> list[Outcome]:
-        places = {name: self.record.place(name) for name in self.record.arms}
+    def _arms(self) -> list[StoredArm]:
+        record = self.record
+        places = {name: record.place(name) for name in record.arms}
         labels = list(dict.fromkeys(place.label for place in places.values()))
         cells = list(dict.fromkeys(place.cell for place in places.values()))
-        trials = {name: [trial for trial in self.trials if trial.variant == name] for name in places}
         return [
-            Outcome(
-                name,
-                at.label,
-                at.cell,
-                labels.index(at.label),
-                cells.index(at.cell),
-                trials[name],
-                self.split,
-                self.record.metric,
+            StoredArm(
+                name=name,
+                baseline="",  # it may be another than the study had
+                timing_error=record.timing_errors.get(name, 0.0),
+                further_looks=record.further_looks.get(name, 0),
+                label=at.label,
+                cell=at.cell,
+                index=labels.index(at.label),
+                cell_index=cells.index(at.cell),
+                trials=[trial for trial in self.trials if trial.variant == name],
+                split=self.split,
+                metric=record.metric,
             )
             for name, at in places.items()
         ]
@@ -112,24 +90,24 @@ class JudgedStudy:
         return self.record.place(self.record.arms[0]).cell if self.record.checks else None
 
     @property
-    def featured(self) -> list[Outcome]:
+    def featured(self) -> list[StoredArm]:
         """The arms that the findings and most figures are about. Checks have a table and a figure of their own."""
         return self.in_cell(self.baseline.cell) if self.record.checks else self.arms
 
-    def in_cell(self, cell: str) -> list[Outcome]:
+    def in_cell(self, cell: str) -> list[StoredArm]:
         return [arm for arm in self.arms if arm.cell == cell]
 
     @property
-    def by_label(self) -> dict[str, list[Outcome]]:
+    def by_label(self) -> dict[str, list[StoredArm]]:
         """Each arm in all its cells."""
         return {arm.label: [other for other in self.arms if other.label == arm.label] for arm in self.arms}
 
     @property
-    def best_first(self) -> list[Outcome]:
+    def best_first(self) -> list[StoredArm]:
         """The featured arms, within each cell."""
         sign = -1 if self.record.metric.higher_is_better else 1
 
-        def rank(arm: Outcome) -> tuple[int, bool, float]:
+        def rank(arm: StoredArm) -> tuple[int, bool, float]:
             is_unknown = arm.difference.diff is None and arm.difference.verdict != "baseline"
             return arm.cell_index, is_unknown, sign * (arm.difference.diff or 0)
 
@@ -147,7 +125,7 @@ class JudgedStudy:
         return self.record.metric.name if not self.record.metric.is_loss else self.loss_name
 
     @property
-    def untuned(self) -> list[Outcome]:
+    def untuned(self) -> list[StoredArm]:
         """The arms whose LR was given."""
         return [arm for arm in self.arms if len(arm.lr_search) < 2 and arm.name not in self.record.carried_lr]
 
@@ -157,17 +135,17 @@ class JudgedStudy:
         return sorted({trial.lr for arm in self.arms for trial in arm.trials if trial.stage == "tune"})
 
     @property
-    def reasons(self) -> dict[str, list[str]]:
+    def reasons(self) -> dict[Note, list[str]]:
         """Each reason for withholding a verdict, with the arms that it applies to."""
         found = defaultdict(list)
         for arm in self.arms:
-            if arm.difference.reason:
-                found[arm.difference.reason].append(arm.name)
+            if arm.difference.note:
+                found[arm.difference.note].append(arm.name)
         return found
 
     @property
     def results(self) -> list[dict[str, object]]:
-        return [arm.summary.row for arm in self.arms]
+        return [arm.row for arm in self.arms]
 
     @property
     def runs(self) -> list[dict[str, object]]:
@@ -180,6 +158,27 @@ class JudgedStudy:
                 row["tuned"] = trial.tuned
             rows.append(row)
         return rows
+
+
+def _inspect_runs(arm: StoredArm, base: StoredArm) -> None:
+    """Fills in what only the built-in trainer's runs can show."""
+    arm.control_of = arm.control_kind if arm.metric.is_loss else None  # a control need not lose on a score
+    reads = [read for trial in arm.trials if trial.ended for read in trial.folder.reads.items()]
+    arm.faults = [
+        Note("changed_file", f"{name} changed while the runs of {arm.name} were reading it.", "Repeat the study.")
+        for name, digest in dict.fromkeys(reads)
+        if digest != dict(reads)[name]
+    ]
+    ffn = arm.config.ffn
+    if ffn.match == "none" or ffn.hidden != base.config.ffn.hidden or "none" in (ffn.layers or [ffn.name]):
+        return  # its size was chosen
+    if any(note.code == "ignores_width" for note in arm.treatment.notes):
+        advice = "Build it from that width, or set ffn.match=none to judge it at the size that it has."
+        arm.faults.append(Note("ignores_width", f"{arm.name} ignores `hidden`, so its size cannot be matched.", advice))
+    arm.size = None if ffn.hidden else 1 + arm.example.result.ffn_match_error
+    if arm.parts_unlike(base) and (arm.config.model, arm.config.ratios) == (base.config.model, base.config.ratios):
+        added = sum(arm.params[part] - base.params[part] for part in ("norm", "attention"))
+        arm.parts_size = added / base.params["non_embedding"]
 
 
 def _require_same_evaluation(trials: list[Trial]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mini_transformer.analysis.judged import JudgedStudy
-from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.analysis.outcomes import StoredArm
 from mini_transformer.analysis.scaling import BaselineCurve, Interval, fit_curve
 
 
@@ -40,16 +40,16 @@ class Forecast(NamedTuple):
     found: float
 
 
-def training_flops(arm: Outcome) -> int:
-    return 3 * arm.summary.flops_per_token * arm.summary.tokens
+def training_flops(arm: StoredArm) -> int:
+    return 3 * arm.flops_per_token * arm.tokens
 
 
-def _seconds(arm: Outcome) -> list[float]:
+def _seconds(arm: StoredArm) -> list[float]:
     """At each run's steady speed, so without the wait for a compiler."""
-    return [arm.summary.tokens / trial.result.tokens_per_second for trial in arm.finished or [arm.example]]
+    return [arm.tokens / trial.result.tokens_per_second for trial in arm.finished or [arm.example]]
 
 
-def _time_error(arm: Outcome) -> float:
+def _time_error(arm: StoredArm) -> float:
     logs = np.log(_seconds(arm))
     return float(logs.std(ddof=1) / math.sqrt(len(logs))) if len(logs) > 1 else 0.0
 
@@ -68,12 +68,12 @@ class Ladder:
         self.rungs = {label: [self._rung(arm) for arm in arms] for label, arms in study.by_label.items()}
         self.trends = {label: self._trend(arms) for label, arms in study.by_label.items()}
 
-    def _trend(self, arms: list[Outcome]) -> tuple[str, Interval] | None:
+    def _trend(self, arms: list[StoredArm]) -> tuple[str, Interval] | None:
         arms = [arm for arm in arms if arm.cell in self.places and not arm.difference.reason]
         return self.in_flops.trend({self.places[arm.cell]: (training_flops(arm), arm.difference) for arm in arms})
 
-    def _rung(self, arm: Outcome) -> Rung:
-        row, place, seconds = arm.summary, self.places.get(arm.cell), fmean(_seconds(arm))
+    def _rung(self, arm: StoredArm) -> Rung:
+        row, place, seconds = arm.difference, self.places.get(arm.cell), fmean(_seconds(arm))
         in_flops = in_time = None
         if row.verdict == "baseline":
             in_flops = Interval(1.0, 1.0, 1.0) if self.in_flops.falls else None
@@ -87,7 +87,7 @@ class Ladder:
             d_model=self.study.baselines[arm.cell].config.model.d_model,
             flops=training_flops(arm),
             seconds=seconds,
-            loss_mean=row.loss_mean,
+            loss_mean=arm.row["loss_mean"],
             diff=row.diff,
             low=row.low,
             high=row.high,

@@ -6,11 +6,13 @@ from functools import cached_property
 from operator import attrgetter
 from statistics import fmean
 
+from mini_transformer.analysis.reasons import Arm
 from mini_transformer.analysis.search import DIVERGED, FAILED, PlannedRun, tuning_curves
-from mini_transformer.analysis.summary import Summary, summarise
+from mini_transformer.analysis.summary import ResultRow, result_row
 from mini_transformer.analysis.tuning import lr_sensitivity, open_side
 from mini_transformer.analysis.verdicts import Difference, Losses
 from mini_transformer.config.schema import PART_KEYS, Config, flatten
+from mini_transformer.errors import Note
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Result, Score, StepRow, StudyRun, Treatment
 
@@ -53,10 +55,6 @@ class Trial(StudyRun):
     def metrics(self) -> list[StepRow]:
         return self.folder.require_metrics(self.result.steps, "redo the run")
 
-    def validate_log(self) -> list[StepRow]:
-        """Refuses a log that was cut short."""
-        return self.metrics
-
     @property
     def run(self) -> PlannedRun:
         return PlannedRun(self.variant, self.stage, self.lr, self.seed, self.tuned)
@@ -70,11 +68,10 @@ class Trial(StudyRun):
         return self.status in ("finished", "diverged")
 
 
-@dataclass
-class Outcome:
-    """An arm, with the runs that it has."""
+@dataclass(kw_only=True)
+class StoredArm(Arm):
+    """An arm, with its runs and its gap to the baseline."""
 
-    name: str
     label: str  # its name without its cell
     cell: str
     index: int  # of its label, which decides its colour
@@ -117,7 +114,7 @@ class Outcome:
     @property
     def control_kind(self) -> str | None:
         """What a control does without."""
-        if not self.example.result.params["ffn"]:
+        if not self.params["ffn"]:
             return "FFN"
         if self.config.ffn.label == "linear":
             return "nonlinearity"
@@ -151,11 +148,6 @@ class Outcome:
         return next((trial.result.reason for trial in self.trials if trial.status == "refused"), None)
 
     @property
-    def changed_file(self) -> str | None:
-        reads = [read for trial in self.trials if trial.ended for read in trial.folder.reads.items()]
-        return next((name for name, digest in reads if digest != dict(reads)[name]), None)
-
-    @property
     def example(self) -> Trial:
         """For what all of the arm's runs have in common."""
         return (self.stage("confirm") or self.stage("tune"))[0]
@@ -164,19 +156,33 @@ class Outcome:
     def config(self) -> Config:
         return self.example.folder.config
 
-    def parts_unlike(self, other: "Outcome") -> list[str]:
+    def parts_unlike(self, other: "StoredArm") -> list[str]:
         """Its norm, attention and optimiser where they are not the other's, as in `arch.norm=dyt`."""
         pairs = {key: [attrgetter(key)(arm.config) for arm in (self, other)] for key in PART_KEYS.values()}
         return [f"{key}={ours}" for key, (ours, theirs) in pairs.items() if ours != theirs]
 
     @property
     def treatment(self) -> Treatment:
-        return Treatment(**self.example.result.get("ffn_treatment", {}))
+        stored = self.example.result.get("ffn_treatment", {})
+        return Treatment(**stored | {"notes": [Note(**note) for note in stored.get("notes", [])]})
+
+    @property
+    def params(self) -> dict[str, int]:
+        return self.example.result.params
+
+    @property
+    def flops_per_token(self) -> int:
+        return self.example.result.flops["total"]
+
+    @property
+    def tokens(self) -> int:
+        return self.config.tokens_per_run
 
     @cached_property
-    def summary(self) -> Summary:
+    def row(self) -> ResultRow:
+        """Its row of results.csv."""
         confirming = self.stage("confirm")
-        return summarise(
+        return result_row(
             self.name,
             self.losses,
             self.values(self.metric),
@@ -188,23 +194,19 @@ class Outcome:
             tuned=self.example.tuned if confirming else "",
             tuning_runs=len(self.stage("tune")),
             lr_at_edge=self.lr_at_edge,
-            **self._from_our_trainer() if "params" in self.example.result else {},
+            **self._columns_of_our_trainer() if "params" in self.example.result else {},
         )
 
-    def _from_our_trainer(self) -> dict[str, object]:
-        tuning, example = self.lr_search, self.example.result
+    def _columns_of_our_trainer(self) -> dict[str, object]:
+        tuning, timed = self.lr_search, self.stage("confirm") or self.stage("tune")
         initial = next((trial.metrics[0]["loss"] for trial in tuning if trial.ended), None)
         return {
             "lr_sensitivity": lr_sensitivity([trial.result.val_loss for trial in tuning], initial) if initial else None,
-            "params": example.params["total"],
-            "params_non_embedding": example.params["non_embedding"],
-            "params_active": example.params["active"],
-            "ffn_hidden": example.ffn_hidden,
-            "ffn_share": example.ffn_share,
-            "ffn_share_non_embedding": example.ffn_share_non_embedding,
-            "flops_per_token": example.flops["total"],
-            "tokens": self.config.tokens_per_run,
-            "tokens_per_second": fmean(
-                trial.result.tokens_per_second for trial in self.stage("confirm") or self.stage("tune")
-            ),
+            "params": self.params["total"],
+            "params_non_embedding": self.params["non_embedding"],
+            "params_active": self.params["active"],
+            **{key: self.example.result[key] for key in ("ffn_hidden", "ffn_share", "ffn_share_non_embedding")},
+            "flops_per_token": self.flops_per_token,
+            "tokens": self.tokens,
+            "tokens_per_second": fmean(trial.result.tokens_per_second for trial in timed),
         }

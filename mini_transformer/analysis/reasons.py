@@ -1,91 +1,86 @@
-"""When an arm gets `no verdict`, why, and what to do about it. Every way of judging ends in `withhold`."""
+"""An arm, and the reasons for which it may get no verdict. Every way of judging ends in `withhold`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
+from mini_transformer.analysis.search import Search
+from mini_transformer.analysis.tuning import LossByLR, open_side
 from mini_transformer.analysis.verdicts import NO_VERDICT, Difference, Losses
+from mini_transformer.config.schema import MATCH_TOLERANCE
+from mini_transformer.errors import Note
 
-SIZE_TOLERANCE = 0.05
-TOO_SHORT = "Too short to tell"
 
-
-@dataclass(frozen=True)
-class Evidence:
-    """What is known of an arm. The defaults are for results that came without any of it."""
+@dataclass
+class Arm:
+    """One of the things that a study compares."""
 
     name: str
-    losses: Losses = field(default_factory=dict)
-    same_as: str | None = None  # an arm that has the very same results
-    open_side: str | None = None  # `lowest` or `highest`, if that LR of those tried was the best
+    baseline: str  # the arm that it is compared with; a baseline names itself
+    search: Search = Search()
+    below: str | None = None  # the arm whose LR its search starts from: itself one rung down, or in the main cell
+    carries_lr: bool = False  # it takes that arm's LR without a search
+    timing_error: float = 0.0  # the standard error of the log of its steps, if those were timed
+    further_looks: int = 0  # how many earlier studies showed its gap on these seeds, under other looks
+    replicated_on: Sequence[int] = ()  # the seeds on which an earlier study repeated its win
+    # The rest is what its runs show beyond their results.
+    faults: Sequence[Note] = ()  # each withholds every verdict that it takes part in
     size: float | None = None  # over the size that it was to be matched to; None if nothing was to be matched
-    parts_size: float = 0.0  # what its norms and attention add to the baseline's parameters, unless a size was chosen
-    ignores_width: bool = False
-    control_kind: str | None = None  # what a control does without
-    short_log: str | None = None  # a log that ends well before the others
-    changed_file: str | None = None  # a file that its code read, and that was not the same in all of its runs
+    parts_size: float = 0.0  # what its norms and attention add to the baseline's parameters
+    control_of: str | None = None  # what it does without, if it is a control that ought to lose
+
+    @property
+    def is_searched(self) -> bool:
+        return not (self.carries_lr or self.search.only_choice)
 
 
 def withhold(
-    found: dict[str, Difference], arms: dict[str, Evidence], baseline: str, too_short: str | None = None
-) -> dict[str, Difference]:
-    """For the arms of one cell. An arm keeps its figures, which are then no more than a description of its runs."""
-    for name, difference in found.items():
-        if reason := next(_reasons(difference, arms[name], arms[baseline], too_short), None):
-            difference.verdict, difference.reason = NO_VERDICT, reason
-        difference.same_as = arms[name].same_as
-    return found
+    gap: Difference, arm: Arm, against: Arm, losses: Mapping[str, Losses], further: Iterable[Note] = ()
+) -> None:
+    """Takes the verdict away if there is a reason to. The figures stay, as a description of the runs."""
+    reasons = itertools.chain(
+        arm.faults, against.faults, _sizes(arm, against), _results(gap, arm, against, losses), further
+    )
+    if note := next(reasons, None):
+        gap.verdict, gap.note = NO_VERDICT, note
 
 
-def why_too_short(found: dict[str, Difference], arms: dict[str, Evidence], baseline: str) -> str | None:
-    for name, difference in found.items():
-        if arms[name].control_kind and not arms[baseline].control_kind and difference.verdict != "worse":
-            return (
-                f"{TOO_SHORT}: {baseline} does not beat {name}, which has no {arms[name].control_kind}. "
-                "Train for longer, or on more seeds, before ranking FFNs."
-            )
-    return None
-
-
-def _reasons(found: Difference, arm: Evidence, baseline: Evidence, too_short: str | None) -> Iterator[str]:
-    """Each states its fact in the first sentence, which is all that a paper's table shows."""
-    for one in arm, baseline:
-        if one.short_log:
-            yield (
-                f"{one.short_log} ends well before the other logs, so that run is lost. Finish it, or if runs are "
-                "meant to differ in length, give a pattern that matches only the final result."
-            )
-        if one.changed_file:
-            yield f"{one.changed_file} changed while the runs of {one.name} were reading it. Repeat the study."
-        if one.ignores_width:
-            yield (
-                f"{one.name} ignores `hidden`, so its size cannot be matched. Build it from that width, "
-                "or set ffn.match=none to judge it at the size that it has."
-            )
-    if arm.size and baseline.size and abs(change := arm.size / baseline.size - 1) > SIZE_TOLERANCE:
-        yield (
-            f"The FFN of {arm.name} could not be matched to that of {baseline.name}: its size is {change:+.1%} off. "
-            "Let its width take finer steps, or choose the size yourself with ffn.hidden or ffn.match=none."
+def _sizes(arm: Arm, against: Arm) -> Iterator[Note]:
+    if arm.size and against.size and abs(change := arm.size / against.size - 1) > MATCH_TOLERANCE:
+        yield Note(
+            "not_matched",
+            f"The FFN of {arm.name} could not be matched to that of {against.name}: its size is {change:+.1%} off.",
+            "Let its width take finer steps, or choose the size yourself with ffn.hidden or ffn.match=none.",
         )
-    if abs(added := arm.parts_size - baseline.parts_size) > SIZE_TOLERANCE:
-        yield (
-            f"Its norm or attention gives {arm.name} {added:+.1%} non-embedding parameters against "
-            f"{baseline.name}. Add `resize: true` to the arm, or choose its size with ffn.ratio or ffn.match=none."
+    if abs(added := arm.parts_size - against.parts_size) > MATCH_TOLERANCE:
+        yield Note(
+            "larger_parts",
+            f"Its norm or attention gives {arm.name} {added:+.1%} non-embedding parameters against {against.name}.",
+            "Add `resize: true` to the arm, or choose its size with ffn.ratio or ffn.match=none.",
         )
-    if arm.same_as:
-        yield (
-            f"{arm.name} has the same result as {arm.same_as} on every seed. "
-            "Check that they differ as you meant, and that the metric can tell them apart."
-        )
-    if found.pairs < 2:
-        yield f"It takes two seeds on which both {arm.name} and {baseline.name} finished. Add seeds, or mend the runs."
-    for one in arm, baseline:
-        if len(set(one.losses.values()) - {None}) == 1:
-            yield f"Every seed gives {one.name} the same result, so its noise is unknown. Make its runs use the seed."
-    if too_short:
-        yield too_short
-    for one in arm, baseline:
-        if one.open_side:
-            yield (
-                f"The best LR of {one.name} is the {one.open_side} that was tried, so a better one may lie beyond. "
-                "Move study.lrs that way, or raise study.extend."
-            )
+
+
+def _results(gap: Difference, arm: Arm, against: Arm, losses: Mapping[str, Losses]) -> Iterator[Note]:
+    if gap.same_as:
+        fact = f"{arm.name} has the same result as {gap.same_as} on every seed."
+        yield Note("twin", fact, "Check that they differ as you meant, and that the metric can tell them apart.")
+    if gap.pairs < 2:
+        fact = f"It takes two seeds on which both {arm.name} and {against.name} finished."
+        yield Note("too_few_seeds", fact, "Add seeds, or mend the runs.")
+    for name in arm.name, against.name:
+        if len(set(losses.get(name, {}).values()) - {None}) == 1:
+            fact = f"Every seed gives {name} the same result, so its noise is unknown."
+            yield Note("no_noise", fact, "Make its runs use the seed.")
+
+
+def control_not_beaten(gaps: dict[str, Difference], arms: dict[str, Arm], baseline: str) -> Iterator[Note]:
+    for name, gap in gaps.items():
+        if arms[name].control_of and not arms[baseline].control_of and gap.verdict != "worse":
+            fact = f"Too short to tell: {baseline} does not beat {name}, which has no {arms[name].control_of}."
+            yield Note("too_short", fact, "Train for longer, or on more seeds, before ranking FFNs.")
+
+
+def lr_at_edge(name: str, curve: LossByLR) -> Iterator[Note]:
+    if side := open_side(curve):
+        fact = f"The best LR of {name} is the {side} that was tried, so a better one may lie beyond."
+        yield Note("lr_at_edge", fact, "Move study.lrs that way, or raise study.extend.")

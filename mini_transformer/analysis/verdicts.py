@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 
 from mini_transformer.analysis.tuning import Regret
-from mini_transformer.errors import InputError
+from mini_transformer.errors import InputError, Note
 
 ALPHA, POWER = 0.05, 0.8
 BORROWED_DF = 8  # the most that the other arms' noise weighs, beside a comparison's own
@@ -49,10 +49,15 @@ class Difference:
     same_as: str | None = None  # an arm that has the very same results
     holds_over_cells: bool | None = None  # whether the verdict stands with all of a study's cells as one family
     first: "Difference | None" = None  # if this is a replication, the win that it repeats
-    reason: str | None = None  # why there is no verdict, and what to do about it
+    note: Note | None = None  # why there is no verdict
     mean: float | None = None  # this and the next two are over the very seeds of `diff`
     sd: float | None = None
     baseline_mean: float | None = None
+
+    @property
+    def reason(self) -> str | None:
+        """Why there is no verdict, and what to do about it."""
+        return str(self.note) if self.note else None
 
     @property
     def detectable(self) -> float | None:

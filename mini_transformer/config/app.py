@@ -1,4 +1,4 @@
-"""The commands that take a config are Hydra apps, with its flags, sweepers and launchers. `build` gives each config."""
+"""The commands that take a config are Hydra apps, with its flags, sweepers and launchers."""
 
 import json
 import math
@@ -22,9 +22,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mini_transformer.config.compose import CONFIGS, merged, unquoted
-from mini_transformer.config.schema import Config, Settings, schema_defaults, unflatten
-from mini_transformer.config.sweeps import Sweep, to_hydra_overrides
+from mini_transformer.config.compose import CONFIGS, unquoted
+from mini_transformer.config.schema import MISSING, Config, Settings, flatten, schema_defaults, unflatten
+from mini_transformer.config.sweeps import to_hydra_overrides
 from mini_transformer.config.typed import to_config
 from mini_transformer.console import refuse, say
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, first_line
@@ -49,7 +49,7 @@ def run_app(task: JobFunction, argv: list[str]) -> int:
     flags = [arg for arg in argv if arg not in (*args.overrides, "--trust-code")]
     flags += ["--config-dir", config_dir] if config_dir else []
     if args.shell_completion:
-        _call_hydra(lambda _: None, [*args.overrides, *flags])
+        _call_hydra(lambda _: None, [*args.overrides, *flags], set())
         return 0
     if args.config_name or args.config_path:
         raise InputError("The config always starts from the shipped presets. Give your own as experiment=FILE.yaml.")
@@ -57,20 +57,9 @@ def run_app(task: JobFunction, argv: list[str]) -> int:
     overrides = [*args.overrides, *(["trust_code=true"] if args.trust_code else [])]
     with _own_store(), tempfile.TemporaryDirectory(dir=_shared_disk(multirun)) as outcomes:
         sweep = to_hydra_overrides(overrides, config_dir, multirun)
-        if args.cfg == "job":
-            _print_config(merged(sweep.settings(sweep.overrides), config_dir), args.package, args.resolve)
-            return 0
-        job = _Job(task, sweep, config_dir and os.path.abspath(config_dir), Path(outcomes).absolute())
-        _call_hydra(lambda _: job(), [*sweep.overrides, *flags])
+        job = _Job(task, sweep.swept, Path(outcomes).absolute())
+        _call_hydra(lambda composed: job(composed), [*sweep.overrides, *flags], sweep.required)
         return job.sum_up()
-
-
-def _print_config(values: Settings, package: str | None, resolve: bool) -> None:
-    tree = OmegaConf.create(unflatten(schema_defaults(Config) | values))
-    try:
-        print(OmegaConf.to_yaml(OmegaConf.select(tree, package or "", throw_on_missing=True), resolve=resolve))
-    except (ValueError, OmegaConfBaseException) as error:
-        raise InputError(f"Cannot print the config: {first_line(error)}.") from None
 
 
 def _shared_disk(multirun: bool) -> Path | None:
@@ -90,12 +79,13 @@ def _own_store() -> Iterator[None]:
     try:
         yield
     finally:
-        for group in "ffn", "experiment":
+        for group in "ffn", "typed_ffn", "experiment":
             store.repo.pop(group, None)
 
 
-def _call_hydra(function: Callable[[DictConfig], object], argv: list[str]) -> None:
-    ConfigStore.instance().store("schema", unflatten(schema_defaults(Config)))
+def _call_hydra(function: Callable[[DictConfig], object], argv: list[str], required: set[str]) -> None:
+    defaults = schema_defaults(Config) | dict.fromkeys(required, MISSING)  # merging would let a default win over ???
+    ConfigStore.instance().store("schema", unflatten(defaults))
     before, sys.argv = sys.argv, [sys.argv[0], *argv]
     full_error = os.environ.get("HYDRA_FULL_ERROR", "0")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print its errors, and exit with 1
@@ -115,27 +105,26 @@ class _Job:
     """Says how each job ends, and leaves a note of it, since a job that raised or exited would end the sweep."""
 
     task: JobFunction
-    sweep: Sweep
-    config_dir: str | None
+    swept: list[str]
     outcomes: Path
 
-    def __call__(self) -> float:
+    def __call__(self, composed: DictConfig) -> float:
         """Returns the validation loss, for a sweeper. It is inf for a run that has none."""
         context = HydraConfig.get()
         searched = [key.lstrip("+") for key in context.sweeper.get("params") or ()]
-        several = context.mode == RunMode.MULTIRUN and bool(self.sweep.swept or searched)
+        several = context.mode == RunMode.MULTIRUN and bool(self.swept or searched)
         overrides = cast(list[str], OmegaConf.to_container(context.overrides.task))  # with nothing expanded
         pairs = [item.lstrip("+").partition("=") for item in overrides]
         label = " ".join(
             f"{key}={unquoted(text)}"
             for key, _, text in pairs
-            if {key, key.removesuffix(".name")} & {*self.sweep.swept, *searched}
+            if {key, key.removesuffix(".name")} & {*self.swept, *searched}
         )
         number = context.job.num + 1 if several else 0
         if several:
             say(f"\nJob {number}: {label}", "bold")
         try:
-            values = merged(self.sweep.settings(overrides), self.config_dir)
+            values = flatten(cast(Settings, OmegaConf.to_container(composed)))
             names_its_own_folder = OmegaConf.is_interpolation(OmegaConf.create([values.get("run_dir")]), 0)
             done = self.task(to_config(values), several and not names_its_own_folder)
         except InputError as error:

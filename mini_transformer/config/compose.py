@@ -120,6 +120,26 @@ def kept_from_file(file: Settings, typed: Settings, config_dir: str | None) -> S
     }
 
 
+def layered(layers: list[Settings], config_dir: str | None) -> Settings:
+    """Joins settings so that the last one wins. A preset counts as the keys that it sets."""
+    joined: Settings = {}
+    for layer in layers:
+        replaced = {key for group, name in layer.items() for key in _preset_keys(group, name, config_dir)}
+        joined = {key: value for key, value in joined.items() if key not in replaced} | layer
+    return joined
+
+
+def _preset_keys(group: str, name: object, config_dir: str | None) -> set[str]:
+    if group == "ffn":
+        return set(ffn_preset(str(name), config_dir))
+    if group not in GROUPS or name is None or is_file(name):
+        return set()
+    preset, usual = composed(((group, str(name)),), config_dir), composed((), config_dir)
+    if group == "experiment":
+        return {key for key, value in preset.items() if usual.get(key) != value}
+    return {key for key in preset if key.startswith(f"{group}.")}
+
+
 def spell_out_ffn(settings: Settings, config_dir: str | None) -> Settings:
     """With `ffn=NAME` as the keys that it sets. As with any preset, a key that stands beside it wins."""
     settings = dict(settings)

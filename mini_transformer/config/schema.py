@@ -17,6 +17,7 @@ from pydantic import Field
 from mini_transformer.errors import InputError
 
 MAX_VOCAB = 2**20
+MATCH_TOLERANCE = 0.05  # an FFN whose size is further from its target than this is not matched
 MISSING = "???"  # in a preset, a value that the user must give
 
 Text = Annotated[str, Field(min_length=1)]

@@ -1,4 +1,4 @@
-"""Overrides as people type them, turned into ones that Hydra can sweep, and back into each job's settings."""
+"""Turns overrides as people type them into ones that Hydra can compose and sweep."""
 
 import itertools
 import os
@@ -11,9 +11,21 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import ChoiceSweep, Override, RangeSweep
 
 from mini_transformer.config.checks import GROUPS, require_key
-from mini_transformer.config.compose import is_file, is_own_group, parse, presets, quoted, read_value, split, unquoted
-from mini_transformer.config.schema import Config, Settings
-from mini_transformer.config.typed import TEXT_KEYS, as_text
+from mini_transformer.config.compose import (
+    ffn_preset,
+    is_file,
+    is_own_group,
+    kept_from_file,
+    presets,
+    quoted,
+    read_experiment,
+    read_value,
+    spell_out_ffn,
+    split,
+    unquoted,
+)
+from mini_transformer.config.schema import MISSING, Config, Settings, flatten, unflatten
+from mini_transformer.config.typed import TEXT_KEYS, as_text, read_yaml
 from mini_transformer.errors import InputError, unknown
 
 MAX_JOBS = 10_000
@@ -26,20 +38,7 @@ class Sweep:
 
     overrides: list[str] = field(default_factory=list)  # in Hydra's grammar
     swept: list[str] = field(default_factory=list)  # the keys that have several values
-    files: dict[str, str] = field(default_factory=dict)  # by the empty preset that stands for an experiment's file
-
-    def settings(self, overrides: Sequence[str]) -> Settings:
-        """Of one job, from the overrides that Hydra gave it."""
-        settings: Settings = {}
-        for override in itertools.filterfalse(FOR_HYDRA.match, overrides):
-            if override.startswith("~"):
-                settings |= parse([override])
-            else:
-                key, text = split(override)
-                settings[key] = read_value(key, text).value()
-        if settings.get("experiment") in self.files:
-            settings["experiment"] = self.files[settings["experiment"]]
-        return settings
+    required: set[str] = field(default_factory=set)  # the keys that an experiment gives as ???
 
 
 def to_hydra_overrides(overrides: Sequence[str], config_dir: str | None, multirun: bool) -> Sweep:
@@ -47,18 +46,20 @@ def to_hydra_overrides(overrides: Sequence[str], config_dir: str | None, multiru
     is_search = any(item.lstrip("+").startswith("hydra/sweeper=") and "basic" not in item for item in overrides)
     typed = [item for item in overrides if not FOR_HYDRA.match(item) and not item.startswith("~")]
     sweep.overrides = [item for item in overrides if item not in typed]
-    for key, text in dict(map(split, typed)).items():
+    texts = dict(map(split, typed))
+    for key, text in texts.items():
         if key in GROUPS and text == "null":
             continue
         if key in (*GROUPS, "ffn") or is_own_group(key, config_dir):
-            names = [_preset(key, name, config_dir, sweep) for name in _names(key, text, config_dir, multirun)]
+            names = [_preset(key, name, texts, config_dir, sweep) for name in _names(key, text, config_dir, multirun)]
             prefix, text, count = "+" * is_own_group(key, config_dir), ",".join(names), len(names)
         else:
             require_key(key, Config)
             prefix = "++" if key.startswith("ffn.options") else ""  # the schema does not list a variant's options
             text, count = _value(key, text, multirun)
         sweep.overrides.append(f"{prefix}{key}={text}")
-        sweep.swept += [key] * (count > 1)
+        if count > 1:
+            sweep.swept.append(key)
         jobs *= count
     if jobs > MAX_JOBS and not is_search:  # a searching sweeper only samples from a range
         raise InputError(f"This sweep is past the limit of {MAX_JOBS:,} jobs. Give it fewer values.")
@@ -101,14 +102,35 @@ def _names(group: str, text: str, config_dir: str | None, multirun: bool) -> lis
     return [unquoted(name) for name in value.sweep_string_iterator()]
 
 
-def _preset(group: str, name: str, config_dir: str | None, sweep: Sweep) -> str:
-    """Hydra knows only presets, so a file or a variant that has none gets an empty one."""
-    known = presets(group.partition("@")[0], config_dir)
-    if group == "experiment" and is_file(name):
-        path, name = name, re.sub(r"\W", "_", name)
-        sweep.files[name] = path
-    elif name not in known and group != "ffn":
+def _preset(group: str, name: str, typed: Settings, config_dir: str | None, sweep: Sweep) -> str:
+    """Hydra knows only presets, so an experiment's file, or a variant that has none, is stored as one."""
+    known, store = presets(group.partition("@")[0], config_dir), ConfigStore.instance()
+    if group == "ffn":
+        store.store(name, unflatten(ffn_preset(name, config_dir)), "typed_ffn", "_global_")
+        if name not in known:
+            store.store(name, {}, group)
+    elif group == "experiment" and is_file(name):
+        file = kept_from_file(read_experiment(name), dict.fromkeys(typed.keys() - {"ffn", "experiment"}), config_dir)
+        sweep.required |= {key for key, value in file.items() if value == MISSING}
+        name = re.sub(r"\W", "_", name)
+        store.store(name, _as_preset(spell_out_ffn(file, config_dir), typed, config_dir, sweep), group, "_global_")
+    elif name not in known:
         raise unknown(group, name, known)
-    if name not in known:
-        ConfigStore.instance().store(name, {}, group, "_global_")
+    elif group == "experiment":
+        sweep.required |= {key for key, value in flatten(read_yaml(known[name])).items() if value == MISSING}
     return quoted(name)
+
+
+def _as_preset(file: Settings, typed: Settings, config_dir: str | None, sweep: Sweep) -> dict[str, Any]:
+    """The presets that a file chooses become its defaults list."""
+    included, overridden = list[object](), list[object]()
+    for group in [key for key in file if key in GROUPS or is_own_group(key, config_dir)]:
+        if (name := file.pop(group)) is not None:
+            _preset(group, str(name), typed, config_dir, sweep)
+            if group in GROUPS and group != "experiment":
+                overridden.append({f"override /{group}": str(name)})
+            else:
+                included.append(f"/{group}/{name}")
+    for key in file:
+        require_key(key, Config)
+    return {"defaults": [*included, "_self_", *overridden], **unflatten(file)}

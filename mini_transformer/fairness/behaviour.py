@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from mini_transformer.errors import VariantError
+from mini_transformer.errors import Note, VariantError
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.widths import PartSpec
 from mini_transformer.model.attention import rotary_table
@@ -172,7 +172,7 @@ def _call(ffn: nn.Module, x: Tensor, tokens: Tensor) -> Tensor:
     return Caller(ffn)(ffn, x, tokens)[0].detach().float()
 
 
-def check_state(model: GPT, accumulates: bool, recomputes: bool) -> list[str]:
+def check_state(model: GPT, accumulates: bool, recomputes: bool) -> list[Note]:
     """Warnings for an FFN that changes its own state in `forward`, when a step calls that more than once."""
     inputs, notes = _Inputs(model), []
     for _, ffn, spec in model.parts:
@@ -190,12 +190,10 @@ def check_state(model: GPT, accumulates: bool, recomputes: bool) -> list[str]:
         if not feeds_back and (first_state == second_state or after_step_methods(ffn)):
             continue
         if accumulates:
-            notes.append(f"{cause}, so its result may depend on train.micro_batch_size. {remedy}.")
+            notes.append(Note("state", f"{cause}, so its result may depend on train.micro_batch_size.", f"{remedy}."))
         if recomputes:
-            notes.append(
-                f"{cause}. If its output reads that state, train.activation_checkpointing recomputes it wrongly. "
-                f"{remedy}."
-            )
+            fact = f"{cause}, which train.activation_checkpointing recomputes wrongly if its output reads it."
+            notes.append(Note("state", fact, f"{remedy}."))
     return list(dict.fromkeys(notes))
 
 

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from mini_transformer.analysis.judged import JudgedStudy
-from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.analysis.outcomes import StoredArm
 
 # Okabe and Ito's palette without its yellow, then five of Paul Tol's muted one. Markers and dashes back them up.
 COLOURS = (
@@ -31,7 +31,7 @@ WIDTH, POINTS, MOST_LINES = 5.6, 60, 8
 LABEL_WIDTH, LONGEST_WORD = 20, 30  # characters
 
 
-def arm_style(arm: Outcome, **changes: Any) -> dict[str, Any]:
+def arm_style(arm: StoredArm, **changes: Any) -> dict[str, Any]:
     colour, marker = COLOURS[arm.index % len(COLOURS)], MARKERS[arm.index % len(MARKERS)]
     dash = DASHES[(arm.index // 7 + arm.cell_index) % len(DASHES)]
     return {"color": colour, "marker": marker, "linestyle": dash, "markersize": 4, **changes}
@@ -53,7 +53,7 @@ def panels(count: int, height: float, width: float = WIDTH, **shared: Any) -> tu
     return figure, all_axes[:count]
 
 
-def few_arms(study: JudgedStudy) -> list[Outcome]:
+def few_arms(study: JudgedStudy) -> list[StoredArm]:
     """For a figure with a line for each: the baseline, and as many of the best arms as can be told apart."""
     labels = list(dict.fromkeys([study.baseline.label, *(arm.label for arm in study.best_first)]))[:MOST_LINES]
     return [arm for arm in study.featured if arm.label in labels]
@@ -93,7 +93,7 @@ def wrap(name: str, width: int) -> list[str]:
     return [line.replace("= ", "=") for line in lines]
 
 
-def _labels(arms: list[Outcome]) -> tuple[list[str], list[int]]:
+def _labels(arms: list[StoredArm]) -> tuple[list[str], list[int]]:
     """The arms' names, wrapped so that a long one leaves room for the plot, and how many lines each takes."""
     wrapped = [wrap(arm.name, LABEL_WIDTH) for arm in arms]
     return ["\n".join(lines) for lines in wrapped], [len(lines) for lines in wrapped]
@@ -103,7 +103,7 @@ def _longest_line(names: list[str]) -> int:
     return max(len(line) for name in names for line in name.split("\n"))
 
 
-def with_legend(figure: Figure, arms: list[Outcome]) -> Figure:
+def with_legend(figure: Figure, arms: list[StoredArm]) -> Figure:
     names, lines = _labels(arms)
     columns = min(max(52 // (6 + _longest_line(names)), 1), 4)
     tallest = max(part.sum() for part in np.array_split(lines, columns))
@@ -113,7 +113,7 @@ def with_legend(figure: Figure, arms: list[Outcome]) -> Figure:
     return figure
 
 
-def by_arm(arms: list[Outcome], xlabel: str) -> tuple[Figure, Axes]:
+def by_arm(arms: list[StoredArm], xlabel: str) -> tuple[Figure, Axes]:
     names, lines = _labels(arms)
     row = max(0.32, 0.1 * sum(sorted(lines)[-2:]))  # inches: the two tallest names may be neighbours
     figure, axes = canvas(1.0 + row * len(names), xlabel=xlabel, ylim=(len(names) - 0.4, -0.6))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, NullLocator
 
 from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.analysis.outcomes import StoredArm
 from mini_transformer.analysis.pairs import compared_pairs
 from mini_transformer.analysis.verdicts import DECIDED
 from mini_transformer.report.canvas import (
@@ -25,7 +25,7 @@ from mini_transformer.report.canvas import (
 )
 
 
-def _first_of_each(study: Comparison) -> list[Outcome]:
+def _first_of_each(study: Comparison) -> list[StoredArm]:
     return [replace(arms[0], name=label, cell_index=0) for label, arms in study.by_label.items()]
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 
 from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.outcomes import Outcome, Trial, measured
+from mini_transformer.analysis.outcomes import StoredArm, Trial, measured
 from mini_transformer.analysis.verdicts import DECIDED
 from mini_transformer.diagnostics.curve import column
 from mini_transformer.report.canvas import (
@@ -38,7 +38,7 @@ def _binned(values: np.ndarray) -> np.ndarray:
     return np.array([part.mean() for part in np.array_split(values, min(POINTS, len(values)))])
 
 
-def _draw_seeds(axes: Axes, arm: Outcome, x: np.ndarray, by_seed: np.ndarray) -> np.ndarray:
+def _draw_seeds(axes: Axes, arm: StoredArm, x: np.ndarray, by_seed: np.ndarray) -> np.ndarray:
     """The mean of (seeds, steps) as a line, with one standard deviation over seeds as a band. Returns the line."""
     curves = np.array([_binned(curve) for curve in by_seed])
     mean = curves.mean(0)
@@ -72,8 +72,8 @@ def forest(study: Comparison) -> Figure:
             filled = found.verdict in (*DECIDED, "baseline")
             axes.plot(found.diff or 0, y, **style, markerfacecolor=style["color"] if filled else "white", zorder=3)
     draw_intervals(axes, intervals, upright=False)
-    rows = [arm.summary for arm in arms]
-    verdicts = [f"{row.verdict}, {row.diverged} diverged" if row.diverged else row.verdict for row in rows]
+    lost = [f", {arm.row['diverged']} diverged" if arm.row["diverged"] else "" for arm in arms]
+    verdicts = [arm.difference.verdict + suffix for arm, suffix in zip(arms, lost)]
     right = axes.secondary_yaxis("right")
     right.set_yticks(range(len(verdicts)), verdicts)
     right.tick_params(length=0)
@@ -105,7 +105,7 @@ def loss_tokens(study: Comparison) -> Figure | None:
 
 def loss_flops(study: Comparison) -> Figure | None:
     """The same against training FLOPs, taken as three times the forward pass."""
-    costs = [arm.summary.flops_per_token for arm in few_arms(study)]
+    costs = [arm.flops_per_token for arm in few_arms(study)]
     if max(costs) < SAME_COST * min(costs):
         return None
     return _loss_against(study, "FLOPs", lambda t: 3 * t.result["flops"]["total"] * column(t.metrics, "tokens"))
@@ -145,7 +145,7 @@ def paired_curves(study: Comparison) -> Figure | None:
     figure, axes = canvas(xlabel="Step", ylabel="Difference in training loss")
     axes.axhline(0, color=arm_style(study.baseline)["color"], linewidth=1.2)
 
-    def batches(arm: Outcome) -> object:
+    def batches(arm: StoredArm) -> object:
         train = arm.config.train
         return train.steps, train.batch_size, arm.config.model.context, arm.example.result["data"]["fingerprint"]
 
@@ -174,12 +174,12 @@ def parameter_share(study: Comparison) -> Figure:
 
 def loss_share(study: Comparison) -> Figure | None:
     """Loss against the FFN's share of the non-embedding parameters, with one standard deviation over seeds."""
-    rows = [(arm, arm.summary) for arm in study.arms if arm.summary.n]
-    if len(study.baselines) > 1 or len({round(row.ffn_share_non_embedding * 20) for _, row in rows}) < 3:
+    rows = [(arm, arm.row) for arm in study.arms if arm.finished]
+    if len(study.baselines) > 1 or len({round(row["ffn_share_non_embedding"] * 20) for _, row in rows}) < 3:
         return None
     figure, axes = canvas(xlabel="FFN share of non-embedding parameters", ylabel=study.loss_name.capitalize())
     for arm, row in rows:
-        axes.errorbar(row.ffn_share_non_embedding, row.loss_mean or 0, row.loss_sd, **arm_style(arm, markersize=6))
+        axes.errorbar(row["ffn_share_non_embedding"], row["loss_mean"], row["loss_sd"], **arm_style(arm, markersize=6))
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
     return with_legend(figure, study.arms)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.analysis.outcomes import StoredArm
 from mini_transformer.analysis.verdicts import ALPHA, EARLY_SHARE, family_size, share_left
 from mini_transformer.config.schema import DataConfig
 from mini_transformer.storage.identity import deciding_settings
@@ -52,7 +52,7 @@ def _pairing(study: Comparison) -> Iterator[str]:
     )
 
 
-def _baseline(base: Outcome) -> Iterator[str]:
+def _baseline(base: StoredArm) -> Iterator[str]:
     config, result = base.config, base.example.result
     model, arch, optim, data = config.model, config.arch, config.optim, config.data
     features = [f"{arch.norm_position}-norm {NORMS.get(arch.norm, arch.norm)}", f"{arch.position} positions"]
@@ -104,7 +104,7 @@ def _source(data: DataConfig) -> str:
     return Path(data.path).name if data.path else data.hub or "the Python standard library"
 
 
-def _changes(arm: Outcome, base: Outcome) -> str:
+def _changes(arm: StoredArm, base: StoredArm) -> str:
     ours, theirs = deciding_settings(arm.config), deciding_settings(base.config)
     if (
         arm.config.data != base.config.data
@@ -123,11 +123,10 @@ def _arms(study: Comparison) -> Iterator[str]:
     for label, arms in study.by_label.items():
         if changes := _changes(arms[0], study.baselines[arms[0].cell]):
             yield f"{label} differs by {changes}."
-        more = (
-            arms[0].summary.params_non_embedding - (base := study.baselines[arms[0].cell]).summary.params_non_embedding
-        )
+        base = study.baselines[arms[0].cell]
+        more = arms[0].params["non_embedding"] - base.params["non_embedding"]
         if more and arms[0].parts_unlike(base):
-            share = more / base.summary.params_non_embedding
+            share = more / base.params["non_embedding"]
             yield f"It has {abs(more):,} {'more' if more > 0 else 'fewer'} non-embedding parameters ({share:+.2%})."
         if own := arms[0].treatment.own_init:
             yield f"In {label}, {', '.join(own)} then applied its own initialisation."
@@ -155,14 +154,14 @@ def _tuning(study: Comparison) -> Iterator[str]:
             f"{whose} learning rate was chosen on {judged_on}, with one seed, by the same search "
             f"({lrs[0]:g} to {lrs[-1]:g} were tried), as {choice}. The arms were then trained on fresh seeds."
         )
-    if tuned := [f"{arm.name} ({arm.summary.tuned})" for arm in study.arms if arm.summary.tuned]:
+    if tuned := [f"{arm.name} ({arm.row['tuned']})" for arm in study.arms if arm.row["tuned"]]:
         yield f"Options were chosen in that search too, for {', '.join(tuned)}."
     for arm in study.arms:
         if tried := dict.fromkeys(trial.tuned for trial in arm.stage("tune") if trial.tuned):
             yield f"For {arm.name}, the values tried were {', '.join(tried)}."
     if study.record.checks:
         yield "In a check, the search started from the learning rate that the arm had in the main cell."
-    if trials := [f"{arm.name} {arm.summary.tuning_runs}" for arm in study.arms if arm.summary.tuning_runs]:
+    if trials := [f"{arm.name} {arm.row['tuning_runs']}" for arm in study.arms if arm.row["tuning_runs"]]:
         yield f"The numbers of tuning trials were: {', '.join(trials)}."
     if at_edge := [arm.name for arm in study.arms if arm.lr_at_edge]:
         yield f"The best learning rate was at the edge of the search for {', '.join(at_edge)}."

@@ -1,7 +1,6 @@
 """The report's answer, in sentences."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
@@ -9,9 +8,8 @@ from decimal import ROUND_CEILING, Context
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.judged import JudgedStudy
 from mini_transformer.analysis.ladder import Ladder
-from mini_transformer.analysis.outcomes import Outcome
+from mini_transformer.analysis.outcomes import StoredArm
 from mini_transformer.analysis.pairs import Pair, compared_pairs
-from mini_transformer.analysis.reasons import TOO_SHORT
 from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS, NO_VERDICT, Difference
 from mini_transformer.report.numbers import digits
 
@@ -28,7 +26,7 @@ PHRASES = {
 def headline(study: Comparison) -> str:
     if study.reasons and all(arm.difference.verdict in (NO_VERDICT, "baseline") for arm in study.arms):
         reason = next(iter(study.reasons))
-        return reason if reason.startswith(TOO_SHORT) else f"No verdict: {reason}"
+        return str(reason) if reason.code == "too_short" else f"No verdict: {reason}"
     if study.ladder:
         answer = _ladder_headline(study.ladder)
     elif len(study.baselines) > 1 and study.baseline.cell == study.main_cell:
@@ -76,14 +74,9 @@ def _listed(names: list[str]) -> str:
 
 
 def table_notes(study: Comparison) -> list[str]:
-    """The first sentence of each reason and caution, which states its fact. The advice after it is for the author."""
-    names = "|".join(re.escape(arm.label) for arm in (*study.arms, *study.absent))  # one may have a full stop in it
-
-    def fact(note: str) -> str:
-        return re.findall(rf"(?s)(?:{names}|.)*?(?:\.(?= [A-Z])|$)", note)[0]
-
-    reasons = [f"No verdict on {', '.join(arms)}. {fact(reason)}" for reason, arms in study.reasons.items()]
-    return reasons + list(map(fact, study.cautions))
+    """The fact of each reason and caution. Their advice is for the author, and not for the paper."""
+    reasons = [f"No verdict on {', '.join(arms)}. {reason.fact}" for reason, arms in study.reasons.items()]
+    return reasons + [note.fact for note in study.notes]
 
 
 def withheld(study: JudgedStudy) -> list[str]:
@@ -105,7 +98,7 @@ def over_all_cells(study: Comparison) -> list[str]:
     return [f"Only these verdicts hold at 5% over {cells} together: {'; '.join(holding)}."]
 
 
-def _across(arms: list[Outcome], study: Comparison) -> str:
+def _across(arms: list[StoredArm], study: Comparison) -> str:
     label, base, cells = arms[0].label, study.baseline.label, defaultdict(list)
     for arm in arms:
         cells[arm.difference.verdict].append(arm.cell)
@@ -184,7 +177,7 @@ def findings(study: Comparison) -> list[str]:
 def _first_estimate(found: Difference) -> str:
     if not found.first:
         return ""
-    first = format(abs(found.first.diff or 0), digits([found.mean], [found]))
+    first = format(abs(found.first.diff or 0), digits([found.mean], [(found.low, found.high)]))
     return f" That is on fresh seeds, free of a winner's luck. It had first won by {first}."
 
 
@@ -205,10 +198,10 @@ def _rounded_up(bound: float) -> float:
     return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(float(bound))))
 
 
-def _finding(arm: Outcome, study: Comparison) -> str:
+def _finding(arm: StoredArm, study: Comparison) -> str:
     found = arm.difference
     assert found.diff is not None and found.low is not None and found.high is not None
-    spec = digits([found.mean], [found])
+    spec = digits([found.mean], [(found.low, found.high)])
     subject = f"mean count of {study.metric_name}" if study.record.metric.is_count else study.metric_name
     change = f"its {subject} is {abs(found.diff):{spec}} {'lower' if found.diff < 0 else 'higher'}"
     if not found.error:

@@ -3,15 +3,16 @@
 import csv
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.explanations import learned_rows
 from mini_transformer.analysis.ladder import Ladder, Rung
 from mini_transformer.analysis.pairs import Pair, compared_pairs
 from mini_transformer.analysis.score_table import ScoreRow, score_rows
-from mini_transformer.analysis.summary import Summary
+from mini_transformer.analysis.summary import ResultRow
 from mini_transformer.report.numbers import digits
 from mini_transformer.report.prose import times
 
@@ -37,55 +38,66 @@ def interval(low: float | None, high: float | None, spec: str = ".4f") -> str:
     return "" if low is None else f"{low:+{spec}} to {high:+{spec}}"
 
 
-def _seeds(row: Summary) -> str:
-    lost = {"diverged": row.diverged, "failed": row.failed}
-    total = row.n + row.diverged + row.failed
-    return ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count) or str(row.pairs or row.n)
+def grid(columns: Mapping[str, Callable[[Any], str]], rows: Iterable[object]) -> Grid:
+    return list(columns), [[cell(row) for cell in columns.values()] for row in rows]
 
 
-def _events(counts: dict[str, list[int]], row: Summary) -> str:
-    if not (by_run := counts[row.variant]):
+def _seeds(row: ResultRow) -> str:
+    lost = {"diverged": row["diverged"], "failed": row["failed"]}
+    total = row["n"] + row["diverged"] + row["failed"]
+    return ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count) or str(
+        row["pairs"] or row["n"]
+    )
+
+
+def _events(counts: dict[str, list[int]], row: ResultRow) -> str:
+    if not (by_run := counts[row["variant"]]):
         return "not recorded"
     return f"{sum(by_run)} in {sum(map(bool, by_run))} of {len(by_run)} runs" if any(by_run) else "0"
 
 
-def _mean_and_sd(row: Summary, spec: str) -> str:
-    mean, sd = (row.metric_mean, row.metric_sd) if row.paired_mean is None else (row.paired_mean, row.paired_sd)
+def _mean_and_sd(row: ResultRow, spec: str) -> str:
+    mean, sd = (
+        (row["metric_mean"], row["metric_sd"]) if row["paired_mean"] is None else (row["paired_mean"], row["paired_sd"])
+    )
     return number(mean, spec) + ("" if sd is None else f" ({sd:{spec}})")
 
 
-def verdict_columns(name: str, rows: list[Summary]) -> dict[str, Callable[[Summary], str]]:
+def verdict_columns(name: str, rows: list[ResultRow]) -> dict[str, Callable[[ResultRow], str]]:
     """`name` is that of what was measured. If arms stopped at different seeds, the baseline has a mean for each."""
-    spec = digits((row.metric_mean for row in rows), rows)
-    columns: dict[str, Callable[[Summary], str]] = {f"{name} (sd)": lambda row: _mean_and_sd(row, spec)}
-    shown = {row.cell: number(row.metric_mean, spec) for row in rows if row.verdict == "baseline"}
-    if any(number(row.baseline_mean, spec) not in ("", shown[row.cell]) for row in rows):
-        columns[SAME_SEEDS] = lambda row: number(row.baseline_mean, spec)
+    spec = digits((row["metric_mean"] for row in rows), [(row["low"], row["high"]) for row in rows])
+    columns: dict[str, Callable[[ResultRow], str]] = {f"{name} (sd)": lambda row: _mean_and_sd(row, spec)}
+    shown = {row["cell"]: number(row["metric_mean"], spec) for row in rows if row["verdict"] == "baseline"}
+    if any(number(row["baseline_mean"], spec) not in ("", shown[row["cell"]]) for row in rows):
+        columns[SAME_SEEDS] = lambda row: number(row["baseline_mean"], spec)
     return columns | {
-        "Difference": lambda row: number(row.diff, f"+{spec}"),
-        "95% interval": lambda row: interval(row.low, row.high, spec),
-        "p": lambda row: number(row.p, ".2g"),
-        "Verdict": lambda row: row.verdict + ("" if row.first_diff is None else ", on fresh seeds"),
+        "Difference": lambda row: number(row["diff"], f"+{spec}"),
+        "95% interval": lambda row: interval(row["low"], row["high"], spec),
+        "p": lambda row: number(row["p"], ".2g"),
+        "Verdict": lambda row: row["verdict"] + ("" if row["first_diff"] is None else ", on fresh seeds"),
     }
 
 
 def main_table(study: Comparison) -> Grid:
-    columns: dict[str, Callable[[Summary], str]] = {"Variant": lambda row: row.variant}
+    columns: dict[str, Callable[[ResultRow], str]] = {"Variant": lambda row: row["variant"]}
     if study.is_ours:
         parts = {arm.name: ", ".join(arm.parts_unlike(study.baselines[arm.cell])) for arm in study.arms}
         if any(parts.values()):
-            columns["Differs by"] = lambda row: parts[row.variant]
-        columns |= {"Parameters": lambda row: f"{row.params:,}", "FLOPs/token": lambda row: f"{row.flops_per_token:,}"}
-    columns |= {"LR": lambda row: ", ".join(filter(None, [number(row.lr, "g"), row.tuned])), "Seeds": _seeds}
+            columns["Differs by"] = lambda row: parts[row["variant"]]
+        columns |= {
+            "Parameters": lambda row: f"{row['params']:,}",
+            "FLOPs/token": lambda row: f"{row['flops_per_token']:,}",
+        }
+    columns |= {"LR": lambda row: ", ".join(filter(None, [number(row["lr"], "g"), row["tuned"]])), "Seeds": _seeds}
     for kind in "spike", "plateau":
         counts = {arm.name: arm.events(kind) for arm in study.arms}
         if any(map(any, counts.values())):
             columns[f"{kind.capitalize()}s"] = partial(_events, counts)
-    rows = [arm.summary for arm in study.arms]
+    rows = [arm.row for arm in study.arms]
     columns |= verdict_columns(
         study.metric_name if not study.record.metric.is_loss else study.loss_name.capitalize(), rows
     )
-    return list(columns), [[cell(row) for cell in columns.values()] for row in rows]
+    return grid(columns, rows)
 
 
 def score_table(study: Comparison) -> Grid:
@@ -93,7 +105,7 @@ def score_table(study: Comparison) -> Grid:
 
     def spec(row: ScoreRow) -> str:
         alike = [other for other in rows if other.score == row.score]
-        return digits((other.mean for other in alike), alike)
+        return digits((other.mean for other in alike), [(other.low, other.high) for other in alike])
 
     columns: dict[str, Callable[[ScoreRow], str]] = {
         "Variant": lambda row: row.variant,
@@ -104,12 +116,12 @@ def score_table(study: Comparison) -> Grid:
         "95% interval": lambda row: interval(row.low, row.high, spec(row)),
         "Verdict": lambda row: row.verdict,
     }
-    return list(columns), [[cell(row) for cell in columns.values()] for row in rows]
+    return grid(columns, rows)
 
 
 def pair_table(study: Comparison) -> Grid:
     pairs = [pair for cells in compared_pairs(study).values() for pair in cells]
-    spec = digits((pair.gap.mean for pair in pairs), [pair.gap for pair in pairs])
+    spec = digits((pair.gap.mean for pair in pairs), [(pair.gap.low, pair.gap.high) for pair in pairs])
     columns: dict[str, Callable[[Pair], str]] = {"Variant": lambda row: row.variant, "Against": lambda row: row.against}
     if len(study.baselines) > 1:
         columns["Cell"] = lambda row: row.cell
@@ -121,7 +133,7 @@ def pair_table(study: Comparison) -> Grid:
     if study.record.checks:
         columns["Change from main"] = lambda row: interval(*row.change[1:], spec) if row.change else ""
     columns["Verdict"] = lambda row: row.gap.verdict
-    return list(columns), [[cell(pair) for cell in columns.values()] for pair in pairs]
+    return grid(columns, pairs)
 
 
 def learned_table(study: Comparison) -> Grid:
@@ -169,21 +181,23 @@ def ladder_table(ladder: Ladder) -> Grid:
             "" if row.diff is None else times(row.time_multiplier, row.time_multiplier_low, row.time_multiplier_high)
         ),
     }
-    return list(columns), [[cell(row) for cell in columns.values()] for rows in ladder.rungs.values() for row in rows]
+    return grid(columns, [row for rows in ladder.rungs.values() for row in rows])
 
 
 def cost_table(study: Comparison) -> Grid:
-    columns: dict[str, Callable[[Summary], str]] = {
-        "Variant": lambda row: row.variant,
-        "FFN width": lambda row: str(row.ffn_hidden),
-        "FFN share": lambda row: f"{row.ffn_share:.1%}",
-        "Active parameters": lambda row: f"{row.params_active:,}",
-        "Tokens per second": lambda row: f"{row.tokens_per_second:,.0f}",
-        "Tuning trials": lambda row: str(row.tuning_runs),
-        "LR sensitivity": lambda row: number(row.lr_sensitivity, ".4f"),
-        "Smallest effect findable": lambda row: number(row.detectable, digits([row.metric_mean], [row])),
+    columns: dict[str, Callable[[ResultRow], str]] = {
+        "Variant": lambda row: row["variant"],
+        "FFN width": lambda row: str(row["ffn_hidden"]),
+        "FFN share": lambda row: f"{row['ffn_share']:.1%}",
+        "Active parameters": lambda row: f"{row['params_active']:,}",
+        "Tokens per second": lambda row: f"{row['tokens_per_second']:,.0f}",
+        "Tuning trials": lambda row: str(row["tuning_runs"]),
+        "LR sensitivity": lambda row: number(row["lr_sensitivity"], ".4f"),
+        "Smallest effect findable": lambda row: number(
+            row["detectable"], digits([row["metric_mean"]], [(row["low"], row["high"])])
+        ),
     }
-    return list(columns), [[cell(arm.summary) for cell in columns.values()] for arm in study.featured]
+    return grid(columns, [arm.row for arm in study.featured])
 
 
 def event_table(study: Comparison) -> Grid:

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.analysis.explanations import gaps_by_token
-from mini_transformer.analysis.outcomes import Outcome, measured
+from mini_transformer.analysis.outcomes import StoredArm, measured
 from mini_transformer.diagnostics.curve import column
 from mini_transformer.diagnostics.plots import PROBES
 from mini_transformer.report.canvas import WIDTH, arm_style, few_arms, panels, shorten, with_legend, wrap
@@ -84,7 +84,7 @@ def loss_option(study: Comparison) -> Figure | None:
     return with_legend(figure, list({arm.name: arm for arm, _, _ in searches}.values()))
 
 
-def _last_probes(arm: Outcome, key: str) -> list[float]:
+def _last_probes(arm: StoredArm, key: str) -> list[float]:
     """For each seed, the mean over layers."""
     last = [[row for row in trial.folder.probes if row["step"] == trial.result.steps] for trial in arm.finished]
     return [float(np.nanmean(values)) for rows in last if np.isfinite(values := column(rows, key)).any()]

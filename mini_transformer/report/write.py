@@ -22,7 +22,7 @@ def write_report(
     out = out or (folders[0] if is_study else Path("report"))
     if study.is_ours:
         for trial in study.ended:
-            trial.validate_log()  # whichever figures are drawn
+            _ = trial.metrics  # which refuses a log that was cut short, whichever figures are drawn
     repeat = None
     if is_study and study.baseline.label != study.record.baseline:
         flags = [f"--baseline={study.baseline.label}", *([] if out == folders[0] else [f"--out={out}"])]

@@ -10,7 +10,7 @@ from mini_transformer.config.checks import changed, checked
 from mini_transformer.config.schema import Config
 from mini_transformer.console import console, say, warn
 from mini_transformer.data.cache import prepare
-from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, VariantCrashed, VariantError
+from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, Note, VariantCrashed, VariantError
 from mini_transformer.fairness.accounting import show_sizes, sizes_of
 from mini_transformer.fairness.behaviour import check_state, mixes_positions, require_causal, require_no_dropped_penalty
 from mini_transformer.fairness.build import GPT
@@ -201,7 +201,7 @@ def _train(
         raise Interrupted(signum)
 
 
-def _notes(trainer: Trainer) -> list[str]:
+def _notes(trainer: Trainer) -> list[Note]:
     notes = treatment_notes(trainer.model)
     accumulates = trainer.processes.micro_batch < trainer.processes.share
     recomputes = trainer.config.train.activation_checkpointing

@@ -9,7 +9,7 @@ from mini_transformer.console import warn
 from mini_transformer.data.formats import has_columns
 from mini_transformer.data.sources import local_files
 from mini_transformer.data.tokenizer import BYTE_VOCAB
-from mini_transformer.errors import InputError
+from mini_transformer.errors import InputError, Note
 from mini_transformer.model.ffn import DENSE_FFNS
 
 
@@ -18,14 +18,16 @@ def warn_of_unused_settings(config: Config) -> None:
         warn(text)
 
 
-def unused_settings(config: Config) -> Iterator[str]:
+def unused_settings(config: Config) -> Iterator[Note]:
+    """Each note's code is the key."""
     optim, steps = config.optim, config.train.steps
     if optim.warmup > steps:
-        yield f"optim.warmup={optim.warmup:g} is longer than train.steps={steps}, so the LR never reaches optim.lr."
+        fact = f"optim.warmup={optim.warmup:g} is longer than train.steps={steps}, so the LR never peaks."
+        yield Note("optim.warmup", fact)
     for keys, reason in _without_effect(config):
         for key in keys:
             if (value := attrgetter(key)(config)) != schema_defaults(Config)[key]:
-                yield f"{key}={value} has no effect {reason}."
+                yield Note(key, f"{key}={value} has no effect {reason}.")
 
 
 def _without_effect(config: Config) -> Iterator[tuple[list[str], str]]:

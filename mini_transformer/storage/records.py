@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
+from mini_transformer.errors import Note
 from mini_transformer.formats import FORMAT, damaged, read_json
 from mini_transformer.storage.files import to_json, write_atomic
 
@@ -81,9 +82,6 @@ class DataFacts(TypedDict):
     leaked_documents: int  # held out, with an exact copy in the training split
 
 
-IGNORES_WIDTH, NOT_MATCHED = "ignores `hidden`", "is not matched"  # by which two notes of a Treatment are known
-
-
 @dataclass
 class Treatment:
     """How a run treated its FFN's tensors, as far as it recorded that."""
@@ -91,7 +89,7 @@ class Treatment:
     muon: str = ""  # the tensors that each optimiser got
     adamw: str = ""
     own_init: list[str] = field(default_factory=list)  # variants with a reset_parameters
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
 
 class Result(dict[str, Any]):

@@ -10,15 +10,12 @@ from typing import Any
 
 from mini_transformer.analysis.compare import MAX_ARMS
 from mini_transformer.config.checks import GROUPS
-from mini_transformer.config.compose import build, composed, is_file, parse, spell_out_ffn
+from mini_transformer.config.compose import build, layered, parse
 from mini_transformer.config.schema import BUILT_IN_OPTIMIZERS, Config, ModelConfig, Settings, flatten, schema_defaults
 from mini_transformer.config.typed import file_settings
 from mini_transformer.errors import InputError
 
-# A preset gives these a value to start from. Setting one for all arms does not go against an arm's preset.
-SUGGESTED_BY_PRESETS = ("optim.lr", "model.context", "tokenizer.vocab_size")
 FOR_ANY_OPTIMIZER = (0.001, 0.01, 0.1, 1, 10)  # times the middle LR, since its best may lie far from ours
-WIDTH_RULES = ("ffn.ratio", "ffn.match", "ffn.multiple_of")  # these do nothing beside ffn.hidden
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Point:
 
 
 @dataclass(frozen=True, eq=False)
-class Arm:
+class ArmConfig:
     """With `study.tune`, there is one of these for each combination that an arm tries, and all have its name."""
 
     title: str  # as the study's author wrote it
@@ -47,8 +44,6 @@ class Arm:
     cell_point: Point = Point({}, {})
     tuned_point: Point = Point({}, {})
     resize: bool = False  # change d_model to have the baseline's non-embedding parameters
-    # The shared keys that it does not get, each with the setting of its own that decides instead.
-    ignored: dict[str, str] = field(default_factory=dict)
     lrs: list[float] = field(default_factory=list)  # where its search starts; with one value there is no search
 
     @property
@@ -160,35 +155,33 @@ def make_arms(
     tuned: list[Point],
     shared: Settings,
     config_dir: str | None,
-) -> list[Arm]:
+) -> list[ArmConfig]:
     if max(len(variants), 1) * len(grid) * len(cells) > MAX_ARMS:
         raise InputError(f"This study has more than the limit of {MAX_ARMS} arms. Split it.")
     if max(len(variants), 1) * len(grid) * len(cells) * len(tuned) > 10 * MAX_ARMS:
         raise InputError(f"study.tune gives more than the limit of {10 * MAX_ARMS:,} combinations in all. Try fewer.")
+    given = [*(own for _, own in variants), *(point.settings for point in (*grid, *cells, *tuned))]
+    if refused := {"seed", "run_dir", "overwrite", "reuse"} & set().union(*given):
+        raise InputError(f"An arm sets {min(refused)}, which the study decides. Remove it.")
     arms = []
     for cell, (title, own), point, option in itertools.product(cells, variants or [("", {})], grid, tuned):
         name = " ".join(filter(None, [title, point.name, cell.name]))
-        settings = _merged(name, [cell.settings, own, point.settings, option.settings])
         try:
+            its_own = _own_settings(own, point.settings, option.settings)
+            settings = layered([shared, cell.settings, its_own], config_dir)
             resize = _as_flag(settings.pop("resize", False))
-            ignored = _overridden(shared, settings, config_dir)
-            kept = {key: value for key, value in shared.items() if key not in ignored}
-            config = build(kept | settings, config_dir)
+            config = build(settings, config_dir)
         except InputError as error:
             raise InputError(f"In the arm '{name}': {error}") from None
-        arms.append(Arm(title, own, config, point, cell, option, resize, ignored))
+        arms.append(ArmConfig(title, own, config, point, cell, option, resize))
     return arms
 
 
-def _merged(name: str, parts: list[Settings]) -> Settings:
-    same_as = {"ffn.name": "ffn", "optim.name": "optim"}
-    keys = Counter(key for part in parts for key in {same_as.get(key, key) for key in part})
+def _own_settings(*parts: Settings) -> Settings:
+    """Joins an arm's own settings with its values from study.grid and study.tune, all of which its name shows."""
+    keys = Counter(key for part in parts for key in {key.removesuffix(".name") for key in part})
     if twice := [key for key, count in keys.items() if count > 1]:
-        raise InputError(
-            f"The arm '{name}' gets {twice[0]} twice, among its own settings, study.grid, study.tune and its cell."
-        )
-    if refused := {"seed", "run_dir", "overwrite", "reuse"} & set(keys):
-        raise InputError(f"The arm '{name}' sets {min(refused)}, which the study decides. Remove it.")
+        raise InputError(f"It gets {twice[0]} twice, among its own settings, study.grid and study.tune.")
     return {key: value for part in parts for key, value in part.items()}
 
 
@@ -197,30 +190,3 @@ def _as_flag(value: object) -> bool:
     if text not in ("true", "yes", "on", "1", "false", "no", "off", "0", "none"):
         raise InputError(f"resize={value} must be true or false.")
     return text in ("true", "yes", "on", "1")
-
-
-def _overridden(shared: Settings, own: Settings, config_dir: str | None) -> dict[str, str]:
-    """The more specific setting wins. These are the shared keys that would undo an arm's own, each with that one."""
-    found = {}
-    for key, value in own.items():
-        for decided, wanted in _decided_by(key, value, config_dir).items():
-            if decided in shared and shared[decided] != wanted and decided not in own:
-                found[decided] = f"{key}={value}"
-    return found
-
-
-def _decided_by(key: str, value: object, config_dir: str | None) -> Settings:
-    """The other keys that a setting stands for, or needs."""
-    if key in WIDTH_RULES:
-        return {"ffn.hidden": None}
-    if key == "ffn":
-        return spell_out_ffn({key: value}, config_dir)
-    if key not in GROUPS or value is None or is_file(value):
-        return {}
-    preset = composed(((key, str(value)),), config_dir)
-    if key == "experiment":
-        usual = composed((), config_dir)
-        preset = {name: value for name, value in preset.items() if usual.get(name) != value}
-    else:
-        preset = {name: value for name, value in preset.items() if name.startswith(f"{key}.")}
-    return {name: value for name, value in preset.items() if name not in SUGGESTED_BY_PRESETS}

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from mini_transformer.analysis.reasons import SIZE_TOLERANCE
 from mini_transformer.config.checks import changed
+from mini_transformer.config.schema import MATCH_TOLERANCE
 from mini_transformer.errors import InputError
 from mini_transformer.run.spec import RunSpec
-from mini_transformer.study.arms import Arm, Point, tag
+from mini_transformer.study.arms import ArmConfig, Point, tag
 from mini_transformer.study.training import Training
 
 
-def arms_beyond(best: Arm, task: Training, known: list[Arm]) -> Iterator[tuple[Arm, Training]]:
+def arms_beyond(best: ArmConfig, task: Training, known: list[ArmConfig]) -> Iterator[tuple[ArmConfig, Training]]:
     """`known` are all of one arm's combinations. A new one must build and run, at the same size and cost."""
     settings, tags = best.tuned_point.settings, best.tuned_point.tags
     for key in tags:
@@ -29,7 +29,7 @@ def arms_beyond(best: Arm, task: Training, known: list[Arm]) -> Iterator[tuple[A
                 )
 
 
-def _next_value(key: str, best: Arm, known: list[Arm]) -> float | None:
+def _next_value(key: str, best: ArmConfig, known: list[ArmConfig]) -> float | None:
     """The last step again, as a factor if the values are above 0. Whole numbers stay whole."""
     values, edge = [arm.tuned_point.settings[key] for arm in known], best.tuned_point.settings[key]
     if not all(type(value) in (int, float) for value in values) or len(values := sorted(set(values))) < 2:
@@ -46,4 +46,4 @@ def _next_value(key: str, best: Arm, known: list[Arm]) -> float | None:
 def _costs_the_same(arm: RunSpec, best: RunSpec) -> bool:
     assert arm.sizes and best.sizes
     changes = arm.sizes.params["ffn"] / max(best.sizes.params["ffn"], 1) - 1, arm.run_flops / best.run_flops - 1
-    return abs(changes[0]) <= SIZE_TOLERANCE and changes[1] <= SIZE_TOLERANCE
+    return abs(changes[0]) <= MATCH_TOLERANCE and changes[1] <= MATCH_TOLERANCE

@@ -9,14 +9,14 @@ from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Settings
 from mini_transformer.errors import InputError
 from mini_transformer.storage.code import Code
-from mini_transformer.study.arms import Arm
+from mini_transformer.study.arms import ArmConfig
 from mini_transformer.variants.lookup import Variants, find_variants, registered_by
 from mini_transformer.variants.registry import REGISTRY, ffns_in_use, is_built_in, is_control, of_kind
 
 NAMES_FFN = {"ffn", "ffn.name", "ffn.layers"}
 
 
-def choose_ffns(arms: list[Arm], shared: Settings, modules: dict[str, Code]) -> list[Arm]:
+def choose_ffns(arms: list[ArmConfig], shared: Settings, modules: dict[str, Code]) -> list[ArmConfig]:
     """`modules` gets a snapshot of each file of variants, so that the study reads it only once."""
     arms = [_with_its_ffn(arm, shared, modules) for arm in arms]
     arms = _share_out_options(arms, [find_variants(arm.config, modules) for arm in arms])
@@ -26,7 +26,7 @@ def choose_ffns(arms: list[Arm], shared: Settings, modules: dict[str, Code]) -> 
     return arms
 
 
-def _with_its_ffn(arm: Arm, shared: Settings, modules: dict[str, Code]) -> Arm:
+def _with_its_ffn(arm: ArmConfig, shared: Settings, modules: dict[str, Code]) -> ArmConfig:
     ffn, stated = arm.config.ffn, set(filter(arm.sets, NAMES_FFN))
     if stated and ffn.layers and "ffn.layers" not in stated:
         raise InputError(f"The arm '{arm.name}' names an FFN, but ffn.layers would replace it. Set ffn.layers by arm.")
@@ -39,7 +39,7 @@ def _with_its_ffn(arm: Arm, shared: Settings, modules: dict[str, Code]) -> Arm:
     return replace(arm, config=changed(arm.config, {"ffn.name": name}))
 
 
-def _from_title(arm: Arm, known: list[str], chosen_for_all: bool) -> str:
+def _from_title(arm: ArmConfig, known: list[str], chosen_for_all: bool) -> str:
     """An arm called `swiglu` or `swiglu narrow`, which sets only a ratio, is a SwiGLU."""
     first, otherwise = arm.title.split(" ")[0], arm.config.ffn.name
     about_ffn = all(key.startswith("ffn.") or key == "resize" for key in arm.own)
@@ -64,10 +64,10 @@ def _from_title(arm: Arm, known: list[str], chosen_for_all: bool) -> str:
     )
 
 
-def _share_out_options(arms: list[Arm], variants: list[Variants]) -> list[Arm]:
+def _share_out_options(arms: list[ArmConfig], variants: list[Variants]) -> list[ArmConfig]:
     """An option that is shared, swept or tuned goes to the variants that take it. The others are run once."""
     taken = {option for arm, its in zip(arms, variants) for option in arm.config.ffn.options if its.takes(option)}
-    kept: list[Arm] = []
+    kept: list[ArmConfig] = []
     for arm, its in zip(arms, variants):
         unwanted = {f"ffn.options.{option}" for option in taken if not its.takes(option)} - set(arm.own)
         options = {key: value for key, value in arm.config.ffn.options.items() if f"ffn.options.{key}" not in unwanted}

@@ -10,7 +10,8 @@ from dataclasses import asdict, dataclass, replace
 
 from filelock import FileLock
 
-from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.design import Design
+from mini_transformer.analysis.reasons import Arm
 from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.config.schema import digest
 from mini_transformer.errors import InputError
@@ -164,7 +165,7 @@ class Ledger:
             names = {line.name for line in table if self._is_arm(line, baseline, any_code=True)}
             yield from (line for line in table if names - {line.name})
 
-    def _looks_at(self, arm: DesignArm) -> list[Look]:
+    def _looks_at(self, arm: Arm) -> list[Look]:
         """The earlier looks at this arm's gap, oldest first."""
         if arm.name == arm.baseline:
             return []

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.design import Design
 from mini_transformer.analysis.outcomes import for_design
+from mini_transformer.analysis.reasons import Arm
 from mini_transformer.analysis.search import EXTEND, PlannedRun, Search
 from mini_transformer.analysis.verdicts import look_counts
 from mini_transformer.config.schema import Settings
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Place, Score, StudyRecord
-from mini_transformer.study.arms import Arm
+from mini_transformer.study.arms import ArmConfig
 from mini_transformer.study.job import Job, Task
 from mini_transformer.study.spec import StudySpec
 from mini_transformer.study.store import Store
@@ -23,7 +24,7 @@ from mini_transformer.study.workers import Share
 @dataclass
 class Plan:
     spec: StudySpec
-    tasks: dict[Arm, Task]
+    tasks: dict[ArmConfig, Task]
     store: Store
     share: Share
     notes: list[str]
@@ -34,7 +35,7 @@ class Plan:
     codes: list[Code] = field(default_factory=list)  # all of the user's code that it runs
     texts: list[str] = field(default_factory=list)  # the fingerprints of the tokens that its arms train on
     # From an arm's best combination of study.tune and all of its combinations, those a step further.
-    beyond: Callable[..., Iterator[tuple[Arm, Task]]] | None = None
+    beyond: Callable[..., Iterator[tuple[ArmConfig, Task]]] | None = None
 
     def __post_init__(self) -> None:
         self.study, self.folder, self.arms = self.spec.config, self.store.folder, list(self.tasks)
@@ -54,9 +55,9 @@ class Plan:
         if self.study.tune:
             self.stored_runs(self.any_code)  # which adds the combinations that a stored search went on to
 
-    def _design_arm(self, arm: Arm) -> DesignArm:
+    def _design_arm(self, arm: ArmConfig) -> Arm:
         below = self._below(arm)
-        return DesignArm(
+        return Arm(
             arm.name,
             f"{self.study.baseline} {arm.cell}".strip(),
             Search(self._grids(arm), self.extend, partial(self._combinations_beyond, arm.name)),
@@ -65,10 +66,10 @@ class Plan:
             timing_error=self.timing_errors.get(arm.name, 0.0),
         )
 
-    def _grids(self, arm: Arm) -> dict[str, list[float]]:
+    def _grids(self, arm: ArmConfig) -> dict[str, list[float]]:
         return {other.tuned: other.lrs for other in self.arms if other.name == arm.name}
 
-    def _below(self, arm: Arm) -> list[str]:
+    def _below(self, arm: ArmConfig) -> list[str]:
         """The same arm on the lower rungs of a ladder, or in the cell that this one checks."""
         names = list(dict.fromkeys(other.name for other in self.arms if other.label == arm.label))
         earlier = names[: names.index(arm.name)]
@@ -87,7 +88,7 @@ class Plan:
             self._beyond[name, tuned] = [arm.tuned for arm in found]
         return self._beyond[name, tuned]
 
-    def _arm(self, name: str, tuned: str) -> Arm:
+    def _arm(self, name: str, tuned: str) -> ArmConfig:
         return next(arm for arm in self.tasks if (arm.name, arm.tuned) == (name, tuned))
 
     def task(self, run: PlannedRun) -> Task:

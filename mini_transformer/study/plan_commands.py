@@ -15,7 +15,7 @@ from mini_transformer.errors import InputError
 from mini_transformer.reading.pattern import compile_pattern, is_maximised, result_name
 from mini_transformer.storage.files import slug
 from mini_transformer.storage.records import Score
-from mini_transformer.study.arms import Arm
+from mini_transformer.study.arms import ArmConfig
 from mini_transformer.study.command import Command, WatchedFile, filled_in, split_command
 from mini_transformer.study.job import Task
 from mini_transformer.study.plan import Plan
@@ -37,7 +37,7 @@ def plan_commands(spec: StudySpec) -> Plan:
     if cwd and not os.path.isdir(cwd):
         raise InputError(f"study.cwd={cwd} is not a folder. Check the path.")
     watch, listed = cache(WatchedFile.of), _listed_files(study.files, cwd)
-    tasks: dict[Arm, Task] = {}
+    tasks: dict[ArmConfig, Task] = {}
     commands = {arm.name: split_command(arm.own["command"]) for arm in spec.arms}
     for arm in spec.arms:
         words = commands[arm.name]
@@ -67,7 +67,7 @@ def _named_files(words: list[str], arm: str, cwd: str) -> list[str]:
     return list(filter(os.path.isfile, paths))
 
 
-def _lrs(spec: StudySpec, arm: Arm) -> list[float]:
+def _lrs(spec: StudySpec, arm: ArmConfig) -> list[float]:
     lr = arm.own.get("optim.lr", spec.settings.get("optim.lr"))
     if lr is not None and not (isinstance(lr, int | float) and 0 < lr < float("inf")):
         raise InputError(f"optim.lr={lr} must be a number above 0.")

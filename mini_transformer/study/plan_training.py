@@ -16,7 +16,7 @@ from mini_transformer.scores.lookup import FoundScore, find_score
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.identity import run_key, study_name
 from mini_transformer.storage.records import Score, StudyRecord
-from mini_transformer.study.arms import Arm
+from mini_transformer.study.arms import ArmConfig
 from mini_transformer.study.beyond import arms_beyond
 from mini_transformer.study.machine import share_machine
 from mini_transformer.study.plan import Plan
@@ -29,7 +29,7 @@ from mini_transformer.study.workers import Share
 from mini_transformer.training.hardware import native_precision, pick_device
 from mini_transformer.variants.lookup import Variants, find_variants, registered_by
 
-Runs = dict[Arm, RunSpec]
+Runs = dict[ArmConfig, RunSpec]
 
 
 def plan_training(spec: StudySpec) -> Plan:
@@ -99,7 +99,7 @@ def _find_scores(spec: StudySpec) -> list[FoundScore]:
     return [find_score(name, spec.modules.values(), name == spec.config.metric) for name in names]
 
 
-def _model(spec: StudySpec, arm: Arm) -> tuple[Config, Variants]:
+def _model(spec: StudySpec, arm: ArmConfig) -> tuple[Config, Variants]:
     """Resized if the arm asks for that. One that cannot fit is refused before any text is read."""
     config, variants = arm.config, find_variants(arm.config, spec.modules)
     if variants.code and not set(variants.code.entries) <= set(variants.code.files):
@@ -168,7 +168,7 @@ def _require_same_evaluation(spec: StudySpec, runs: Runs) -> None:
             )
 
 
-def _with_steps(spec: StudySpec, runs: Runs, steps_of: Callable[[Arm], int], rule: str, notes: list[str]) -> Runs:
+def _with_steps(spec: StudySpec, runs: Runs, steps_of: Callable[[ArmConfig], int], rule: str, notes: list[str]) -> Runs:
     """An arm's own train.steps is more specific than the rule, and stays."""
     runs = dict(runs)
     for arm, run in runs.items():
@@ -179,7 +179,9 @@ def _with_steps(spec: StudySpec, runs: Runs, steps_of: Callable[[Arm], int], rul
     return runs
 
 
-def _timings(spec: StudySpec, runs: Runs, earlier: StudyRecord | None, store: Store, threads: int) -> dict[Arm, Timing]:
+def _timings(
+    spec: StudySpec, runs: Runs, earlier: StudyRecord | None, store: Store, threads: int
+) -> dict[ArmConfig, Timing]:
     """Arms are timed once, since other steps would be other runs."""
     timings = {}
     for arm, run in runs.items():
@@ -197,7 +199,7 @@ def _timings(spec: StudySpec, runs: Runs, earlier: StudyRecord | None, store: St
     return timings
 
 
-def _timing_key(spec: StudySpec, runs: Runs, arm: Arm) -> str:
+def _timing_key(spec: StudySpec, runs: Runs, arm: ArmConfig) -> str:
     """The precision is as it was given, so that the steps hold on another machine."""
     pair = arm, spec.baseline_of(arm)
     return digest(
@@ -208,7 +210,7 @@ def _timing_key(spec: StudySpec, runs: Runs, arm: Arm) -> str:
     )
 
 
-def _timing_of_stored_run(arm: Arm, run: RunSpec, store: Store) -> Timing | None:
+def _timing_of_stored_run(arm: ArmConfig, run: RunSpec, store: Store) -> Timing | None:
     """The steps that the arm was given when other code was timed."""
     record = store.earlier
     if not record or not record.timed_steps:
@@ -222,7 +224,7 @@ def _timing_of_stored_run(arm: Arm, run: RunSpec, store: Store) -> Timing | None
     return None
 
 
-def _timing_errors(timings: dict[Arm, Timing]) -> dict[str, float]:
+def _timing_errors(timings: dict[ArmConfig, Timing]) -> dict[str, float]:
     """For each name, the largest."""
     by_error = sorted(timings, key=lambda arm: timings[arm].error)
     return {arm.name: timings[arm].error for arm in by_error if not arm.sets("train.steps")}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from mini_transformer.analysis.design import DesignArm
+from mini_transformer.analysis.reasons import Arm
 from mini_transformer.config.checks import changed
 from mini_transformer.config.schema import Settings
 from mini_transformer.console import duration, say, show_table, warn
@@ -16,7 +16,7 @@ from mini_transformer.fairness.treatment import treatment_notes
 from mini_transformer.run.spec import RunSpec
 from mini_transformer.run.unused import unused_settings
 from mini_transformer.storage.identity import deciding_settings
-from mini_transformer.study.arms import Arm
+from mini_transformer.study.arms import ArmConfig
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.plan_training import asks_for_gpus
 from mini_transformer.study.timing import warmed_up_trainer
@@ -26,7 +26,7 @@ from mini_transformer.training.hardware import Hardware
 ONLY_SET_THE_WIDTH = ("ffn.ratio", "ffn.match", "ffn.hidden", "ffn.multiple_of")
 
 
-def run_of(plan: Plan, arm: Arm) -> RunSpec:
+def run_of(plan: Plan, arm: ArmConfig) -> RunSpec:
     task = plan.tasks[arm]
     assert isinstance(task, Training)
     return task.spec
@@ -50,7 +50,7 @@ def show_plan(plan: Plan) -> None:
         _show_estimate(plan)
 
 
-def _row(plan: Plan, arm: Arm, designed: DesignArm) -> list[str]:
+def _row(plan: Plan, arm: ArmConfig, designed: Arm) -> list[str]:
     name = f"{arm.name} ({arm.tuned})" if arm.tuned else arm.name
     run, base = run_of(plan, arm), run_of(plan, plan.spec.baseline_of(arm))
     if not run.sizes or not base.sizes:
@@ -91,10 +91,9 @@ def _unused_settings(plan: Plan) -> Iterator[str]:
     }
     for arm, warnings in by_arm.items():
         for warning in warnings:
-            key = warning.partition("=")[0]
             if all(warning in others for others in by_arm.values()):
-                yield warning
-            elif arm.sets(key) or key == "optim.warmup":
+                yield str(warning)
+            elif arm.sets(warning.code) or warning.code == "optim.warmup":
                 yield f"{arm.name}: {warning}"
 
 
@@ -107,7 +106,7 @@ def _no_gpu_asked_for(plan: Plan) -> Iterator[str]:
 
 
 def _same_runs(plan: Plan) -> Iterator[str]:
-    def resolved(arm: Arm) -> Settings:
+    def resolved(arm: ArmConfig) -> Settings:
         run = run_of(plan, arm)
         settings = {key: value for key, value in deciding_settings(run.config).items() if key not in ONLY_SET_THE_WIDTH}
         width = run.sizes.ffn_hidden if run.sizes else None
@@ -128,7 +127,7 @@ def _repeated_text(plan: Plan) -> Iterator[str]:
         yield f"These runs will repeat their data: {', '.join(repeating)}."
 
 
-def _with_run_counts(plan: Plan) -> list[tuple[Arm, RunSpec, int]]:
+def _with_run_counts(plan: Plan) -> list[tuple[ArmConfig, RunSpec, int]]:
     """Each arm, with the runs that it has at least."""
     arms = {arm.name: arm for arm in reversed(plan.arms)}
     return [(arms[arm.name], run_of(plan, arms[arm.name]), plan.design.least_runs(arm)) for arm in plan.design.arms]

@@ -7,7 +7,7 @@ from mini_transformer.config.schema import Config
 from mini_transformer.fairness.accounting import build_on_meta, measure, sizes_of
 from mini_transformer.fairness.widths import fit_parameters
 from mini_transformer.run.spec import RunSpec
-from mini_transformer.study.arms import Arm
+from mini_transformer.study.arms import ArmConfig
 from mini_transformer.study.spec import StudySpec
 from mini_transformer.variants.lookup import Variants
 
@@ -28,7 +28,7 @@ def resized(config: Config, variants: Variants, target: int) -> Config:
     return changed(config, {"ffn.hidden": hidden})
 
 
-def rung_steps(spec: StudySpec, runs: dict[Arm, RunSpec], arm: Arm) -> int:
+def rung_steps(spec: StudySpec, runs: dict[ArmConfig, RunSpec], arm: ArmConfig) -> int:
     """Every arm of a rung gets the tokens that its baseline's blocks and head call for."""
     baseline = runs[spec.baseline_of(arm)]
     assert baseline.sizes
@@ -38,5 +38,5 @@ def rung_steps(spec: StudySpec, runs: dict[Arm, RunSpec], arm: Arm) -> int:
     return max(round(tokens / whole_steps_for_all), 1) * whole_steps_for_all // arm.config.tokens_per_step
 
 
-def equal_flops_steps(spec: StudySpec, runs: dict[Arm, RunSpec], arm: Arm) -> int:
+def equal_flops_steps(spec: StudySpec, runs: dict[ArmConfig, RunSpec], arm: ArmConfig) -> int:
     return max(round(runs[spec.baseline_of(arm)].run_flops / runs[arm].step_flops), 1)

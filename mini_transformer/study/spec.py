@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,7 +16,7 @@ from mini_transformer.config.typed import COMMAND_KEYS, TEXT_KEYS, expanded, lis
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.formats import REMOVED_STUDY_KEYS
 from mini_transformer.storage.code import Code
-from mini_transformer.study.arms import Arm, Point, as_settings, make_arms, points, read_variants, rung
+from mini_transformer.study.arms import ArmConfig, Point, as_settings, make_arms, points, read_variants, rung
 from mini_transformer.study.checks import MAIN, read_checks, with_setting
 from mini_transformer.study.stored import COPIES, Stored, read_copy, read_stored
 
@@ -65,7 +66,7 @@ class StudyConfig:
 class StudySpec:
     config: StudyConfig
     shared: Config
-    arms: list[Arm]
+    arms: list[ArmConfig]
     modules: dict[str, Code]  # the snapshot of each ffn.module
     notes: list[str]  # about settings that do not act as they may seem to
     settings: Settings  # those that give `shared`
@@ -78,11 +79,11 @@ class StudySpec:
         """Whether another trainer makes the runs."""
         return "command" in self.arms[0].own
 
-    def baseline_of(self, arm: Arm) -> Arm:
+    def baseline_of(self, arm: ArmConfig) -> ArmConfig:
         return next(other for other in self.arms if (other.label, other.cell) == (self.config.baseline, arm.cell))
 
     @property
-    def baseline(self) -> Arm:
+    def baseline(self) -> ArmConfig:
         return self.baseline_of(self.arms[0])
 
 
@@ -117,7 +118,7 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
         if unused := [key for key in shared if key not in ("seed", "optim.lr", *COMMAND_KEYS)]:
             notes.append(f"These settings have no effect on another trainer's command: {', '.join(unused)}.")
         study.baseline = _baseline(study, {name: name for name in commands}, typed_study)
-        arms = [Arm(name, own, shared_config) for name, own in commands.items()]
+        arms = [ArmConfig(name, own, shared_config) for name, own in commands.items()]
         return StudySpec(study, shared_config, arms, {}, notes, shared, config_dir, file.stored)
     _refuse_set(study, ("pattern", "cwd", "files", "higher_is_better"), "needs study.command")
 
@@ -125,7 +126,7 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
     if study.checks:
         cells = [MAIN]
 
-    def arms_in(cells: list[Point]) -> list[Arm]:
+    def arms_in(cells: list[Point]) -> list[ArmConfig]:
         return make_arms(variants, points(study.grid), cells, points(study.tune), shared, config_dir)
 
     arms, random_start = arms_in(cells), None
@@ -155,7 +156,7 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
         arms = arms_in(cells)
     arms = choose_ffns(arms, shared, modules)
     arms = [replace(arm, lrs=arm.starting_lrs(arm.config.optim.lr, study.lrs)) for arm in arms]
-    notes += _overridden_settings(arms, shared, typed)
+    notes += _overridden_settings(arms, shared_config, typed)
     labels = {name: arm.label for arm in arms for name in (arm.label, arm.name)}
     study.baseline = _baseline(study, labels, typed_study)
     return StudySpec(study, shared_config, arms, modules, notes, shared, config_dir, file.stored, random_start)
@@ -209,12 +210,10 @@ def _unused_settings(study: StudyConfig, shared: Settings, typed: Settings, type
             yield f"ffn.match={shared['ffn.match']} has no effect, since study.match={study.match} decides that."
 
 
-def _overridden_settings(arms: list[Arm], shared: Settings, typed: Settings) -> Iterator[str]:
-    for key, value in shared.items():
-        if instead := dict.fromkeys(arm.ignored[key] for arm in arms if key in arm.ignored):
-            yield f"{key}={value} has no effect in the arms with {' or '.join(instead)}, which is more specific."
-        elif key in typed and key != "ffn" and all(arm.sets(key) or key in arm.cell_point.settings for arm in arms):
-            yield f"{key}={value} has no effect, since every arm has a value of its own."
+def _overridden_settings(arms: list[ArmConfig], shared: Config, typed: Settings) -> Iterator[str]:
+    for key in filter(schema_defaults(Config).__contains__, typed):
+        if all(attrgetter(key)(arm.config) != attrgetter(key)(shared) for arm in arms):
+            yield f"{key}={typed[key]} has no effect, since every arm has a value of its own."
     for arm in arms:
         if arm.resize and arm.config.ffn.hidden:
             yield f"In {arm.label}, ffn.hidden={arm.config.ffn.hidden} has no effect, since resize sets the width."

@@ -7,12 +7,12 @@ from mini_transformer.fairness.build import model_shape
 from mini_transformer.fairness.local_start import can_start_local
 from mini_transformer.fairness.widths import site_of
 from mini_transformer.storage.code import Code
-from mini_transformer.study.arms import Arm
+from mini_transformer.study.arms import ArmConfig
 from mini_transformer.variants.lookup import find_variants
 from mini_transformer.variants.registry import is_built_in, key_of
 
 
-def why_not_local_start(arms: list[Arm], modules: dict[str, Code]) -> str | None:
+def why_not_local_start(arms: list[ArmConfig], modules: dict[str, Code]) -> str | None:
     if any(arm.config.optim.name != "muon" for arm in arms):
         return "the local start serves only Muon"
     if any(arm.config.arch.position != "rotary" for arm in arms):
@@ -28,7 +28,7 @@ def why_not_local_start(arms: list[Arm], modules: dict[str, Code]) -> str | None
     return None
 
 
-def _round_the_ffn(arm: Arm) -> Settings:
+def _round_the_ffn(arm: ArmConfig) -> Settings:
     return flatten({"model": asdict(arm.config.model), "arch": asdict(arm.config.arch)})
 
 

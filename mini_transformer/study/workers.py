@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from mini_transformer.console import console, warned
-from mini_transformer.errors import InputError
+from mini_transformer.errors import InputError, first_line
 from mini_transformer.study.job import Job
 from mini_transformer.study.processes import end_descendants
 
@@ -46,8 +46,8 @@ def run_job(job: Job, threads: int | None = None, gpu: int | None = None) -> End
         job.task.run(job.folder, threads, gpu)
     except InputError as error:
         failure = str(error)
-    except Exception:
-        failure = traceback.format_exc(limit=-3)
+    except Exception as error:
+        failure = f"{type(error).__name__}: {first_line(error)}\n{traceback.format_exc(limit=-3)}"
     return Ended(failure, tuple(warned))
 
 

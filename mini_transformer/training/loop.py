@@ -12,6 +12,7 @@ import torch
 from mini_transformer.console import progress, say
 from mini_transformer.diagnostics.monitor import Monitor, describe
 from mini_transformer.diagnostics.probes import Weights
+from mini_transformer.errors import Note
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Event, Probe, StepRow
 from mini_transformer.training import checkpoint
@@ -202,9 +203,10 @@ class Loop:
             if with_optimizer and (own := self.trainer.optimizer.own):
                 saved["own optimizer"] = own.save()
         except CannotBeSaved as name:
-            self.watcher.note(
-                f"{name} changes in training, and cannot be saved. So a stopped run starts again, and a loaded model "
-                "lacks that state. Keep it in a buffer, or in plain numbers."
+            fact = f"{name} changes in training, and cannot be saved."
+            advice = (
+                "A stopped run starts again, and a loaded model lacks it. Keep it in a buffer, or in plain numbers."
             )
+            self.watcher.note(Note("unsaved_state", fact, advice))
             return None
         return {key: value for key, value in saved.items() if value}

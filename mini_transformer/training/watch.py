@@ -11,6 +11,7 @@ from mini_transformer.data.batches import evaluation_fingerprint, evaluation_spl
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.diagnostics import probes
+from mini_transformer.errors import Note
 from mini_transformer.fairness.hidden_units import output_layers
 from mini_transformer.storage.records import DataFacts, Details, Probe
 from mini_transformer.training.details import learned_values, loss_by_token, middle_nonlinearity
@@ -26,15 +27,15 @@ class Watcher:
         self.trainer, self.corpus, self.config = trainer, corpus, trainer.config
         self.rows = evaluation_splits(corpus, self.config)
         self.probing = self.config.train.diagnostics
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.at_start = learned_values(trainer.model)  # before any checkpoint is loaded
         self.latest: dict[str, Tensor] = {}  # by split, the loss of each target
 
-    def note(self, text: str) -> None:
-        """A warning about the variant, which the result keeps for the report."""
-        if text not in self.notes:
-            warn(text)
-            self.notes.append(text)
+    def note(self, note: Note) -> None:
+        """Warns about the variant, and keeps the note for the report."""
+        if note not in self.notes:
+            warn(note)
+            self.notes.append(note)
 
     def loss(self, split: str) -> float:
         inputs, targets = self.rows[split]
@@ -95,7 +96,7 @@ class Watcher:
             with self.trainer.observing(), hardware.autocast():
                 layers = probes.probe(model, *self._probe_rows(), outputs, before)
         except Exception as error:
-            self.note(f"The FFN cannot be probed ({located(error)}), so this run has no probes.")
+            self.note(Note("no_probes", f"The FFN cannot be probed ({located(error)}), so this run has no probes."))
             self.probing = False
             return []
         return [{"step": step, **layer} for layer in layers]

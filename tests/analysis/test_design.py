@@ -10,7 +10,8 @@ from scipy import stats
 
 import simulated_studies as simulated
 from mini_transformer import InputError, compare, run_custom_study
-from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.design import Design
+from mini_transformer.analysis.reasons import Arm
 from mini_transformer.analysis.search import FAILED, Search
 
 slow = pytest.mark.slow
@@ -142,7 +143,7 @@ def test_while_tuning_holds_the_interval_open_a_tuning_run_comes_before_more_see
 
 def test_the_error_of_timing_is_carried_into_the_interval():
     """The loss falls by 0.4 for each factor of e in the steps, which are known to 5%."""
-    arms = [DesignArm("a", "a", Search({"": [0.02]})), DesignArm("b", "a", Search({"": [0.02]}), timing_error=0.05)]
+    arms = [Arm("a", "a", Search({"": [0.02]})), Arm("b", "a", Search({"": [0.02]}), timing_error=0.05)]
     design = Design(arms, [5])
     results = drive(design, lambda run: bowl(run.arm, run.lr, run.seed) + 0.4 * math.log(2) * (run.stage == "halve"))
     gaps = [bowl("b", 0.02, seed) - bowl("a", 0.02, seed) for seed in range(1, 6)]
@@ -184,14 +185,14 @@ def drive(design, loss):
 
 def test_options_are_searched_with_the_lr_and_one_is_confirmed():
     grid = [0.01, 0.02, 0.04]
-    design = Design([DesignArm("a", "a", Search({"": grid})), DesignArm("b", "a", Search({"x": grid, "y": grid}))], [3])
+    design = Design([Arm("a", "a", Search({"": grid})), Arm("b", "a", Search({"x": grid, "y": grid}))], [3])
     results = drive(design, lambda run: bowl("a", run.lr, run.seed) - 0.1 * (run.tuned == "y"))
     assert {run[2::2] for run in results if run[:2] == ("b", "confirm")} == {(0.024, "y")}
     assert len(results) == 24 == sum(map(design.least_runs, design.arms))
 
 
 def test_an_arm_whose_search_failed_is_not_confirmed():
-    design = Design([DesignArm(name, "a", Search({"": [0.01, 0.02, 0.04]})) for name in "ab"], [3])
+    design = Design([Arm(name, "a", Search({"": [0.01, 0.02, 0.04]})) for name in "ab"], [3])
     results = drive(design, lambda run: FAILED if run[:3] == ("b", "tune", 0.01) else bowl(run.arm, run.lr, run.seed))
     assert {run.arm for run in results if run.stage == "confirm"} == {"a"}
     assert design.verdicts(results)["b"].verdict == "no verdict"
@@ -201,7 +202,7 @@ def test_a_further_tuning_run_that_fails_leaves_the_allowance_for_tuning_as_it_w
     def loss(run):
         return 0.05 * abs(math.log2(run.lr / 0.024)) + 0.0005 * math.sin(run.seed * ord(run.arm))
 
-    arms = [DesignArm(name, "a", Search({"": [0.01, 0.02, 0.04]})) for name in "ab"]
+    arms = [Arm(name, "a", Search({"": [0.01, 0.02, 0.04]})) for name in "ab"]
     first, design = drive(Design(arms, [4]), loss), Design(arms, [4, 6])
     results = drive(design, lambda run: FAILED if run.stage == "tune" and run not in first else loss(run))
     assert sum(map(math.isnan, results.values())) == 2
@@ -210,7 +211,7 @@ def test_a_further_tuning_run_that_fails_leaves_the_allowance_for_tuning_as_it_w
 
 
 def test_the_forecast_after_three_seeds_is_the_gap_that_all_seeds_would_find():
-    design = Design([DesignArm(name, "a", Search({"": [0.02]})) for name in "ab"], [8])
+    design = Design([Arm(name, "a", Search({"": [0.02]})) for name in "ab"], [8])
     results = drive(design, lambda run: bowl(run.arm, run.lr, run.seed))
     assert design.smallest_gap({run: loss for run, loss in results.items() if run.seed < 3}) is None
     sd = np.std([bowl("b", 0.02, seed) - bowl("a", 0.02, seed) for seed in (1, 2, 3)], ddof=1)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mini_transformer.analysis.design import Design, DesignArm
+from mini_transformer.analysis.design import Design
+from mini_transformer.analysis.reasons import Arm
 from mini_transformer.analysis.search import Search
 from mini_transformer.analysis.verdicts import change_in_gap, judge
 from simulated_studies import COUNTS, count_verdicts, false_pairs
@@ -17,7 +18,7 @@ def test_arms_go_on_while_any_of_their_pairs_is_open_whichever_is_the_baseline()
     means, luck = {"base": 1, "a": 0, "b": 0, "far": 2}, np.random.default_rng(0).normal(0, 0.01, (4, 10))
 
     def conduct(baseline, all_pairs):
-        arms = [DesignArm(name, baseline, Search({"": [0.1]})) for name in means]
+        arms = [Arm(name, baseline, Search({"": [0.1]})) for name in means]
         design, results = Design(arms, [4, 6, 9], all_pairs=all_pairs), {}
         while runs := design.next_runs(results):
             results |= {run: means[run.arm] + luck[list(means).index(run.arm), run.seed] for run in runs}

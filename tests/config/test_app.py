@@ -20,6 +20,7 @@ def own_presets():
         "mine/experiment/keyed.yaml": "# @package _global_\nffn: {name: reglu, ratio: 3}",
         "file.yaml": "model: micro\nffn: {name: relu, ratio: 2}\noptim: {lr: 0.5}\ndata.path: ${HOME}/a",
         "mine/recipe/long.yaml": "# @package _global_\ntrain: {steps: 7}",
+        "nested.yaml": "experiment: keyed\nrecipe: long\ntokenizer: bytes\nffn: moe\nffn.experts: 3",
         "a,b.txt": "",
     }
     for name, text in files.items():
@@ -47,6 +48,7 @@ def jobs(*argv):
         (["ffn=wide", "experiment=keyed"], "ffn.name", "swiglu"),
         (["ffn=gelu", "experiment=keyed"], "ffn.name", "gelu"),
         (["experiment=shakespeare_speedrun", "data.path=x", "ffn=none"], "ffn.name", "none"),
+        (["experiment=nested.yaml"], "ffn.ratio", 3),
         (["experiment=file.yaml", "optim=adamw"], "optim.lr", 0.003),
         (["experiment=file.yaml", "ffn=wide", "model.context=8"], "ffn.ratio", 8),
         (["experiment=file.yaml", "model=small"], "data.path", "${HOME}/a"),
@@ -68,6 +70,11 @@ def test_sweeps():
         "a,b.txt",
     ]
     assert [c.ffn.name for c in jobs("-m", "ffn=relu,silu", "experiment=keyed", "-cd", "mine")] == ["relu", "silu"]
+
+
+def test_a_job_gets_what_hydra_composed_and_nothing_is_composed_again(monkeypatch):
+    monkeypatch.setattr("mini_transformer.config.compose.composed", pytest.fail)
+    assert jobs("ffn=swiglu", "model=micro", "experiment=file.yaml")[0].optim.lr == 0.5
 
 
 @pytest.mark.parametrize("flag", ["-c", "--cfg"])

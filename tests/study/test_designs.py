@@ -91,11 +91,11 @@ def test_a_ladder_and_a_further_rung(study, capsys):
         (2, 2),
         (2, 2),
     ]
-    assert top.config.train.steps == round(0.04 * (top.summary.params_non_embedding + 32 * 257) / 64)
+    assert top.config.train.steps == round(0.04 * (top.params["non_embedding"] + 32 * 257) / 64)
     assert [trial.lr for trial in top.stage("tune")] == pytest.approx(
-        [below.summary.lr * k for k in (0.5, 1, 2)], rel=0.01
+        [below.row["lr"] * k for k in (0.5, 1, 2)], rel=0.01
     )
-    assert all(arm.summary.tokens == found.baselines[arm.cell].summary.tokens for arm in found.arms)
+    assert all(arm.tokens == found.baselines[arm.cell].tokens for arm in found.arms)
     table = rows(found.folder / "ladder.csv")
     base, arm = (
         [[float(row[key]) for key in ("flops", "loss_mean", "multiplier")] for row in part]
@@ -128,7 +128,7 @@ def test_with_mup_a_ladder_may_tune_its_lowest_rung_only(study):
         study(*settings, "study.tune_rungs=1")
     found = study(*settings, "study.tune_rungs=1", "arch.base_width=8", "study.seeds=1")
     low, high = found.arms
-    assert low.stage("tune") and not high.stage("tune") and high.summary.lr == low.summary.lr
+    assert low.stage("tune") and not high.stage("tune") and high.row["lr"] == low.row["lr"]
     assert "Only the lowest rungs were tuned" in " ".join(found.cautions) and "carried over" in write_methods(found)
 
 
@@ -143,7 +143,7 @@ def test_a_class_from_a_notebook_and_one_that_looks_ahead(study):
         study("study=s.yaml", "study.dir=s")
     found = load_study("s")
     assert [(row["variant"], row["diff"]) for row in found.results] == [("relu", None), ("typed", 0)]
-    assert "peeks gets no verdict: ffn=peeks looks ahead" in found.cautions[0]
+    assert "peeks gets no verdict: a run of it was refused. ffn=peeks looks ahead" in found.cautions[0]
 
 
 def test_two_modules_with_one_name_are_two_arms(study):

@@ -19,44 +19,34 @@ def spec(text, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("text", "typed", "key", "values", "lost"),
+    ("text", "typed", "key", "values"),
     [
-        (
-            "variants: {adamw: {optim: adamw}, muon: {optim: muon}}\noverrides: {optim: {name: adamw}}",
-            *("", "optim.name", ["adamw", "muon"], "optim.name=adamw"),
-        ),
-        ("variants: [gelu]\nacross: {model: [micro, tiny]}", "model.d_model=48", "model.d_model", [64, 128], "=48"),
-        ("variants: [gelu]\ngrid: {ffn.ratio: [2, 8]}", "ffn.hidden=32", "ffn.hidden", [None, None], "ffn.hidden=32"),
-        (
-            "variants: {a: {ffn.match: flops}, b: {optim.clip: 0}}",
-            "ffn.hidden=32",
-            "ffn.hidden",
-            [None, 32],
-            "ffn.hidden=32",
-        ),
-        ("variants: {a: {arch: gpt2}}", "arch.qk_norm=true", "arch.qk_norm", [False], "arch.qk_norm=True"),
-        ("variants: [relu]\nmatch: flops", "ffn.match=none", "ffn.match", ["none"], "study.match=flops"),
-        (
-            "variants: [relu]\noverrides: {ffn.match: none}",
-            "study.match=flops",
-            "ffn.match",
-            ["flops"],
-            "ffn.match=none",
-        ),
-        ("variants: [relu]\nlrs: [0.1, 0.2]\noverrides: {optim.lr: 0.5}", "", "ffn.name", ["relu"], "optim.lr=0.5"),
-        ("variants: [relu]\ngrid: {ffn.ratio: [2, 8]}", "ffn.ratio=3", "ffn.ratio", [2, 8], "ffn.ratio=3"),
+        ("variants: {adamw: {optim: adamw}, muon: {optim: muon}}", "optim.name=adamw", "optim.name", ["adamw", "muon"]),
+        ("variants: [gelu]\nacross: {model: [micro, tiny]}", "model.d_model=48", "model.d_model", [64, 128]),
+        ("variants: [gelu]\nacross: {optim: [adamw, muon]}", "optim.lr=0.02", "optim.lr", [0.003, 0.01]),
+        ("variants: [gelu]\nacross: {optim: [adamw, muon]}", "optim.clip=2", "optim.clip", [2, 2]),
+        ("variants: {a: {arch: gpt2}}", "arch.qk_norm=true", "arch.qk_norm", [False]),
+        ("variants: {a: {optim: muon}, gelu: }\nacross: {optim.name: [adamw]}", "", "optim.name", ["muon", "adamw"]),
+        ("variants: [relu]", "ffn.name=gelu", "ffn.name", ["relu"]),
     ],
 )
-def test_the_more_specific_setting_wins_and_the_other_is_named(text, typed, key, values, lost):
-    study = spec(text, *typed.split())
-    assert [attrgetter(key)(arm.config) for arm in study.arms] == values
-    assert len(study.notes) == 1 and f"{lost} has no effect" in study.notes[0]
+def test_an_arm_is_the_shared_settings_its_cells_and_its_own_and_the_last_wins(text, typed, key, values):
+    assert [attrgetter(key)(arm.config) for arm in spec(text, *typed.split()).arms] == values
 
 
-def test_a_shared_setting_that_goes_against_no_preset_stays():
-    study = spec("variants: [gelu]\nacross: {optim: [adamw, muon]}", "optim.weight_decay=0.1", "optim.lr=0.02")
-    assert [(arm.config.optim.weight_decay, arm.config.optim.lr) for arm in study.arms] == [(0.1, 0.02)] * 2
-    assert not study.notes
+@pytest.mark.parametrize(
+    ("text", "typed", "lost"),
+    [
+        ("variants: [relu]\nmatch: flops", "ffn.match=none", "study.match=flops"),
+        ("variants: [relu]\noverrides: {ffn.match: none}", "study.match=flops", "ffn.match=none"),
+        ("variants: [relu]\nlrs: [0.1, 0.2]\noverrides: {optim.lr: 0.5}", "", "optim.lr=0.5"),
+        ("variants: [relu]\ngrid: {ffn.ratio: [2, 8]}", "ffn.ratio=3", "ffn.ratio=3"),
+        ("variants: [relu]\nacross: {optim: [adamw, muon]}", "optim.lr=0.02", "optim.lr=0.02"),
+    ],
+)
+def test_a_setting_without_effect_is_named(text, typed, lost):
+    (note,) = spec(text, *typed.split()).notes
+    assert f"{lost} has no effect" in note
 
 
 def test_an_arm_keeps_its_own_steps_under_equal_flops(tiny):
@@ -95,7 +85,6 @@ def test_tuned_options_go_to_the_variants_that_take_them():
         ("variants: [relu]\ntune: {optim.lr: [1, 2]}", "study.lrs"),
         ("variants: [relu]\ntune: {ffn.ratio: 2}", "lists of values"),
         ("variants: [relu]\ntune: {ffn.ratio: [2]}\ngrid: {ffn.ratio: [4]}", "twice"),
-        ("variants: {a: {optim: muon}}\nacross: {optim.name: [adamw]}", "twice"),
         ("variants: [relu]\nworkers: 1e9", "limit of 10,000"),
     ],
 )

@@ -171,7 +171,9 @@ def test_state_that_feeds_back_within_a_step_gets_a_message(make):
     settings = PUBLISHED, "ffn=balanced", "ffn.options.in_forward=true", "train.steps=1"
     with pytest.raises(InputError, match="wrong gradient"):
         run(make(*settings, "train.activation_checkpointing=true"))
-    assert "micro_batch_size" in run(make(*settings, "train.micro_batch_size=1")).result.ffn_treatment["notes"][0]
+    assert (
+        "micro_batch_size" in run(make(*settings, "train.micro_batch_size=1")).result.ffn_treatment["notes"][0]["fact"]
+    )
 
 
 def test_tensor_roles(make, build):
@@ -187,7 +189,7 @@ def test_tensor_roles(make, build):
     before, after = GPT(config, 257).blocks[0].ffn, load_run(run(config).path).model.blocks[0].ffn
     assert (after.up.weight - before.up.weight).abs().max().item() == pytest.approx(0.25 * config.optim.lr, rel=1e-3)
     assert torch.equal(after.down.weight, before.down.weight)
-    assert "'gate.*' of tensor_roles matches no tensor" in treatment_notes(GPT(config, 257))[0]
+    assert "'gate.*' of tensor_roles matches no tensor" in treatment_notes(GPT(config, 257))[0].fact
     for roles, said in ({"up.*": {"rate": 1}}, "rate=1"), ({"*": {"optimizer": "muon"}}, "only a matrix"):
         with pytest.raises(InputError, match=said):
             GPT(declaring(roles), 257)
@@ -204,7 +206,7 @@ MULTIPLY_ADDS = {
 def test_no_matrix_product_is_free_in_silence(build, name):
     model = build(name, f"ffn.hidden={H}")
     assert model.specs[0].traced.flops == 2 * MULTIPLY_ADDS[name]
-    assert any("No FLOPs are counted for w.0" in note for note in treatment_notes(model)) == (name == "by_hand")
+    assert any("No FLOPs are counted for w.0" in note.fact for note in treatment_notes(model)) == (name == "by_hand")
 
 
 def test_roles_and_widths_behind_other_products(build):
