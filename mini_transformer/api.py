@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mini_transformer.analysis.comparison import Comparison
 from mini_transformer.config.compose import parse
 from mini_transformer.errors import InputError
+from mini_transformer.report.load import Comparison
 from mini_transformer.report.write import write_report
+from mini_transformer.study.commands import plan_commands, show_commands
 from mini_transformer.study.conduct import conduct
 from mini_transformer.study.ledger import Ledger
-from mini_transformer.study.plan_commands import plan_commands, show_commands
 from mini_transformer.study.spec import load_study_spec
 
 

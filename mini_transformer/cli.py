@@ -14,11 +14,10 @@ from typing import Any
 
 from mini_transformer import __version__
 from mini_transformer.config.app import Done, run_app
-from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Config
+from mini_transformer.config.schema import Config, changed
 from mini_transformer.console import refuse, say, warn
+from mini_transformer.data.text import given_encoding
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted
-from mini_transformer.reading.text import given_encoding
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import to_json
 
@@ -46,9 +45,14 @@ def params(argv: list[str]) -> int:
 
     def job(config: Config, _: bool) -> Done:
         from mini_transformer.data.tokenizer import planned_vocab_size
-        from mini_transformer.fairness.accounting import build_on_meta, show_roles, show_sizes, sizes_of
-        from mini_transformer.fairness.treatment import treatment_notes
-        from mini_transformer.run.unused import warn_of_unused_settings
+        from mini_transformer.fairness.accounting import (
+            build_on_meta,
+            show_roles,
+            show_sizes,
+            sizes_of,
+            treatment_notes,
+        )
+        from mini_transformer.run.spec import warn_of_unused_settings
 
         warn_of_unused_settings(config)
         model = build_on_meta(config, planned_vocab_size(config.tokenizer))
@@ -67,7 +71,7 @@ def prepare(argv: list[str]) -> int:
 
     def job(config: Config, _: bool) -> Done:
         from mini_transformer.data import cache
-        from mini_transformer.run.unused import warn_of_unused_settings
+        from mini_transformer.run.spec import warn_of_unused_settings
 
         warn_of_unused_settings(config)
         corpus = cache.prepare(config)
@@ -103,9 +107,8 @@ def _only_json(args: Args) -> AbstractContextManager[object]:
 
 def compare(args: Args) -> int:
     """Judge results that exist: a CSV or JSON file with a row for each run, or log files."""
-    from mini_transformer.reading.pattern import is_maximised, result_name
-    from mini_transformer.reading.results import read_logs, read_table
-    from mini_transformer.report.comparing import judge_results, show_comparison
+    from mini_transformer.study.output import is_maximised, result_name
+    from mini_transformer.tools.compare import judge_results, read_logs, read_table, show_comparison
 
     if args.pattern and not (args.by or args.value or args.seed_column):
         results = read_logs(args.sources, args.pattern, given_encoding(args.encoding))
@@ -128,7 +131,7 @@ def compare(args: Args) -> int:
 
 def evaluate(args: Args) -> int:
     """Give a run's scores, on its own text or on another."""
-    from mini_transformer.scores.evaluate import evaluate_run
+    from mini_transformer.tools.evaluate import evaluate_run
 
     with _only_json(args):
         values = evaluate_run(args.run_dir, args.score, args.overrides, args.module, args.trust_code)
@@ -149,9 +152,9 @@ def report(args: Args) -> int:
 
 def diagnose(args: Args) -> int:
     """Find the spikes and plateaus of a run, or of any trainer's log."""
-    from mini_transformer.diagnostics.curves import Asked, read_curve
-    from mini_transformer.diagnostics.log_files import compile_log_pattern
-    from mini_transformer.diagnostics.monitor import describe
+    from mini_transformer.monitor.events import describe
+    from mini_transformer.tools.diagnose import Asked, read_curve
+    from mini_transformer.tools.log_files import compile_log_pattern
 
     pattern = compile_log_pattern(args.pattern) if args.pattern else None
     columns = args.step_column, args.loss_column, args.val_column, args.lr_column
@@ -163,7 +166,7 @@ def diagnose(args: Args) -> int:
     else:
         say("\n".join([*map(describe, curve.events), f"Rows: {len(curve.steps):,}. Events: {len(curve.events)}."]))
     if args.plot or not args.json:
-        from mini_transformer.diagnostics.plots import draw_curve
+        from mini_transformer.monitor.plots import draw_curve
 
         path = args.plot or Path()
         path = path / f"{args.source.resolve().name}.diagnosis.png" if path.is_dir() else path
@@ -185,8 +188,8 @@ def sample(args: Args) -> int:
 
 def export(args: Args) -> int:
     """Write a folder that transformers loads."""
-    from mini_transformer.export.folder import export_run
     from mini_transformer.run.load import load_run
+    from mini_transformer.tools.export import export_run
 
     name = export_run(load_run(args.run_dir, args.trust_code), args.out_dir, args.with_code)
     say(f"Wrote a {name} to {args.out_dir}")

@@ -1,10 +1,14 @@
-"""Errors that the user can put right, and notes that the user should read."""
+"""Errors that the user can put right, notes that the user should read, and the signals that stop the work."""
 
-from collections.abc import Iterable
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 
 BAD_INPUT, DIVERGED = 2, 3  # exit statuses
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
 class InputError(ValueError):
@@ -59,3 +63,16 @@ def first_line(error: BaseException) -> str:
 
 def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory"))
+
+
+@contextmanager
+def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
+    """Calls `handle` with the signal's number. Only the main thread can receive one."""
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        before = {number: signal.signal(number, lambda signum, _: handle(signum)) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -10,8 +10,8 @@ from mini_transformer.errors import InputError
 
 PACKAGE = Path(__file__).parent
 # All that cannot affect a run's result. Every other file counts, a new one included.
-ABLATION_LAYER = ("analysis/", "study/", "report/", "scores/", "export/", "api.py")
-NOT_HASHED = (*ABLATION_LAYER, "__init__.py", "__main__.py", "cli.py", "console.py", "diagnostics/plots.py")
+ABLATION_LAYER = ("stats/", "study/", "report/", "tools/", "api.py")
+NOT_HASHED = (*ABLATION_LAYER, "__init__.py", "__main__.py", "cli.py", "console.py", "monitor/plots.py")
 
 
 def hash_sources(files: Mapping[str, bytes]) -> str:

@@ -20,18 +20,17 @@ from earlier import checked_out, imported_from
 from transformers import GPT2Config, GPT2LMHeadModel
 from verdict_cost import show_verdict_costs
 
-from mini_transformer.config.checks import changed
 from mini_transformer.config.compose import load_config
-from mini_transformer.config.schema import Config
+from mini_transformer.config.schema import Config, changed
 from mini_transformer.console import say, show_table
 from mini_transformer.data.tokenizer import planned_vocab_size
 from mini_transformer.errors import BAD_INPUT, InputError
 from mini_transformer.fairness.accounting import measure
 from mini_transformer.fairness.build import GPT
-from mini_transformer.training.hardware import DTYPES, Hardware
+from mini_transformer.plugins.registry import BUILT_IN_FFNS
+from mini_transformer.training.device import DTYPES, Hardware
+from mini_transformer.training.graph import warm_up
 from mini_transformer.training.step import Trainer
-from mini_transformer.training.warm_up import warm_up
-from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 Step = Callable[[], object]
 DEFAULT = ["experiment=nanogpt_cpu", "data.path=null"]  # the tokens are random, so no text is read

@@ -15,7 +15,7 @@ from mini_transformer import load_config, train
 from mini_transformer.console import show_table
 from mini_transformer.fairness.accounting import sizes_of
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.device import Hardware
 
 ROOT = Path(__file__).parents[1]
 Line = tuple[str, str, str, bool]  # what, its figure, its target, and whether that is met

@@ -3,9 +3,9 @@
 from matplotlib.figure import Figure
 from result_tables import Studies, by_name
 
-from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.report import cell_figures
+from mini_transformer.report import detail_figures as cell_figures
 from mini_transformer.report.canvas import COLOURS, IntervalBar, canvas, draw_intervals
+from mini_transformer.report.load import Comparison
 
 SIZES = {"quick": "The default study", "larger": "100 times the compute"}
 

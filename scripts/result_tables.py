@@ -5,11 +5,11 @@ from statistics import fmean
 
 from scipy.stats import spearmanr
 
-from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.outcomes import StoredArm
-from mini_transformer.analysis.verdicts import DECIDED, Difference
 from mini_transformer.report import tables
+from mini_transformer.report.arms import StoredArm
+from mini_transformer.report.load import Comparison
 from mini_transformer.report.tables import to_markdown
+from mini_transformer.stats.verdicts import DECIDED, Difference
 
 Studies = dict[str, Comparison]
 LEFT_OUT = ("Parameters", "FLOPs/token", "p", "In time", "Differs by", "FLOPs", "Baseline, same seeds")

@@ -17,10 +17,10 @@ import yaml
 from result_figures import figure_of
 from result_tables import TABLES, Studies
 
-from mini_transformer.analysis.comparison import Comparison, load_study
-from mini_transformer.analysis.outcomes import Trial
 from mini_transformer.report import prose, tables
+from mini_transformer.report.arms import Trial
 from mini_transformer.report.canvas import STYLE
+from mini_transformer.report.load import Comparison, load_study
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 

@@ -15,10 +15,10 @@ from helpers import ROOT, TINY  # noqa: E402
 from mini_transformer import load_config, run_study  # noqa: E402
 from mini_transformer.cli import main  # noqa: E402
 from mini_transformer.fairness import widths  # noqa: E402
+from mini_transformer.plugins.imports import IMPORTER  # noqa: E402
+from mini_transformer.plugins.registry import REGISTRY  # noqa: E402
 from mini_transformer.study import workers  # noqa: E402
 from mini_transformer.study.training import Training  # noqa: E402
-from mini_transformer.variants.imports import IMPORTER  # noqa: E402
-from mini_transformer.variants.registry import REGISTRY  # noqa: E402
 
 
 def pytest_configure():
@@ -126,7 +126,7 @@ def few_pictures(monkeypatch):
     from mini_transformer.report import figures
 
     monkeypatch.setattr(figures, "FIGURES", figures.FIGURES[1:4])
-    monkeypatch.setattr("mini_transformer.diagnostics.plots.draw_run", lambda *_: None)
+    monkeypatch.setattr("mini_transformer.monitor.plots.draw_run", lambda *_: None)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ def loss_of(config, key):
 
 
 def run(task, folder, threads, gpu):
-    spec, config = task.spec, task.spec.config
+    spec, config = task, task.config
     folder.path.mkdir(parents=True, exist_ok=True)
     _claim(folder, spec)
     if task.arm_key not in SIZES:

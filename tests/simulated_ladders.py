@@ -3,7 +3,7 @@
 import numpy as np
 
 from mini_transformer import compare
-from mini_transformer.analysis.scaling import BaselineCurve
+from mini_transformer.stats.scaling import BaselineCurve
 
 COMPUTE = np.array([1, 3.3, 9, 35]) * 1e11
 NOISE = 0.01

@@ -8,10 +8,9 @@ from collections import defaultdict
 import numpy as np
 
 from mini_transformer import run_custom_study
-from mini_transformer.analysis.design import Design
-from mini_transformer.analysis.reasons import Arm
-from mini_transformer.analysis.search import Search
-from mini_transformer.analysis.verdicts import judge
+from mini_transformer.stats.design import Arm, Design
+from mini_transformer.stats.search import Search
+from mini_transformer.stats.verdicts import judge
 
 SD, CURVATURE, LRS = 0.011, 0.029, [0.01, 0.02, 0.04]  # as measured on a GPT of width 32
 # The loss above an arm's best, at d doublings from its best LR. None is a run that diverges.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal import lfilter
 
-from mini_transformer.diagnostics.monitor import replay
+from mini_transformer.monitor.events import replay
 
 ALARMS = ("spike", "plateau", "rise", "diverged")
 NOISES = ("normal", "heavy tails", "hard batches", "correlated")

@@ -14,20 +14,20 @@ from mini_transformer.config.schema import Config, schema_defaults
 from mini_transformer.study.spec import StudyConfig
 
 PACKAGE = ROOT / "mini_transformer"
-LAYERS = [  # a part imports only from those above it; migrate/ is held to having no cycle
+LAYERS = [  # a part imports only from those above it
     ["errors"],
-    ["source", "formats"],
-    ["__init__", "console", "precision", "signals", "state"],
-    ["model", "config", "reading"],
-    ["storage", "wrapping"],
-    ["variants", "data", "diagnostics", "analysis"],
+    ["source", "console", "formats"],
+    ["__init__", "model", "config"],
+    ["isolation", "storage"],
+    ["plugins", "data"],
     ["fairness"],
+    ["monitor"],
     ["training"],
     ["run"],
-    ["scores"],
-    ["study", "export"],
+    ["stats"],  # the ablation layer starts here
+    ["study"],
     ["report"],
-    ["api"],
+    ["tools", "api"],
     ["cli"],
     ["__main__"],
 ]
@@ -63,6 +63,41 @@ def test_imports_run_one_way():
             assert level[part] < level[own], f"{module} imports {part}"
 
 
+def test_no_import_hides_in_a_string():
+    """The graph above would miss one. The package's own names are the exception, and they import nothing."""
+    hidden = [
+        path.name for path in PACKAGE.rglob("*.py") if re.search(r'import_module\(f?"(mini_|\{)', path.read_text())
+    ]
+    assert hidden == ["__init__.py"]
+
+
+def test_train_loads_nothing_of_the_ablation_layer(tiny):
+    code = f"import sys, mini_transformer.cli as cli; assert cli.main({['train', *tiny, 'train.steps=1']}) == 0; "
+    code += "print(*(name for name in sys.modules if name.startswith('mini_transformer.')))"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1].split()
+    parts = {name.split(".")[1] for name in loaded}
+    assert "training" in parts and not parts & {"stats", "study", "report", "tools", "api"}
+
+
+def test_only_one_file_knows_how_the_formats_differ():
+    """The others write today's number, refuse a later one, and read records that have been upgraded."""
+    mention = re.compile(r"(?i)format[ _]?[1-4]\b|format.?]? *[<>=]=? *\d")
+    assert {path.name for path in PACKAGE.rglob("*.py") if mention.search(path.read_text())} == {"formats.py"}
+    taken = {
+        name for path in PACKAGE.rglob("*.py") for name in imports(path) if name.startswith("mini_transformer.formats.")
+    }
+    allowed = {
+        "FORMAT",
+        "read_json",
+        "upgrade",
+        "damaged",
+        "require_known_format",
+        "REMOVED_KEYS",
+        "REMOVED_STUDY_KEYS",
+    }
+    assert {name.rpartition(".")[2] for name in taken} <= allowed
+
+
 def test_the_model_loads_nothing_else_of_the_package():
     code = """
 import sys, mini_transformer.model.gpt
@@ -76,7 +111,7 @@ print(*(name for name in sys.modules if name.startswith("mini_transformer.")))
     ("library", "homes"),
     [
         ("datasets", {"sources.py"}),
-        ("hydra", {"compose.py", "sweeps.py", "app.py"}),
+        ("hydra", {"compose.py", "app.py"}),
         ("wandb", {"tracking.py"}),
         ("transformers", set()),
     ],
@@ -85,7 +120,7 @@ def test_a_library_has_one_home(library, homes):
     assert {p.name for p in PACKAGE.rglob("*.py") if library in {m.split(".")[0] for m in imports(p)}} == homes
 
 
-@pytest.mark.parametrize("part", ["storage", "analysis"])
+@pytest.mark.parametrize("part", ["storage", "stats"])
 def test_stored_runs_are_read_and_judged_without_torch_or_hydra(part):
     modules = ", ".join(f"mini_transformer.{part}.{path.stem}" for path in (PACKAGE / part).glob("[a-z]*.py"))
     code = f"import sys, {modules}; print(sorted({{'torch', 'hydra'}} & set(sys.modules)))"

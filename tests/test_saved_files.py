@@ -12,10 +12,10 @@ import pytest
 
 from mini_transformer import InputError
 from mini_transformer.config.schema import DataConfig
-from mini_transformer.data import formats
-from mini_transformer.diagnostics.curves import Asked, read_curve
-from mini_transformer.reading.results import read_table
-from mini_transformer.reading.text import given_encoding
+from mini_transformer.data.documents import read_documents
+from mini_transformer.data.text import given_encoding
+from mini_transformer.tools.compare import read_table
+from mini_transformer.tools.diagnose import Asked, read_curve
 
 ABOVE = {
     "nothing": [],
@@ -83,14 +83,14 @@ def test_a_corpus():
     texts = ["images, text, and sound", 'a "café"; two\nlines', "text", "007", "the end"]
     for path, encoding in saved_tables(("id", "body_text"), list(enumerate(texts))):
         config = DataConfig(column="body_text", encoding=encoding)
-        assert list(filter(None, formats.read(path, config))) == texts
+        assert list(filter(None, read_documents(path, config))) == texts
 
 
 @pytest.mark.parametrize("name", ["verses.json", "verses.jsonl"])
 def test_a_records_lines_are_one_document(name):
     records = [{"name": "a", "lines": ["one", "", "two"]}, {"name": "b", "lines": ["three"]}]
     Path(name).write_text("\n".join(map(json.dumps, records)) if name.endswith("l") else json.dumps(records))
-    assert list(formats.read(Path(name), DataConfig(column="lines"))) == ["one\n\ntwo", "three"]
+    assert list(read_documents(Path(name), DataConfig(column="lines"))) == ["one\n\ntwo", "three"]
 
 
 def test_another_encoding_is_never_guessed(cli):

@@ -15,16 +15,16 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mini_transformer.config.checks import GROUPS
-from mini_transformer.config.limits import require_shallow, require_small_yaml
-from mini_transformer.config.schema import Config, Settings, editable, flatten, schema_defaults
-from mini_transformer.config.typed import (
+from mini_transformer.config.schema import GROUPS, Config, Settings, flatten, schema_defaults
+from mini_transformer.config.values import (
     TEXT_KEYS,
     as_text,
     file_settings,
     listed_words,
     literal,
     read_yaml,
+    require_shallow,
+    require_small_yaml,
     stored_settings,
     to_config,
 )
@@ -38,9 +38,9 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 def load_config(overrides: Sequence[str] = (), config_dir: str | None = None) -> Config:
     """The config for overrides as typed on the command line, such as `["ffn=swiglu", "train.steps=1e3"]`.
 
-    It is the caller's to edit. `train` and `GPT` check it again, and work on a frozen copy.
+    It is the caller's to edit. `train` and `GPT` check it again, and work on a copy.
     """
-    return editable(build(parse(overrides), config_dir))
+    return build(parse(overrides), config_dir)
 
 
 def split(override: str) -> tuple[str, str]:
@@ -153,7 +153,7 @@ def is_file(experiment: object) -> bool:
 
 
 def build(settings: Settings, config_dir: str | None = None) -> Config:
-    """The checked, frozen config."""
+    """Composes the presets that the settings choose, applies their other keys, and checks the result."""
     return to_config(merged(settings, config_dir))
 
 

@@ -1,4 +1,4 @@
-"""The typed config of a run.
+"""The typed config of a run, and the checks of it that need neither data nor torch.
 
 A field without a default gets its value from a preset under configs/.
 """
@@ -7,19 +7,19 @@ import hashlib
 import json
 from copy import deepcopy
 from dataclasses import MISSING as NO_DEFAULT
-from dataclasses import FrozenInstanceError, dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from fractions import Fraction
 from functools import cache, reduce
+from operator import attrgetter
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from mini_transformer.errors import InputError
+from mini_transformer.errors import InputError, unknown
 
 MAX_VOCAB = 2**20
 MATCH_TOLERANCE = 0.05  # an FFN whose size is further from its target than this is not matched
 MISSING = "???"  # in a preset, a value that the user must give
-
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]
@@ -28,43 +28,26 @@ Positive = Annotated[float, Field(gt=0)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Switch = Literal["auto", "true", "false"]
-
 # The parts beside the FFN that a user may register, each with the key that chooses it.
 PART_KEYS = {"norm": "arch.norm", "attention": "arch.attention", "optimizer": "optim.name"}
 BUILT_IN_OPTIMIZERS = ("muon", "adamw")
-
 Settings = dict[str, Any]  # a dotted key with its value, or a group with the name of a preset
-
-
-class Section:
-    """A config, or a part of one. It can be edited until `checks.changed` has frozen it."""
-
-    _frozen = False
-
-    def __setattr__(self, key: str, value: object) -> None:
-        if self._frozen:
-            raise FrozenInstanceError(f"Cannot set {key}: this config has been checked. Change a copy of it.")
-        super().__setattr__(key, value)
-
-    def set_frozen(self, frozen: bool) -> None:
-        vars(self)["_frozen"] = frozen
-        for value in vars(self).values():
-            if isinstance(value, Section):
-                value.set_frozen(frozen)
-
-
-SectionT = TypeVar("SectionT", bound=Section)
-
-
-def editable(section: SectionT) -> SectionT:
-    """A copy that may be changed."""
-    section = deepcopy(section)
-    section.set_frozen(False)
-    return section
+T = TypeVar("T")
+GROUPS = ("model", "arch", "data", "tokenizer", "optim", "experiment")
+MAX_EXPERTS_IN_ALL = 2**15
+# By pydantic's name for the fault.
+FAULTS = {
+    "greater_than": "must be above {gt:g}",
+    "greater_than_equal": "must be {ge:g} or more",
+    "less_than": "must be below {lt:g}",
+    "less_than_equal": "is past the limit of {le:,.0f}",
+    "finite_number": "must be a finite number",
+    "string_too_short": "is empty. Give it a value, or leave it out",
+}
 
 
 @dataclass(kw_only=True)
-class FFNConfig(Section):
+class FFNConfig:
     name: Text = "gelu"
     module: list[Text] | Text | None = None  # modules or .py files that register the user's own parts and scores
     ratio: Any = 4  # a number, a fraction such as "8/3", or a list with one for each layer
@@ -93,7 +76,7 @@ class FFNConfig(Section):
 
 
 @dataclass(kw_only=True)
-class ModelConfig(Section):
+class ModelConfig:
     d_model: Annotated[Count, Field(le=2**20)]
     n_layers: Annotated[Count, Field(le=1024)]
     n_heads: Count
@@ -102,7 +85,7 @@ class ModelConfig(Section):
 
 
 @dataclass(kw_only=True)
-class ArchConfig(Section):
+class ArchConfig:
     norm: Text  # rmsnorm, layernorm, or a registered one
     position: Literal["rotary", "learned"]
     qk_norm: bool
@@ -118,7 +101,7 @@ class ArchConfig(Section):
 
 
 @dataclass(kw_only=True)
-class DataConfig(Section):
+class DataConfig:
     path: Text | None = None
     val_path: Text | None = None
     test_path: Text | None = None
@@ -135,14 +118,14 @@ class DataConfig(Section):
 
 
 @dataclass(kw_only=True)
-class TokenizerConfig(Section):
+class TokenizerConfig:
     kind: Literal["bpe", "char", "bytes", "pretrained"]
     vocab_size: Annotated[Count, Field(le=MAX_VOCAB)] | None = None
     name: Text | None = None  # a Hub id or a tokenizer.json; setting it selects kind=pretrained
 
 
 @dataclass(kw_only=True)
-class OptimConfig(Section):
+class OptimConfig:
     name: Text  # muon, adamw, or a registered one
     lr: Amount
     warmup: Amount = 0.05  # steps, or below 1 a fraction of the run
@@ -160,7 +143,7 @@ class OptimConfig(Section):
 
 
 @dataclass(kw_only=True)
-class TrainConfig(Section):
+class TrainConfig:
     steps: Annotated[Count, Field(le=10**9)] = 500
     batch_size: Count = 8
     micro_batch_size: Count | None = None  # None: a process's whole share of the batch
@@ -174,14 +157,14 @@ class TrainConfig(Section):
 
 
 @dataclass(kw_only=True)
-class WandbConfig(Section):
+class WandbConfig:
     mode: Literal["disabled", "offline", "online"] = "disabled"
     project: Text = "mini-transformer"
     group: Text | None = None
 
 
 @dataclass(kw_only=True)
-class Config(Section):
+class Config:
     ffn: FFNConfig = field(default_factory=FFNConfig)
     model: ModelConfig
     arch: ArchConfig
@@ -276,3 +259,102 @@ def digest(*parts: object) -> str:
 def derive_seed(*parts: object) -> int:
     """A seed that depends on its parts alone, such as (seed, parameter name)."""
     return int(digest(*parts)[:15], 16)
+
+
+def checked(config: Config) -> Config:
+    """Checks a config, and returns a copy that the caller's later edits cannot reach."""
+    return changed(config, {})
+
+
+def changed(config: Config, settings: Settings) -> Config:
+    """Returns a checked copy with the given dotted keys set."""
+    return from_settings({key: attrgetter(key)(config) for key in schema_defaults(Config)} | settings)
+
+
+def from_settings(settings: Settings) -> Config:
+    config = validated(Config, settings)
+    _check_combinations(config)
+    return config
+
+
+def require_key(key: str, schema: type, prefix: str = "") -> None:
+    keys = schema_defaults(schema)
+    if key not in keys and not key.startswith("ffn.options."):
+        raise unknown("key", prefix + key, [prefix + known for known in keys] + [*GROUPS, "ffn"] * (schema is Config))
+
+
+def validated(schema: type[T], settings: Settings, prefix: str = "") -> T:
+    """`prefix` is what the user puts before the schema's keys."""
+    values = schema_defaults(schema) | settings  # type: ignore[arg-type]
+    for key, value in values.items():
+        require_key(key, schema, prefix)
+        if isinstance(value, str) and value == MISSING:
+            raise InputError(f"This config needs a value for {key}. Add {key}=...")
+        if not key.startswith("ffn.options"):  # those are the variant's to judge
+            values[key] = _as_meant(value)
+    try:
+        return _adapter(schema).validate_python([unflatten(values)])[0]  # type: ignore[arg-type]
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = prefix + ".".join(part for part in fault["loc"][1:3] if isinstance(part, str))
+        if fault["type"] == "literal_error":
+            raise unknown(key, fault["input"], fault["ctx"]["expected"].split("'")[1::2]) from None
+        template = FAULTS.get(fault["type"], "is not valid: {msg}")
+        reason = template.format(**fault.get("ctx", {}) | {"msg": fault["msg"]})
+        raise InputError(f"{key}={fault['input']} {reason}.") from None
+
+
+def _as_meant(value: Any) -> Any:
+    """`1e3` is a whole number, and `true` is a word, so that it cannot pass for 1."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+@cache
+def _adapter(schema: type) -> TypeAdapter:
+    """TypeAdapter rejects config= for a dataclass, so it is wrapped in a list."""
+    return TypeAdapter(list[schema], config=ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True))  # type: ignore[valid-type]
+
+
+def _check_combinations(config: Config) -> None:
+    model, ffn, data, tokenizer = config.model, config.ffn, config.data, config.tokenizer
+    if model.d_model % model.n_heads:
+        raise InputError(f"model.d_model={model.d_model} must be a multiple of model.n_heads={model.n_heads}.")
+    if config.arch.position == "rotary" and model.d_model // model.n_heads % 2:
+        raise InputError(
+            f"Rotary positions need an even head width, but model.d_model={model.d_model} over "
+            f"model.n_heads={model.n_heads} is odd. Change either, or set arch.position=learned."
+        )
+    if config.arch.init == "local" and config.arch.position != "rotary":
+        raise InputError(
+            "arch.init=local aims the heads through rotary positions. Set arch.position=rotary, or arch.init=fan_in."
+        )
+    if len(set(config.ratios)) > 1 and ffn.shared:
+        raise InputError("ffn.shared=true has one FFN, so ffn.ratio cannot differ between layers.")
+    if ffn.layers is not None and len(ffn.layers) != model.n_layers:
+        raise InputError(
+            f"ffn.layers names {len(ffn.layers)} variants, but model.n_layers={model.n_layers}. Give one for each."
+        )
+    if len(set(ffn.layers or ())) > 1 and ffn.shared:
+        raise InputError("ffn.shared=true has one FFN, so ffn.layers cannot differ between layers.")
+    moe_layers = 1 if ffn.shared else (ffn.layers or [ffn.name] * model.n_layers).count("moe") * config.ffns_per_layer
+    experts = ffn.options.get("experts", ffn.experts)
+    if isinstance(experts, int | float) and moe_layers * experts > MAX_EXPERTS_IN_ALL and moe_layers > 1:
+        raise InputError(
+            f"{experts:,} experts in each of {moe_layers:,} FFNs are past the limit of {MAX_EXPERTS_IN_ALL:,} in all."
+        )
+    if config.arch.parallel and config.arch.norm_position == "post":
+        raise InputError("arch.parallel=true has no place for the norms of arch.norm_position=post. Choose one.")
+    if config.arch.parallel and config.arch.macaron:
+        raise InputError("arch.macaron=true runs attention between two FFNs, so it cannot be arch.parallel=true.")
+    if config.arch.local_mixing and model.d_model < 4:
+        raise InputError("arch.local_mixing=true moves quarters of the channels, so model.d_model must be 4 or more.")
+    if data.path and data.hub:
+        raise InputError(f"Both data.path and data.hub ({data.hub}) are set. Choose one source of text.")
+    if data.val_fraction + data.test_fraction >= 1:
+        raise InputError("data.val_fraction and data.test_fraction leave nothing to train on. Lower them.")
+    if tokenizer.kind == "bpe" and (tokenizer.vocab_size or 0) < 257:
+        raise InputError("tokenizer.vocab_size must be at least 257 for BPE: every byte, and end-of-text.")
+    if (tokenizer.kind == "pretrained") != bool(tokenizer.name):
+        raise InputError("tokenizer=pretrained and tokenizer.name (a Hub id or a tokenizer.json) go together.")

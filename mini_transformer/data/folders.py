@@ -9,11 +9,10 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from mini_transformer.data.formats import READERS
+from mini_transformer.data.documents import READERS
+from mini_transformer.data.text import binary_kind, suffix
 from mini_transformer.errors import InputError
-from mini_transformer.reading.text import binary_kind, suffix
-from mini_transformer.storage.folder import OWN_FILES
-from mini_transformer.storage.reports import REPORT_FILES
+from mini_transformer.storage.folder import OWN_FILES, REPORT_TABLES
 
 SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
 OUR_MARKS = ("run.json", "study.json", ".report.json", "multirun.yaml", "pyvenv.cfg")
@@ -48,7 +47,7 @@ def _is_output(folder: Path) -> bool:
 def _without_our_own(files: list[Path], root: Path) -> list[Path]:
     """`root` itself may be where a run or a report was written, beside the text."""
     is_output = cache(_is_output)
-    own = [*OWN_FILES, *REPORT_FILES, *OUR_MARKS, "earlier", "wandb", "logs"] if is_output(root) else []
+    own = [*OWN_FILES, *REPORT_TABLES, *OUR_MARKS, "report.html", "earlier", "wandb", "logs"] if is_output(root) else []
 
     def is_ours(file: Path) -> bool:
         inside = file.relative_to(root)

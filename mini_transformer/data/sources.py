@@ -1,6 +1,7 @@
 """Where text comes from: files, the standard library, or `datasets`, which no other file imports."""
 
 import os
+import re
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,17 +11,50 @@ from pathlib import Path
 from typing import Any
 
 from mini_transformer.config.schema import DataConfig
-from mini_transformer.data import formats
+from mini_transformer.console import warn
+from mini_transformer.data.documents import Document, from_records, read_documents
 from mini_transformer.data.folders import SPLIT_NAMES, find_files, walk
-from mini_transformer.data.hub import dataset_commit
-from mini_transformer.data.records import Document, from_records
+from mini_transformer.data.text import suffix
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.reading.text import suffix
 from mini_transformer.storage.files import file_hash
 
 Splits = dict[str, Iterable[Document]]
 NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 GENERATED = {"encodings", "pydoc_data"}  # machine-written tables, which would be a fifth of the text
+
+
+def why_not(error: BaseException) -> str:
+    """The client wraps the Hub's answer in errors of its own."""
+    cause: BaseException | None = error
+    while cause:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403):
+            return (
+                f"the Hub refused access ({status}). Check the id. If it is private or gated, "
+                "accept its terms and run `hf auth login`"
+            )
+        if status == 404:
+            return "the Hub has no such id, revision or file (404)"
+        cause = cause.__cause__
+    return f"the Hub is out of reach ({first_line(error)})"
+
+
+def dataset_commit(name: str, revision: str | None, note: Path) -> str:
+    """`note` holds the commit whose tokens are cached, if there is one, for when the Hub does not answer."""
+    from huggingface_hub import HfApi
+
+    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    try:
+        return str(HfApi().dataset_info(name, revision=revision, timeout=10).sha)
+    except Exception as error:
+        if not note.exists():
+            raise InputError(
+                f"Cannot read the dataset {name}: {why_not(error)}. A Hub dataset needs the network once: "
+                "run `prepare` with the same data.cache_dir where there is one, or use data.path."
+            ) from None
+        warn(f"{name} stays at the revision last prepared, since {why_not(error)}.")
+        return note.read_text()
 
 
 @dataclass
@@ -76,7 +110,7 @@ def _hashes(files: list[Path]) -> list[tuple[str, str]]:
 def _file_source(name: str, splits: dict[str, list[Path]], config: DataConfig) -> Source:
     def documents(files: list[Path]) -> Iterator[Document]:
         for path in files:
-            yield from formats.read(path, config)
+            yield from read_documents(path, config)
 
     hashes = {split: _hashes(files) for split, files in splits.items()}
     if len(splits) > 1:

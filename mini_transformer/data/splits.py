@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from mini_transformer.config.schema import DataConfig
-from mini_transformer.data.records import Document
+from mini_transformer.data.documents import Document
 
 PIECE = 2**14  # characters that are tokenized at once
 LAST_WORD_END = re.compile(r".*\S(?= )|.*\S(?=\s)", re.DOTALL)  # where a byte-level tokenizer breaks anyway

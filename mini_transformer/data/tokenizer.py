@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from mini_transformer.config.schema import MAX_VOCAB, TokenizerConfig
-from mini_transformer.data.hub import why_not
+from mini_transformer.data.sources import why_not
 from mini_transformer.errors import InputError, first_line
 
 END_OF_TEXT = "<|endoftext|>"

@@ -5,20 +5,16 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from mini_transformer.config.checks import checked
-from mini_transformer.config.schema import Config
+from mini_transformer.config.schema import Config, checked
 from mini_transformer.errors import InputError
-from mini_transformer.fairness.declared import declared_roles
-from mini_transformer.fairness.hidden_units import add_hidden_dropout
-from mini_transformer.fairness.init import Part, build_part, initialise
-from mini_transformer.fairness.local_start import can_start_local, start_local
-from mini_transformer.fairness.roles import tensor_roles
+from mini_transformer.fairness.init import Part, build_part, can_start_local, initialise, start_local
+from mini_transformer.fairness.roles import declared_roles, tensor_roles
 from mini_transformer.fairness.trace import Use
-from mini_transformer.fairness.widths import PartSpec, block_specs, own_part_specs, site_of
+from mini_transformer.fairness.widths import PartSpec, add_hidden_dropout, block_specs, own_part_specs, site_of
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.shape import ModelShape
-from mini_transformer.variants.lookup import Variants, find_variants
-from mini_transformer.variants.registry import key_of, kind_and_name
+from mini_transformer.plugins.lookup import Variants, find_variants
+from mini_transformer.plugins.registry import key_of, kind_and_name
 
 
 class GPT(Transformer):

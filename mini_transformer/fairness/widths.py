@@ -1,25 +1,110 @@
-"""A config, resolved to a spec for each part: which it is, how wide, and what its tensors do."""
+"""Matches each FFN's width, by trial passes that also give its cost and the uses of its tensors."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from typing import TypeVar
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from mini_transformer.config.schema import Config
-from mini_transformer.errors import VariantError
-from mini_transformer.fairness import trial
-from mini_transformer.fairness.trial import Traced
+from mini_transformer.errors import InputError, VariantError
+from mini_transformer.fairness.trace import Tracer, Use, flop_counter
+from mini_transformer.isolation import seeded
+from mini_transformer.model.caller import Caller
+from mini_transformer.model.ffn import NoFFN
 from mini_transformer.model.shape import ModelShape
-from mini_transformer.variants.lookup import Variants
-from mini_transformer.variants.registry import is_built_in, key_of, title
-from mini_transformer.variants.site import Signature, Site
+from mini_transformer.plugins.lookup import Variants
+from mini_transformer.plugins.registry import is_built_in, key_of, title
+from mini_transformer.plugins.site import Signature, Site
 
+T = TypeVar("T")
+TOKENS = 1024  # enough to reach most experts
+MAX_REAL_PARAMETERS = 20_000_000  # a larger FFN is tried on the meta device, if it allows that
 TOLERANCE = 0.01
 ROUND_WIDTH = 8
+
+
+@dataclass
+class Traced:
+    uses: dict[str, Use]
+    flops: int  # of the forward pass, for one token
+    idle: int  # parameters that one token does not meet
+    free: list[str]  # matrices that are used, and have no FLOPs counted
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _trial_pass(
+    site: Site, name: str, hidden: int, context: int, attempt: Callable[[nn.Module, Tensor, Tensor], T]
+) -> T:
+    """A user's variant gets real values where that is cheap, since it may branch on them or keep what it computes."""
+    on_meta = site.build_on_meta(name, hidden)
+    length = min(context, 2 * TOKENS)
+    shape = max(TOKENS // length, 2), length
+    with seeded(0, "trial"), torch.no_grad():
+        if site.all_built_in or count_parameters(on_meta) > MAX_REAL_PARAMETERS:
+            with suppress(RuntimeError, NotImplementedError), torch.device("meta"):
+                return attempt(on_meta, torch.empty(*shape, site.d_model), torch.empty(shape, dtype=torch.long))
+        with torch.device("cpu"):
+            ffn = site.build(name, hidden)
+            for weight in ffn.parameters():
+                if weight.requires_grad and weight.ndim > 1:
+                    weight.normal_(0, site.d_model**-0.5)
+            return attempt(ffn, torch.randn(*shape, site.d_model), torch.randint(site.vocab_size, shape))
+
+
+def _flops(ffn: nn.Module, x: Tensor, tokens: Tensor) -> int:
+    with flop_counter() as counter, torch.enable_grad():
+        Caller(ffn).forward(ffn, x, tokens)
+    return round(counter.get_total_flops() / tokens.numel())
+
+
+def trial_flops(site: Site, name: str, hidden: int, context: int) -> int:
+    return _trial_pass(site, name, hidden, context, _flops)
+
+
+def trace_part(site: Site, name: str, hidden: int, context: int) -> Traced:
+    def attempt(ffn: nn.Module, x: Tensor, tokens: Tensor) -> Traced:
+        call = Caller(ffn)
+        with Tracer(ffn, x, tokens) as whole:
+            output, returned = call.forward(ffn, x, tokens)
+            _require_output(site, name, output, x)
+            _require_penalty(name, returned, "as the second value of forward")
+            _require_penalty(name, call.penalty(ffn, x, tokens), "from penalty")
+        if name.startswith("norm:") and (call.has_penalty or isinstance(returned, Tensor)):
+            raise VariantError(f"{title(name)} has a penalty, which only an FFN or an attention may add to the loss.")
+        idle = 0
+        with suppress(Exception), Tracer(ffn, x, tokens) as single:  # it may need a longer input
+            call.forward(ffn, x[:1, :1], tokens[:1, :1])
+            idle = count_parameters(ffn) - single.active()
+        uses = whole.uses(output)
+        return Traced(uses, _flops(ffn, x, tokens), idle, whole.free_matrices(uses))
+
+    return _trial_pass(site, name, hidden, context, attempt)
+
+
+def _describe(value: object) -> str:
+    return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def _require_output(site: Site, name: str, output: object, x: Tensor) -> None:
+    if not isinstance(output, Tensor) or output.shape != x.shape:
+        wanted = f"a tensor of its input's shape, {tuple(x.shape)}"
+        raise site.refusal(name, f"{title(name)} must return {wanted}, not {_describe(output)}.")
+
+
+def _require_penalty(name: str, penalty: object, where: str) -> None:
+    if not (penalty.numel() == 1 if isinstance(penalty, Tensor) else isinstance(penalty, int | float)):
+        raise VariantError(
+            f"{title(name)} returns {_describe(penalty)} {where}. A penalty must be one number, to add to the loss."
+        )
 
 
 @dataclass
@@ -74,7 +159,7 @@ def block_specs(
 
 
 def _spec(site: Site, name: str, hidden: int, context: int) -> PartSpec:
-    return PartSpec(site, name, hidden, trial.trace(site, name, hidden, context))
+    return PartSpec(site, name, hidden, trace_part(site, name, hidden, context))
 
 
 def _matched_spec(config: Config, site: Site, name: str, ratio: float) -> PartSpec:
@@ -125,14 +210,14 @@ def _matched_width(config: Config, site: Site, name: str, ratio: float, multiple
         return max(round(plain_width(site.d_model, ratio) / config.ffns_per_layer / multiple), 1) * multiple
     target = plain_cost(config, ratio) // config.ffns_per_layer
     if ffn.match == "flops":
-        return fit_width(lambda hidden: trial.flops(site, name, hidden, config.model.context), target, multiple_of)
+        return fit_width(lambda hidden: trial_flops(site, name, hidden, config.model.context), target, multiple_of)
     if ffn.shared:
         target *= site.n_layers * config.ffns_per_layer
     return fit_parameters(site, name, target, multiple_of)
 
 
 def fit_parameters(site: Site, name: str, target: int, multiple_of: int | None) -> int:
-    return fit_width(lambda hidden: trial.count(site.build_on_meta(name, hidden)), target, multiple_of)
+    return fit_width(lambda hidden: count_parameters(site.build_on_meta(name, hidden)), target, multiple_of)
 
 
 def fit_width(cost: Callable[[int], int], target: int, multiple_of: int | None) -> int:
@@ -159,3 +244,28 @@ def fit_width(cost: Callable[[int], int], target: int, multiple_of: int | None) 
         if abs(excess(hidden)) <= TOLERANCE * target:
             return hidden
     return finest
+
+
+def output_layers(ffn: nn.Module, spec: PartSpec) -> list[nn.Module]:
+    """The layers whose input is the hidden units. It is empty if the last matrix is not a layer of its own."""
+    uses = spec.traced.uses
+    with_a_matrix = [name.rpartition(".")[0] for name, use in uses.items() if use.kind == "matrix"]
+    writing_output = [name.rpartition(".")[0] for name, use in uses.items() if use.output]
+    if any(not layer or with_a_matrix.count(layer) != 1 for layer in writing_output):
+        return []
+    return [ffn.get_submodule(layer) for layer in writing_output]
+
+
+def add_hidden_dropout(ffn: nn.Module, spec: PartSpec, rate: float) -> None:
+    layers = output_layers(ffn, spec)
+    if not layers and not isinstance(ffn, NoFFN):
+        raise InputError(
+            f"ffn.hidden_dropout cannot find the hidden units of {spec.title}. Make its last projection a layer, "
+            "such as nn.Linear, or give it a dropout of its own and set that through ffn.options."
+        )
+    for layer in layers:
+        layer.register_forward_pre_hook(partial(_drop_input, rate))
+
+
+def _drop_input(rate: float, layer: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return F.dropout(given[0], rate, layer.training), *given[1:]

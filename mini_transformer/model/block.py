@@ -1,13 +1,13 @@
 """A residual block: attention, then the FFN."""
 
 from collections.abc import Callable
-from functools import partial
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mini_transformer.model.caller import Caller, Penalty
 from mini_transformer.model.ffn import NoFFN
-from mini_transformer.model.mixing import mix_locally
 from mini_transformer.model.shape import ModelShape
 
 
@@ -41,41 +41,54 @@ class Block(nn.Module):
         self.ffn_dropout = nn.Dropout(shape.ffn_dropout)
 
     def forward(self, x: Tensor, rotary: Tensor | None, tokens: Tensor | None = None) -> tuple[Tensor, Penalty]:
-        """The residual stream (B, T, D), and what its parts add to the training loss."""
-        penalties: list[Penalty] = []
+        """Returns the residual stream (B, T, D), and what the block's parts add to the training loss."""
+        first_penalty: Penalty = 0.0
         if self.first is not None:
-            x, penalty = self.first(x, rotary, tokens)
-            penalties.append(penalty)
-        attend = partial(self.attend, rotary=rotary, tokens=tokens, penalties=penalties)
-        feed_forward = partial(self.feed_forward, tokens=tokens, penalties=penalties)
-
-        if self.shape.norm_position == "post":  # a part may work in place
-            x = self.attention_norm(x + attend(x.clone()))
-            x = self.ffn_norm(x + feed_forward(x.clone()))
+            x, first_penalty = self.first(x, rotary, tokens)
+        if self.shape.norm_position == "post":  # each part gets a copy, since it may work in place
+            h, attention_penalty = self.attend(x.clone(), rotary, tokens)
+            x = self.attention_norm(x + h)
+            h, ffn_penalty = self.feed_forward(x.clone(), tokens)
+            x = self.ffn_norm(x + h)
         elif self.shape.parallel:
-            x = x + attend(self.attention_norm(x)) + feed_forward(self.ffn_norm(x))
+            attended, attention_penalty = self.attend(self.attention_norm(x), rotary, tokens)
+
+            h, ffn_penalty = self.feed_forward(self.ffn_norm(x), tokens)
+            x = x + attended + h
         else:
-            x = x + attend(self.attention_norm(x))
-            x = x + feed_forward(self.ffn_norm(x))
-        return x, sum(penalties)
+            h, attention_penalty = self.attend(self.attention_norm(x), rotary, tokens)
+            x = x + h
+            h, ffn_penalty = self.feed_forward(self.ffn_norm(x), tokens)
+            x = x + h
+        return x, first_penalty + attention_penalty + ffn_penalty
 
-    def attend(
-        self, x: Tensor, rotary: Tensor | None, tokens: Tensor | None, penalties: list[Penalty]
-    ) -> Tensor | float:
+    def attend(self, x: Tensor, rotary: Tensor | None, tokens: Tensor | None) -> tuple[Tensor | float, Penalty]:
         if self.attention is None or self.call_attention is None:
-            return 0.0
-        output, penalty = self.call_attention(self.attention, x, tokens, rotary)
-        penalties.append(penalty)
-        return self.attention_dropout(self.attention_out_norm(output))
+            return 0.0, 0.0
+        h, penalty = self.call_attention(self.attention, x, tokens, rotary)
+        return self.attention_dropout(self.attention_out_norm(h)), penalty
 
-    def feed_forward(self, x: Tensor, tokens: Tensor | None, penalties: list[Penalty]) -> Tensor | float:
+    def feed_forward(self, x: Tensor, tokens: Tensor | None) -> tuple[Tensor | float, Penalty]:
         if not self.has_ffn:
-            return 0.0
+            return 0.0, 0.0
         if self.shape.local_mixing:
             x = mix_locally(x)
-        output, penalty = self.call_ffn(self.ffn, x, tokens)
-        output = self.ffn_dropout(self.ffn_out_norm(output))
-        if self.shape.macaron:
-            output, penalty = output / 2, penalty / 2
-        penalties.append(penalty)
-        return output
+        h, penalty = self.call_ffn(self.ffn, x, tokens)
+        h = self.ffn_dropout(self.ffn_out_norm(h))
+        return (h / 2, penalty / 2) if self.shape.macaron else (h, penalty)
+
+
+def mix_locally(x: Tensor) -> Tensor:
+    """Takes the third quarter of the channels from the position before, and the fourth from two before.
+
+    A tiny model's attention learns to fetch those tokens at a pace that is mostly luck, and this removes that noise.
+    """
+    quarter = x.shape[-1] // 4
+    here, one_before, two_before = x.split([x.shape[-1] - 2 * quarter, quarter, quarter], -1)
+    return torch.cat([here, _delayed(one_before, 1), _delayed(two_before, 2)], -1)
+
+
+def _delayed(x: Tensor, positions: int) -> Tensor:
+    """(B, T, channels), with zeros at the start."""
+    positions = min(positions, x.shape[1])
+    return F.pad(x, (0, 0, positions, -positions))

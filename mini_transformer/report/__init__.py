@@ -1,1 +1,1 @@
-"""Tables, figures and a page, from run folders alone."""
+"""Judges a stored study, and writes its tables, figures and page. It needs only the run folders."""

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from mini_transformer.analysis.judged import JudgedStudy
-from mini_transformer.analysis.outcomes import StoredArm
+from mini_transformer.report.arms import StoredArm
+from mini_transformer.report.judged import JudgedStudy
 
 # Okabe and Ito's palette without its yellow, then five of Paul Tol's muted one. Markers and dashes back them up.
 COLOURS = (

@@ -1,18 +1,22 @@
-"""The figures of a comparison."""
+"""The figures of a comparison, and the page that shows them."""
 
+import base64
+import io
 from collections.abc import Callable
+from pathlib import Path
 
+import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 
-from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.outcomes import StoredArm, Trial, measured
-from mini_transformer.analysis.verdicts import DECIDED
-from mini_transformer.diagnostics.curve import column
+from mini_transformer.monitor.events import column
+from mini_transformer.report import prose, tables
+from mini_transformer.report.arms import StoredArm, Trial
 from mini_transformer.report.canvas import (
+    MOST_LINES,
     POINTS,
     STYLE,
     IntervalBar,
@@ -23,8 +27,20 @@ from mini_transformer.report.canvas import (
     few_arms,
     with_legend,
 )
-from mini_transformer.report.cell_figures import checks, gap_by_cell, ladder_loss, ladder_multiplier
-from mini_transformer.report.why_figures import activations, gap_by_token, loss_option, probes
+from mini_transformer.report.detail_figures import (
+    activations,
+    checks,
+    gap_by_cell,
+    gap_by_token,
+    ladder_loss,
+    ladder_multiplier,
+    loss_option,
+    probes,
+)
+from mini_transformer.report.load import Comparison
+from mini_transformer.report.methods import methods
+from mini_transformer.stats.verdicts import DECIDED
+from mini_transformer.study.records import measured
 
 SAME_COST = 1.02  # within this factor, loss against FLOPs would repeat loss against tokens
 
@@ -196,3 +212,33 @@ def draw_all(study: Comparison) -> dict[str, Figure]:
     with matplotlib.rc_context(STYLE):
         possible = FIGURES if study.is_ours else (forest, loss_lr)
         return {draw.__name__: figure for draw in possible if (figure := draw(study))}
+
+
+def page_files(study: Comparison, repeat: str | None) -> dict[str, bytes]:
+    """`repeat` is the command that repeats the study."""
+    files, images = {}, {}
+    for name, figure in draw_all(study).items():
+        files[f"figures/{name}.pdf"] = _render(figure, "pdf")
+        figure.set_layout_engine("none")  # it is laid out now
+        files[f"figures/{name}.png"] = _render(figure, "png")
+        images[name] = base64.b64encode(_render(figure, "svg")).decode()
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    page = templates.get_template("page.html").render(
+        study=study,
+        prose=prose,
+        methods=methods,
+        tables=tables,
+        images=images,
+        repeat=repeat,
+        most_lines=MOST_LINES,
+        captions=CAPTIONS,
+        colours={name: arm_style(arm)["color"] for arm in study.arms for name in (arm.name, arm.label)},
+    )
+    return files | {"report.html": page.encode()}
+
+
+def _render(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    with matplotlib.rc_context(STYLE):
+        figure.savefig(buffer, format=kind, dpi=150 if kind == "png" else "figure")
+    return buffer.getvalue()

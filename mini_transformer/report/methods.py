@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.outcomes import StoredArm
-from mini_transformer.analysis.verdicts import ALPHA, EARLY_SHARE, family_size, share_left
 from mini_transformer.config.schema import DataConfig
-from mini_transformer.storage.identity import deciding_settings
+from mini_transformer.report.arms import StoredArm
+from mini_transformer.report.load import Comparison
+from mini_transformer.stats.verdicts import ALPHA, EARLY_SHARE, family_size, share_left
+from mini_transformer.storage.reuse import deciding_settings
 
 NORMS = {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}
 OPTIMISERS = {

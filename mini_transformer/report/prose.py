@@ -2,16 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import ROUND_CEILING, Context
 
-from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.judged import JudgedStudy
-from mini_transformer.analysis.ladder import Ladder
-from mini_transformer.analysis.outcomes import StoredArm
-from mini_transformer.analysis.pairs import Pair, compared_pairs
-from mini_transformer.analysis.verdicts import DECIDED, MOST_SEEDS, NO_VERDICT, Difference
-from mini_transformer.report.numbers import digits
+from mini_transformer.report.arms import StoredArm
+from mini_transformer.report.derived import Ladder, Pair, compared_pairs
+from mini_transformer.report.judged import JudgedStudy
+from mini_transformer.report.load import Comparison
+from mini_transformer.stats.verdicts import DECIDED, MOST_SEEDS, NO_VERDICT, Difference
 
 FEW_ARMS = 4
 PHRASES = {
@@ -226,3 +224,13 @@ def _what_it_would_take(found: Difference) -> str:
     if found.tuning_error:
         return "More seeds will not decide this. Add LRs to study.lrs."
     return f"A gap of the size seen would take over {MOST_SEEDS:,} seeds."
+
+
+def digits(means: Iterable[float | None], intervals: Iterable[tuple[float | None, float | None]]) -> str:
+    """A format spec: four decimals, or more if an interval needs them. Tiny and huge results get an exponent."""
+    largest = max((abs(mean) for mean in means if mean), default=1.0)
+    if not 0.01 <= largest < 1e9:
+        return ".4e"
+    widths = [high - low for low, high in intervals if low is not None and high is not None]
+    narrowest = min((width for width in widths if 1e-12 * largest < width < 1), default=1.0)
+    return f".{max(4, math.ceil(-math.log10(narrowest)) + 1)}f"

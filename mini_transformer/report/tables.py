@@ -7,14 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from mini_transformer.analysis.comparison import Comparison
-from mini_transformer.analysis.explanations import learned_rows
-from mini_transformer.analysis.ladder import Ladder, Rung
-from mini_transformer.analysis.pairs import Pair, compared_pairs
-from mini_transformer.analysis.score_table import ScoreRow, score_rows
-from mini_transformer.analysis.summary import ResultRow
-from mini_transformer.report.numbers import digits
-from mini_transformer.report.prose import times
+from mini_transformer.report.arms import ResultRow
+from mini_transformer.report.derived import Ladder, Pair, Rung, ScoreRow, compared_pairs, learned_rows, score_rows
+from mini_transformer.report.load import Comparison
+from mini_transformer.report.prose import digits, times
 
 Grid = tuple[list[str], list[list[str]]]
 SAME_SEEDS = "Baseline, same seeds"

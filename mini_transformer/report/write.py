@@ -4,13 +4,12 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from mini_transformer.analysis.comparison import Comparison, load_study
-from mini_transformer.analysis.explanations import learned_rows
-from mini_transformer.analysis.loose_runs import load_runs
 from mini_transformer.console import say, show_table, warn
 from mini_transformer.report import prose, tables
-from mini_transformer.storage.reports import claim_report, replace_report
-from mini_transformer.study.stored import STUDY_FILE
+from mini_transformer.report.derived import learned_rows
+from mini_transformer.report.load import Comparison, load_runs, load_study
+from mini_transformer.study.records import claim_report, replace_report
+from mini_transformer.study.store import STUDY_FILE
 
 
 def write_report(
@@ -31,7 +30,7 @@ def write_report(
         repeat = shlex.join(["mini-transformer", "study", f"study={study.folder / STUDY_FILE}"])
     files = _table_files(study)
     if page:
-        from mini_transformer.report.page import page_files  # matplotlib is slow to import
+        from mini_transformer.report.figures import page_files  # matplotlib is slow to import
 
         files |= page_files(study, repeat)
     claim_report(out, "--out")

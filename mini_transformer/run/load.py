@@ -1,7 +1,9 @@
-"""A stored run, with its model and tokenizer."""
+"""Loads a stored run: its model, its tokenizer, the tokens to evaluate it on, and text that it writes."""
 
+import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,24 +13,23 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from mini_transformer.config.schema import Config, editable
+from mini_transformer.config.schema import Config, Settings, changed, derive_seed
 from mini_transformer.console import warn
 from mini_transformer.data import tokenizer as tokenizing
-from mini_transformer.data.batches import Rows
+from mini_transformer.data.batches import Rows, evaluation_fingerprint, evaluation_rows, evaluation_splits
+from mini_transformer.data.cache import SPLITS, Corpus, prepare
+from mini_transformer.data.tokenizer import end_of_text
 from mini_transformer.errors import InputError, VariantCrashed, unknown
 from mini_transformer.fairness.build import GPT
-from mini_transformer.precision import matmul_precision
-from mini_transformer.run.sample import generate
-from mini_transformer.run.text import own_rows
-from mini_transformer.state import state_restored
+from mini_transformer.isolation import alone, matmul_precision, seeded, state_restored
+from mini_transformer.plugins.lookup import Variants, stored_variants
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.identity import deciding_settings
+from mini_transformer.storage.reuse import deciding_settings
 from mini_transformer.training import checkpoint
-from mini_transformer.training.evaluation import mean_loss
-from mini_transformer.training.parallel import alone
 from mini_transformer.training.python_state import PythonState
-from mini_transformer.variants.lookup import Variants, stored_variants
-from mini_transformer.variants.seeding import seeded
+from mini_transformer.training.step import mean_loss
+
+SOURCE_KEYS = ("data.path", "data.hub", "data.subset", "data.revision", "data.val_path", "data.test_path")
 
 
 def load_weights(folder: RunFolder, model: GPT, remedy: str = "Has the FFN's source changed since?") -> str:
@@ -97,7 +98,7 @@ class Run(RunFolder):
     @cached_property
     def config(self) -> Config:
         """The caller's to edit, as that of `load_config` is."""
-        return editable(RunFolder(self.path).config)
+        return deepcopy(RunFolder(self.path).config)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -161,3 +162,75 @@ def load_run(path: str | Path, trust_code: bool = False) -> Run:
     run = Run(path, trust_code)
     run.validate()
     return run
+
+
+@torch.no_grad()
+def generate(
+    model: GPT, tokenizer: Tokenizer, prompt: str, tokens: int, temperature: float, top_k: int, seed: int
+) -> str:
+    """The prompt and its continuation. Without a prompt, it starts as a document does."""
+    if tokens < 0 or top_k < 1 or not 0 <= temperature < math.inf:
+        raise InputError("--tokens and --temperature must be 0 or more, and --top-k at least 1.")
+    if model.config.tokenizer.kind == "char" and (unseen := sorted(set(prompt) - set(tokenizer.get_vocab()))):
+        raise InputError(f"The prompt has characters that the model's text did not: {unseen}. Leave them out.")
+    ids = tokenizer.encode(prompt, add_special_tokens=False).ids or [end_of_text(tokenizer) or 0]
+    generator, known = torch.Generator().manual_seed(derive_seed(seed)), len(ids)
+    for _ in range(tokens):
+        logits, choices = model(torch.tensor([ids[-model.config.model.context :]]))[0, -1].sort(descending=True)
+        odds = ((logits[:top_k] - logits[0]) / max(temperature, 1e-9)).softmax(0)
+        ids.append(int(choices[torch.multinomial(odds, 1, generator=generator)]))
+    return tokenizer.decode(ids if prompt else ids[known:])
+
+
+def _corpus(run: RunFolder, changes: Settings) -> Corpus:
+    """With the run's own tokenizer where the text or the tokenizer's source may not give it again."""
+    config: Config = run.config
+    if config.data.cache_dir and not Path(config.data.cache_dir).is_dir():
+        changes = {"data.cache_dir": None} | changes
+    if config.init_from or config.tokenizer.name or any(key in changes for key in SOURCE_KEYS):
+        changes = changes | {"init_from": str(run.path)}
+    return prepare(changed(config, changes))
+
+
+def _is_own(run: RunFolder, corpus: Corpus) -> bool:
+    """Whether the run held these tokens out. After another split of the same text, it may have trained on them."""
+    if run.result is None:
+        return corpus.meta["fingerprint"] == run.inputs.data
+    return evaluation_fingerprint(evaluation_splits(corpus, run.config)) == run.result.data["eval_fingerprint"]
+
+
+def own_rows(run: RunFolder) -> dict[str, Rows]:
+    """The inputs and targets that the run was evaluated on, by split."""
+    try:
+        corpus = _corpus(run, {})
+    except InputError as error:
+        raise InputError(f"{run.path} needs its text to be evaluated. {error}") from None
+    if not _is_own(run, corpus):
+        raise InputError(
+            f"The text of {run.path} no longer gives the tokens that it was evaluated on. Restore the text, or give "
+            "held-out text as data.test_path."
+        )
+    return evaluation_splits(corpus, run.config)
+
+
+def rows_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Rows], bool]:
+    """For other `data.` settings, and whether they give the run's own text. Other text is all held out."""
+    if {"data.path", "data.hub"} & set(changes):
+        changes = dict.fromkeys(SOURCE_KEYS) | changes
+    files = {split: path for split in ("val", "test") if (path := changes.get(f"data.{split}_path"))}
+    with suppress(InputError) if files else nullcontext():  # a held-out file does not need the run's own text
+        corpus = _corpus(run, changes)
+        if _is_own(run, corpus):
+            return evaluation_splits(corpus, run.config), True
+    if not files:
+        return dict.fromkeys(("val", "test"), _all_rows(corpus, run.config)), False
+    alone = changes | dict.fromkeys(SOURCE_KEYS)
+    rows = {split: _all_rows(_corpus(run, alone | {"data.path": path}), run.config) for split, path in files.items()}
+    return dict.fromkeys(("val", "test"), next(iter(rows.values()))) | rows, False
+
+
+def _all_rows(corpus: Corpus, config: Config) -> Rows:
+    tokens = np.concatenate([corpus.tokens(split) for split in SPLITS])
+    if len(tokens) < 2:
+        raise InputError("Too little text: a loss needs at least two tokens.")
+    return evaluation_rows(tokens, config)

@@ -1,42 +1,56 @@
-"""`train`: the spec, its folder, then the loop."""
+"""`train` resolves the run, claims its folder, runs the loop and writes the result."""
 
+import platform
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from mini_transformer.config.checks import changed, checked
-from mini_transformer.config.schema import Config
+from mini_transformer import __version__
+from mini_transformer.config.schema import Config, changed, checked
 from mini_transformer.console import console, say, warn
 from mini_transformer.data.cache import prepare
-from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted, Note, VariantCrashed, VariantError
-from mini_transformer.fairness.accounting import show_sizes, sizes_of
-from mini_transformer.fairness.behaviour import check_state, mixes_positions, require_causal, require_no_dropped_penalty
+from mini_transformer.errors import (
+    BAD_INPUT,
+    DIVERGED,
+    InputError,
+    Interrupted,
+    Note,
+    VariantCrashed,
+    VariantError,
+    on_stop_signal,
+)
+from mini_transformer.fairness.accounting import Sizes, show_sizes, sizes_of, treatment, treatment_notes
 from mini_transformer.fairness.build import GPT
-from mini_transformer.fairness.treatment import treatment_notes
-from mini_transformer.run.load import start_from
-from mini_transformer.run.result import Ending, show_result, write_result
-from mini_transformer.run.spec import RunSpec, require_memory, resolve
-from mini_transformer.run.unused import warn_of_unused_settings
-from mini_transformer.signals import on_stop_signal
+from mini_transformer.fairness.checks import check_state, mixes_positions, require_causal, require_no_dropped_penalty
+from mini_transformer.formats import FORMAT
+from mini_transformer.isolation import alone
+from mini_transformer.monitor.events import spike_score
+from mini_transformer.monitor.tracking import Tracker
+from mini_transformer.plugins.imports import located
+from mini_transformer.plugins.lookup import Variants, find_variants, registered_by
+from mini_transformer.plugins.reads import Reads, recording_reads
+from mini_transformer.run.load import load_model, some_logits, start_from
+from mini_transformer.run.spec import RunSpec, require_memory, resolve, warn_of_unused_settings
+from mini_transformer.source import trainer_hash
 from mini_transformer.storage.code import Code
-from mini_transformer.storage.files import locked, write_atomic
-from mini_transformer.storage.folder import READS, REPLACED, RunFolder
+from mini_transformer.storage.files import locked, to_json, write_atomic
+from mini_transformer.storage.folder import DETAILS, LOGITS, READS, REPLACED, RunFolder
 from mini_transformer.storage.records import Result
 from mini_transformer.storage.reuse import find_run, new_folder
-from mini_transformer.training.hardware import Hardware
+from mini_transformer.training import checkpoint
+from mini_transformer.training.device import Hardware, Processes
 from mini_transformer.training.loop import Loop
-from mini_transformer.training.parallel import Processes
 from mini_transformer.training.step import Trainer
-from mini_transformer.training.tracking import Tracker
-from mini_transformer.training.watch import Watcher
-from mini_transformer.variants.imports import located
-from mini_transformer.variants.lookup import Variants, find_variants, registered_by
-from mini_transformer.variants.reads import Reads, recording_reads
+from mini_transformer.training.watcher import Watcher
 
 RUNS = "runs"
 EXIT_CODES = {"finished": 0, "diverged": DIVERGED, "refused": BAD_INPUT}
+ALWAYS_SHOWN = ("spike", "outlier", "plateau")
 
 
 def train(
@@ -210,6 +224,13 @@ def _notes(trainer: Trainer) -> list[Note]:
     return notes
 
 
+class Ending(NamedTuple):
+    status: str
+    test_loss: float | None = None
+    reason: str | None = None  # why it was refused
+    mixes_positions: bool | None = None  # measured on the final weights
+
+
 def _ending(loop: Loop) -> Ending:
     if loop.step < loop.config.train.steps and not loop.monitor.diverged:
         return Ending("interrupted")
@@ -228,3 +249,100 @@ def _ending(loop: Loop) -> Ending:
             warn(f"ffn={loop.config.ffn.label} reads other positions, so it is not position-wise.")
     loss = loop.watcher.loss(split := loop.watcher.held_out)
     return Ending("finished", loss if split == "test" else None, mixes_positions=mixes)
+
+
+def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Result:
+    """Writes the model, the plots and result.json. That comes last, since it marks the folder as complete."""
+    config, hardware, folder, watcher = loop.config, loop.hardware, loop.folder, loop.watcher
+    status, test_loss, reason, mixes_positions = ending
+    metrics, events = folder.metrics, loop.monitor.events
+    val_losses = [row["val_loss"] for row in metrics if row.get("val_loss") is not None]
+    val_loss = val_losses[-1] if status == "finished" else None
+    seconds = sum(row["step_seconds"] for row in metrics)
+    steady = metrics[len(metrics) // 10 :]  # past compilation and warm-up
+    speed = len(steady) * config.tokens_per_step / sum(row["step_seconds"] for row in steady)
+    counts = Counter(event["kind"] for event in events)
+    result = Result(
+        {
+            "format": FORMAT,
+            "status": status,
+            "steps": loop.step,
+            "tokens": loop.step * config.tokens_per_step,
+            "val_loss": val_loss,
+            "val_bpb": watcher.bits_per_byte("val", val_loss),
+            "test_loss": test_loss,
+            "test_bpb": watcher.bits_per_byte("test", test_loss),
+            "best_val_loss": min(val_losses, default=None),
+            **asdict(sizes),
+            "data": watcher.describe(),
+            "ffn_treatment": asdict(treatment(loop.trainer.model, watcher.notes)),
+            "mixes_positions": mixes_positions,
+            "tokens_per_second": speed,
+            "train_seconds": seconds,
+            "diagnostics_seconds": loop.watch_seconds,
+            "mfu": hardware.mfu(3 * sizes.flops["total"] * speed),
+            "peak_memory_bytes": hardware.peak_memory(),
+            "events": {kind: counts[kind] for kind in loop.monitor.kinds},
+            "spike_score": {
+                "loss": spike_score([row["loss"] for row in metrics]),
+                "grad_norm": spike_score([row["grad_norm"] for row in metrics]),
+            },
+            "remedies": {key: getattr(config.optim, key) for key in ("skip_spikes", "adaptive_clip", "z_loss")},
+            "hardware": hardware.describe(),
+            "precision": hardware.precision,
+            "compiled": hardware.compiled,
+            "cuda_graph": loop.trainer.replay is not None,
+            "deterministic": hardware.deterministic,
+            "reuse": "same_code" if len(folder.code_hashes) == 1 else "any_code",
+            "versions": _versions(),
+        }
+    )
+    if reason:
+        result |= {"reason": reason, "best_val_loss": None}
+    loop.log_events()
+    if status == "finished":
+        model = loop.trainer.model
+        checkpoint.save(folder.path / "model.safetensors", model.tensors(), loop.python_state() or None)
+        with alone():
+            loaded = load_model(folder, model.shape.vocab_size, model.variants)
+        folder.write_record(LOGITS, {"logits": some_logits(loaded)})
+        if config.train.diagnostics:
+            folder.write_record(DETAILS, dict(watcher.details()))
+    if plots and status != "interrupted":
+        from mini_transformer.monitor.plots import draw_run
+
+        draw_run(folder, result)
+    write_atomic(folder.path / "result.json", to_json(result, 2))
+    if status != "interrupted":
+        folder.forget_replaced()
+        trouble = loop.monitor.trouble_from if status == "diverged" else None
+        checkpoint.prune(folder, loop.step, 1 if trouble is None else 0, trouble)
+    return result
+
+
+@cache
+def _versions() -> dict[str, Any]:
+    return {
+        "mini_transformer": __version__,
+        "code": trainer_hash(),
+        "python": platform.python_version(),
+        **{name: version(name) for name in ("torch", "tokenizers", "numpy")},
+    }
+
+
+def show_result(result: Result) -> None:
+    if result.status == "diverged":
+        say(f"The run diverged at step {result.steps:,}. Try a lower optim.lr.", "red")
+    else:
+        test = "" if result.test_loss is None else f", test loss {result.test_loss:.4f}"
+        mfu = "" if result.mfu is None else f", MFU {result.mfu:.1%}"
+        loss = f"validation loss {result.val_loss:.4f} ({result.val_bpb:.3f} bits per byte)"
+        say(f"Finished {result.steps:,} steps: {loss}{test}")
+        say(f"Speed: {result.tokens_per_second:,.0f} tokens/s{mfu}, {result.peak_memory_bytes / 1e9:.2f} GB")
+    counts = [f"{kind} {count}" for kind, count in result.events.items() if count or kind in ALWAYS_SHOWN]
+    if "spike" not in result.events:
+        counts.append("spikes and plateaus were not recorded, since train.diagnostics was off")
+    say(f"Events: {', '.join(counts)}")
+    say(f"Run folder: {result.run_dir}")
+    if (curves := Path(result.run_dir, "curves.png")).exists():
+        say(f"Curves: {curves}")

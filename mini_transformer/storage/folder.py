@@ -11,15 +11,13 @@ from pathlib import Path
 from typing import cast
 
 from mini_transformer import __version__
-from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Config, Settings
-from mini_transformer.config.typed import COMMAND_KEYS, stored_settings, to_config, to_yaml
+from mini_transformer.config.schema import Config, Settings, changed
+from mini_transformer.config.values import COMMAND_KEYS, stored_settings, to_config, to_yaml
 from mini_transformer.errors import InputError
 from mini_transformer.formats import FORMAT, damaged, read_json
 from mini_transformer.storage.code import CODE_FOLDER, Code
 from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
-from mini_transformer.storage.identity import Inputs
-from mini_transformer.storage.records import Details, Event, Probe, Result, Score, StepRow
+from mini_transformer.storage.records import Details, Event, Inputs, Probe, Result, Score, StepRow
 
 FAILURE = "failure.log"  # why the last attempt at the run raised an error or was killed
 READS = "reads.json"  # the files that a user's variant read
@@ -34,6 +32,11 @@ OWN_FILES = (
     *(SCORES, DETAILS, CODE_FOLDER, f"{CODE_FOLDER}.[0-9]*"),
 )
 REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
+# The tables that a report may write. Like the files above, they are never read as a user's text.
+REPORT_TABLES = (
+    *("table.md", "table.tex", "results.csv", "runs.csv"),
+    *(f"{name}.{kind}" for name in ("ladder", "scores", "pairs", "checks", "learned") for kind in ("csv", "md", "tex")),
+)
 
 
 @lru_cache(maxsize=1024)

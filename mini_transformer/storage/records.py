@@ -1,12 +1,17 @@
 """The records that run and study folders hold. docs/runs.md says what their fields mean."""
 
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any, TypedDict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
 
 from mini_transformer.errors import Note
-from mini_transformer.formats import FORMAT, damaged, read_json
-from mini_transformer.storage.files import to_json, write_atomic
+
+
+class Inputs(NamedTuple):
+    """Digests of what a run reads."""
+
+    data: str  # the tokens
+    tokenizer: str
+    init_from: str | None  # the starting weights
 
 
 class StepRow(TypedDict, total=False):
@@ -116,26 +121,6 @@ class Result(dict[str, Any]):
         return self[key]
 
 
-@dataclass
-class StudyRun:
-    """A run in its place in a study."""
-
-    variant: str
-    stage: str  # tune, confirm, replicate or halve
-    seed: int
-    lr: float
-    run_dir: str  # from the study's folder
-    tuned: str = ""  # its combination from study.tune
-
-
-@dataclass
-class Place:
-    """Where an arm stands in `study.across`."""
-
-    label: str  # the arm's name without its cell
-    cell: str
-
-
 class Values(TypedDict):
     size: int
     mean: float
@@ -183,58 +168,3 @@ class Score:
     def is_loss(self) -> bool:
         """Or a command's result. Both are in result.json, and any other score is measured afterwards."""
         return self.name == "loss"
-
-
-@dataclass
-class StudyRecord:
-    """study.json."""
-
-    name: str
-    baseline: str  # its label
-    seeds: int
-    arms: list[str]
-    runs: list[StudyRun]
-    places: dict[str, Place] = field(default_factory=dict)
-    looks: list[int] = field(default_factory=list)  # the seed counts at which verdicts are drawn; empty: `seeds`
-    margin: float | None = None
-    ladder: bool = False
-    checks: bool = False  # whether the cells after the first are checks of it
-    all_pairs: bool = False
-    carried_lr: list[str] = field(default_factory=list)  # arms that take their LR from the rung below
-    changed_late: list[str] = field(default_factory=list)  # what was changed by hand after results had been seen
-    precision: str | None = None  # what precision=auto means in this study
-    reuse: str = "same_code"
-    tuning: str = "bracket"  # the search that chose the LRs
-    replicate_from: int | None = None  # the first seed on which winners are repeated
-    notes: list[str] = field(default_factory=list)  # cautions that the runs alone would not show
-    metric: Score = Score()  # what the verdicts are on
-    scores: list[Score] = field(default_factory=list)  # all that are reported, but the loss
-    timed_steps: dict[str, int] = field(default_factory=dict)  # under study.equal_time, by a digest of what was timed
-    timing_errors: dict[str, float] = field(default_factory=dict)  # by arm, the standard error of the log of those
-    further_looks: dict[str, int] = field(default_factory=dict)  # by arm, how often its gap had been seen before
-    commands: dict[str, list[str]] = field(default_factory=dict)  # each arm's, if another trainer makes the runs
-
-    def place(self, arm: str) -> Place:
-        return self.places.get(arm, Place(arm, ""))
-
-    @property
-    def schedule(self) -> list[int]:
-        return self.looks or [self.seeds]
-
-    @classmethod
-    def read(cls, folder: Path) -> "StudyRecord | None":
-        if not (path := folder / "study.json").is_file():
-            return None
-        stored = read_json(path)
-        del stored["format"]
-        try:
-            stored["runs"] = [StudyRun(**run) for run in stored["runs"]]
-            stored["places"] = {arm: Place(**place) for arm, place in stored.get("places", {}).items()}
-            stored["metric"] = Score(**stored.get("metric", {}))
-            stored["scores"] = [Score(**score) for score in stored.get("scores", [])]
-            return cls(**stored)
-        except (KeyError, TypeError, AttributeError):
-            raise damaged(path) from None
-
-    def write(self, folder: Path) -> None:
-        write_atomic(folder / "study.json", to_json({"format": FORMAT, **asdict(self)}, 1))

@@ -1,1 +1,1 @@
-"""An ablation: its arms, how they are run, and what may be concluded."""
+"""Plans a study and makes its runs, with the built-in trainer or with another."""

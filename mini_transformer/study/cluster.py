@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from mini_transformer.errors import InputError, Interrupted
-from mini_transformer.study.job import Job
 from mini_transformer.study.spec import StudyConfig
-from mini_transformer.study.workers import Ended, Progress, run_job
+from mini_transformer.study.workers import Ended, Job, Progress, run_job
 
 SLURM_DEFAULTS = {"timeout_min": 240, "cpus_per_task": 1}
 SLURM_ONLY = (

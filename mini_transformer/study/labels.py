@@ -1,17 +1,19 @@
-"""Which FFN each arm trains. Its title may name it. A title that could mislead is refused."""
+"""What the arms' settings leave open: which FFN each trains, and whether they all get the local start."""
 
 import re
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
 from difflib import get_close_matches
 
-from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Settings
+from mini_transformer.config.schema import Config, Settings, changed, flatten
 from mini_transformer.errors import InputError
+from mini_transformer.fairness.build import model_shape
+from mini_transformer.fairness.init import can_start_local
+from mini_transformer.fairness.widths import site_of
+from mini_transformer.plugins.lookup import Variants, find_variants, registered_by
+from mini_transformer.plugins.registry import REGISTRY, ffns_in_use, is_built_in, is_control, key_of, of_kind
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import ArmConfig
-from mini_transformer.variants.lookup import Variants, find_variants, registered_by
-from mini_transformer.variants.registry import REGISTRY, ffns_in_use, is_built_in, is_control, of_kind
 
 NAMES_FFN = {"ffn", "ffn.name", "ffn.layers"}
 
@@ -81,3 +83,31 @@ def _share_out_options(arms: list[ArmConfig], variants: list[Variants]) -> list[
         if not was_renamed or (plain.name, plain.tuned) not in [(other.name, other.tuned) for other in kept]:
             kept.append(plain)
     return kept
+
+
+def why_not_local_start(arms: list[ArmConfig], modules: dict[str, Code]) -> str | None:
+    if any(arm.config.optim.name != "muon" for arm in arms):
+        return "the local start serves only Muon"
+    if any(arm.config.arch.position != "rotary" for arm in arms):
+        return "the local start needs rotary positions"
+    if other := next((arm for arm in arms if not _is_like_ours(arm.config, modules)), None):
+        return (
+            f"the local start needs a subclass of Attention, and arch.attention={other.config.arch.attention} is none"
+        )
+    for arm in arms:
+        ours, first = _non_ffn_settings(arm), _non_ffn_settings(next(other for other in arms if other.cell == arm.cell))
+        if differing := [key for key in ours if ours[key] != first[key] and key not in ("arch.init", "arch.attention")]:
+            return f"they differ in {differing[0]}, and the local start may suit some better than others"
+    return None
+
+
+def _non_ffn_settings(arm: ArmConfig) -> Settings:
+    return flatten({"model": asdict(arm.config.model), "arch": asdict(arm.config.arch)})
+
+
+def _is_like_ours(config: Config, modules: dict[str, Code]) -> bool:
+    if is_built_in(key := key_of("attention", config)):
+        return True
+    variants = find_variants(config, modules)
+    with variants.running():
+        return can_start_local(site_of("attention", config, model_shape(config, 1), variants).build_on_meta(key, 0))

@@ -10,17 +10,16 @@ from dataclasses import asdict, dataclass, replace
 
 from filelock import FileLock
 
-from mini_transformer.analysis.design import Design
-from mini_transformer.analysis.reasons import Arm
-from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.config.schema import digest
 from mini_transformer.errors import InputError
 from mini_transformer.formats import damaged
+from mini_transformer.stats.design import Arm, Design
+from mini_transformer.stats.search import PlannedRun
 from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import StudyRecord
-from mini_transformer.study.job import Task
 from mini_transformer.study.plan import Plan
+from mini_transformer.study.records import StudyRecord
+from mini_transformer.study.workers import Task
 
 LEDGER = ".ledger.jsonl"
 

@@ -5,20 +5,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from mini_transformer.analysis.design import Design
-from mini_transformer.analysis.outcomes import for_design
-from mini_transformer.analysis.reasons import Arm
-from mini_transformer.analysis.search import EXTEND, PlannedRun, Search
-from mini_transformer.analysis.verdicts import look_counts
 from mini_transformer.config.schema import Settings
+from mini_transformer.stats.design import Arm, Design
+from mini_transformer.stats.search import EXTEND, PlannedRun, Search
+from mini_transformer.stats.verdicts import look_counts
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Place, Score, StudyRecord
+from mini_transformer.storage.records import Score
 from mini_transformer.study.arms import ArmConfig
-from mini_transformer.study.job import Job, Task
+from mini_transformer.study.records import Place, StudyRecord, for_design
 from mini_transformer.study.spec import StudySpec
 from mini_transformer.study.store import Store
-from mini_transformer.study.workers import Share
+from mini_transformer.study.workers import Job, Share, Task
 
 
 @dataclass

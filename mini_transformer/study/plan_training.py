@@ -1,35 +1,38 @@
 """The plan for the built-in trainer: each arm's run is resolved once, with its size, steps and precision."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Config, digest
+import psutil
+import torch
+
+from mini_transformer.config.schema import Config, changed, digest
 from mini_transformer.data.cache import prepare
 from mini_transformer.errors import InputError, VariantCrashed
 from mini_transformer.fairness.accounting import measure
+from mini_transformer.plugins.lookup import Variants, find_variants, registered_by
 from mini_transformer.run.spec import RunSpec, require_memory, resolve
-from mini_transformer.scores.lookup import FoundScore, find_score
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.identity import run_key, study_name
-from mini_transformer.storage.records import Score, StudyRecord
+from mini_transformer.storage.records import Score
+from mini_transformer.storage.reuse import run_key, study_name
 from mini_transformer.study.arms import ArmConfig
-from mini_transformer.study.beyond import arms_beyond
-from mini_transformer.study.machine import share_machine
 from mini_transformer.study.plan import Plan
-from mini_transformer.study.sizing import equal_flops_steps, resized, rung_steps
+from mini_transformer.study.records import StudyRecord
+from mini_transformer.study.scores import FoundScore, find_score
+from mini_transformer.study.sizing import Timing, equal_flops_steps, equal_time_steps, resized, rung_steps
 from mini_transformer.study.spec import StudySpec
 from mini_transformer.study.store import Store
-from mini_transformer.study.timing import Timing, equal_time_steps
-from mini_transformer.study.training import Training
+from mini_transformer.study.training import Training, arms_beyond
 from mini_transformer.study.workers import Share
-from mini_transformer.training.hardware import native_precision, pick_device
-from mini_transformer.variants.lookup import Variants, find_variants, registered_by
+from mini_transformer.training.device import SMALL_MODEL, native_precision, pick_device
 
-Runs = dict[ArmConfig, RunSpec]
+Runs = dict[ArmConfig, Training]
+RUNS_PER_GPU = 4  # for small models
+PRELOAD = ("torch", "torch._dynamo", "scipy.special", "hydra", "rich.progress", "tokenizers")
 
 
 def plan_training(spec: StudySpec) -> Plan:
@@ -44,10 +47,10 @@ def plan_training(spec: StudySpec) -> Plan:
     store = Store(study.dir, name, [arm.name for arm in spec.arms])
     earlier = store.earlier or next(iter(store.siblings.values()), None)
     precision = _precision(spec, earlier)
-    runs = {
-        arm: resolve(_filled_in(config, precision, store.folder), corpora[_text_key(config)], variants)
-        for arm, (config, variants) in models.items()
-    }
+    runs: Runs = {}
+    for arm, (config, variants) in models.items():
+        run = resolve(_filled_in(config, precision, store.folder), corpora[_text_key(config)], variants)
+        runs[arm] = Training(**vars(run), scores=scores, metric=metric)
     _require_same_evaluation(spec, runs)
     if spec.shared.reuse == "any_code":
         _require_stored_tokens(store, runs)
@@ -77,7 +80,7 @@ def plan_training(spec: StudySpec) -> Plan:
     }
     return Plan(
         spec,
-        {arm: Training(run, scores, metric) for arm, run in runs.items()},
+        dict(runs),
         store,
         share,
         notes,
@@ -228,3 +231,21 @@ def _timing_errors(timings: dict[ArmConfig, Timing]) -> dict[str, float]:
     """For each name, the largest."""
     by_error = sorted(timings, key=lambda arm: timings[arm].error)
     return {arm.name: timings[arm].error for arm in by_error if not arm.sets("train.steps")}
+
+
+def share_machine(device_name: str, largest_model: int, workers: int | None) -> Share:
+    """`largest_model` is in parameters, and `workers` is the user's choice."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    device = pick_device(device_name)
+    gpus = torch.cuda.device_count() if device.type == "cuda" and ":" not in device_name else 0
+    given = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    threads = int(given) if given.isdecimal() else 0
+    if device.type == "cpu":
+        by_memory = psutil.virtual_memory().total // (2**30 + 64 * largest_model)
+        room = min(cores // max(threads, 1), psutil.cpu_count(logical=False) or cores, by_memory)
+    elif device.type == "cuda" and largest_model < SMALL_MODEL:
+        room = max(gpus, 1) * RUNS_PER_GPU
+    else:
+        room = max(gpus, 1)
+    workers = workers or max(room, 1)
+    return Share(workers, threads or max(cores // workers, 1), gpus, preload=PRELOAD)

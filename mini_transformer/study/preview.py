@@ -7,21 +7,19 @@ from collections.abc import Iterator
 
 import torch
 
-from mini_transformer.analysis.reasons import Arm
-from mini_transformer.config.checks import changed
-from mini_transformer.config.schema import Settings
+from mini_transformer.config.schema import Settings, changed
 from mini_transformer.console import duration, say, show_table, warn
 from mini_transformer.data.batches import evaluation_rows
-from mini_transformer.fairness.treatment import treatment_notes
-from mini_transformer.run.spec import RunSpec
-from mini_transformer.run.unused import unused_settings
-from mini_transformer.storage.identity import deciding_settings
+from mini_transformer.fairness.accounting import treatment_notes
+from mini_transformer.run.spec import RunSpec, unused_settings
+from mini_transformer.stats.design import Arm
+from mini_transformer.storage.reuse import deciding_settings
 from mini_transformer.study.arms import ArmConfig
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.plan_training import asks_for_gpus
-from mini_transformer.study.timing import warmed_up_trainer
+from mini_transformer.study.sizing import warmed_up_trainer
 from mini_transformer.study.training import Training
-from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.device import Hardware
 
 ONLY_SET_THE_WIDTH = ("ffn.ratio", "ffn.match", "ffn.hidden", "ffn.multiple_of")
 
@@ -29,7 +27,7 @@ ONLY_SET_THE_WIDTH = ("ffn.ratio", "ffn.match", "ffn.hidden", "ffn.multiple_of")
 def run_of(plan: Plan, arm: ArmConfig) -> RunSpec:
     task = plan.tasks[arm]
     assert isinstance(task, Training)
-    return task.spec
+    return task
 
 
 def show_plan(plan: Plan) -> None:

@@ -8,17 +8,26 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from mini_transformer.analysis.compare import MAX_ARMS
-from mini_transformer.config.checks import validated
 from mini_transformer.config.compose import build, kept_from_file, presets
-from mini_transformer.config.schema import Config, Count, Positive, Settings, Whole, flatten, schema_defaults
-from mini_transformer.config.typed import COMMAND_KEYS, TEXT_KEYS, expanded, listed_words, literal, read_yaml
+from mini_transformer.config.schema import Config, Count, Positive, Settings, Whole, flatten, schema_defaults, validated
+from mini_transformer.config.values import COMMAND_KEYS, TEXT_KEYS, expanded, listed_words, literal, read_yaml
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.formats import REMOVED_STUDY_KEYS
+from mini_transformer.stats.compare import MAX_ARMS
 from mini_transformer.storage.code import Code
-from mini_transformer.study.arms import ArmConfig, Point, as_settings, make_arms, points, read_variants, rung
-from mini_transformer.study.checks import MAIN, read_checks, with_setting
-from mini_transformer.study.stored import COPIES, Stored, read_copy, read_stored
+from mini_transformer.study.arms import (
+    MAIN,
+    ArmConfig,
+    Point,
+    as_settings,
+    make_arms,
+    points,
+    read_checks,
+    read_variants,
+    rung,
+    with_setting,
+)
+from mini_transformer.study.store import COPIES, Stored, read_copy, read_stored
 
 MAX_RUNGS = 20
 Seeds = Annotated[Count, Field(le=1000)]
@@ -131,9 +140,11 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
 
     arms, random_start = arms_in(cells), None
     checks = read_checks(study.checks, shared_config)
-    from mini_transformer.study.labels import choose_ffns  # only now, so that a typo need not wait for torch
-    from mini_transformer.study.start import why_not_local_start
-    from mini_transformer.variants.snapshot import register_again
+    from mini_transformer.plugins.snapshot import register_again
+    from mini_transformer.study.labels import (
+        choose_ffns,  # only now, so that a typo need not wait for torch
+        why_not_local_start,
+    )
 
     modules = {module: read_copy(file.folder, name) for module, name in file.stored.modules.items()}
     for module in shared_config.ffn.modules if "ffn.module" in typed else []:

@@ -1,6 +1,7 @@
-"""Runs side by side on this machine. A worker process takes one run after another, while they have the same code."""
+"""Runs a study's jobs side by side on this machine. A worker takes one after another while they have the same code."""
 
 import gc
+import math
 import multiprocessing
 import os
 import signal
@@ -10,14 +11,68 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from mini_transformer.console import console, warned
 from mini_transformer.errors import InputError, first_line
-from mini_transformer.study.job import Job
-from mini_transformer.study.processes import end_descendants
+from mini_transformer.stats.search import PlannedRun
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.reuse import WantedRun
+from mini_transformer.study.output import end_descendants
+
+SECONDS_TO_SAVE = 20
+
+
+class Task(WantedRun, Protocol):
+    """What an arm does: `Training` with the built-in trainer, or another trainer's `Command`."""
+
+    resumes: ClassVar[bool]  # whether a run that is stopped resumes from where it was
+
+    @property
+    def cost(self) -> int:
+        """The cost of one run, in any unit."""
+
+    @property
+    def process_key(self) -> object:
+        """Two runs may share a process only if this is equal."""
+
+    @property
+    def arm_key(self) -> str:
+        """Its key without the LR and the seed."""
+
+    def for_run(self, run: PlannedRun) -> "Task":
+        """Returns the task with that LR and seed. The methods below are for such a task."""
+
+    def is_done(self, folder: RunFolder) -> bool: ...
+
+    def run(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
+        """Raises an error if the run fails."""
+
+    def fraction_done(self, folder: RunFolder) -> float: ...
+
+    def outcome(self, folder: RunFolder) -> str:
+        """The result in words, once the run has ended."""
+
+
+@dataclass(frozen=True)
+class Job:
+    run: PlannedRun
+    task: Task
+    folder: RunFolder
+
+    def seconds_since_output(self) -> float:
+        """Since anything was written to its folder."""
+        with suppress(OSError, ValueError):
+            return time.time() - max(path.stat().st_mtime for path in self.folder.path.iterdir())
+        return math.inf
+
+    def __str__(self) -> str:
+        run = self.run
+        details = filter(None, [run.stage, run.tuned, run.lr and f"lr {run.lr:g}", f"seed {run.seed}"])
+        return f"{run.arm} ({', '.join(map(str, details))})"
 
 
 class Share(NamedTuple):
@@ -36,7 +91,6 @@ class Ended(NamedTuple):
 
 # Each second or so: the runs that have ended, and those that are running.
 Progress = Iterator[tuple[list[tuple[Job, Ended]], list[Job]]]
-SECONDS_TO_SAVE = 20
 
 
 def run_job(job: Job, threads: int | None = None, gpu: int | None = None) -> Ended:

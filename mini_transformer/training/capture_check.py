@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mini_transformer.fairness.build import GPT
+from mini_transformer.isolation import TORCHS_OWN, state_restored
 from mini_transformer.model.caller import Caller, after_step_methods
-from mini_transformer.state import TORCHS_OWN, state_restored
-from mini_transformer.variants.imports import IMPORTER
+from mini_transformer.plugins.imports import IMPORTER
 
 READS_VALUES = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 KEEPS_STATE = "keeps state in Python, such as a counter"

@@ -1,4 +1,4 @@
-"""The whole training step as one CUDA graph. Without it, a small model's step is mostly kernel launches."""
+"""Compiles the step and captures it as a CUDA graph, before training starts. None of this changes a weight."""
 
 import gc
 import warnings
@@ -7,12 +7,85 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_leaves
 
+from mini_transformer.console import say, warn
 from mini_transformer.errors import InputError, first_line, out_of_memory
-from mini_transformer.training.step import StepMetrics, Trainer
+from mini_transformer.training.capture_check import CaptureCheck, check_capture
+from mini_transformer.training.step import StepMetrics, Trainer, wrap_for_training
 
 Step = Callable[[], StepMetrics]
+
+
+def warm_up(trainer: Trainer) -> None:
+    hardware, config, model = trainer.hardware, trainer.config, trainer.model
+    graph = config.train.cuda_graph == "true" or (config.train.cuda_graph == "auto" and hardware.cuda)
+    check = check_capture(model) if graph or hardware.compiled else CaptureCheck()
+    if hardware.compiled and check.blocker and config.compile == "auto":
+        say(f"Running eagerly: {check.blocker}.")
+        hardware.compiled = False
+    elif hardware.compiled and check.blocker:
+        warn(f"Parts of this run may not stay compiled: {check.blocker}.")
+    hardware.set_deterministic(config.train.deterministic)
+    _try_gradients(trainer)
+    trainer.wrapped = trainer.processes.wrap(model, hardware.device, may_leave_unused=bool(model.variants.code))
+    if graph and (reason := why_no_graph(trainer, check) or _try_capture(trainer)):
+        say(f"Running without a CUDA graph: {reason}.")
+
+
+def _try_gradients(trainer: Trainer) -> None:
+    """Takes one backward pass. If that fails, it gives up determinism or compiling where it may, and tries again."""
+    hardware, recompute = trainer.hardware, trainer.config.train.activation_checkpointing
+    try:
+        wrap_for_training(trainer.model, compiled=hardware.compiled, recompute=recompute)
+        with trainer.own_state_restored():
+            trainer.seed(1, 0)
+            trainer.gradients(trainer.inputs(1)[0])
+        return
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        if hardware.deterministic and "use_deterministic_algorithms" in str(error):
+            warn(f"This run cannot be repeated exactly: {first_line(error).partition(', but you set')[0]}.")
+            hardware.set_deterministic(False)
+        elif not hardware.compiled:
+            raise
+        elif trainer.config.compile == "auto":
+            say(f"Running eagerly, since compiling failed: {first_line(error)}.")
+            hardware.compiled = False
+        elif isinstance(error, TorchDynamoException):
+            raise InputError(f"Compiling failed: {first_line(error)}. Mend that, or set compile=false.") from None
+        else:
+            raise
+    _try_gradients(trainer)
+
+
+def why_no_graph(trainer: Trainer, check: CaptureCheck) -> str | None:
+    config, processes = trainer.config, trainer.processes
+    random = check.random or config.model.dropout or config.ffn_dropout or config.ffn.hidden_dropout
+    if check.blocker:
+        return check.blocker
+    if trainer.optimizer.own:
+        return f"optim.name={config.optim.name} takes its learning rate as a Python number"
+    if processes.world > 1:
+        return "there are several processes"
+    if random and (processes.micro_batch < processes.share or config.train.activation_checkpointing):
+        return "dropout is seeded anew for each micro-batch or recomputed block, which a graph cannot do"
+    if not trainer.hardware.cuda:
+        return f"the device is {trainer.hardware.device}"
+    return None
+
+
+def _try_capture(trainer: Trainer) -> str | None:
+    """Returns the reason if there is no graph after all."""
+    try:
+        replay_steps(trainer, cuda_graph)
+        return None
+    except WaitsForDevice:
+        pass
+    gc.collect()  # the abandoned pass would tie later gradients to the capture's stream
+    return f"{trainer.model.variants.title or 'The step'} waits for the GPU, as a copy from the CPU does"
 
 
 class WaitsForDevice(Exception):

@@ -10,18 +10,18 @@ from typing import NamedTuple
 import torch
 
 from mini_transformer.console import progress, say
-from mini_transformer.diagnostics.monitor import Monitor, describe
-from mini_transformer.diagnostics.probes import Weights
 from mini_transformer.errors import Note
+from mini_transformer.monitor.events import Monitor, describe
+from mini_transformer.monitor.probes import Weights
+from mini_transformer.monitor.tracking import Tracker
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Event, Probe, StepRow
 from mini_transformer.training import checkpoint
+from mini_transformer.training.graph import warm_up
 from mini_transformer.training.optim import learning_rate
 from mini_transformer.training.python_state import CannotBeSaved
 from mini_transformer.training.step import StepMetrics, Trainer
-from mini_transformer.training.tracking import Tracker
-from mini_transformer.training.warm_up import warm_up
-from mini_transformer.training.watch import Watcher
+from mini_transformer.training.watcher import Watcher
 
 PATIENCE = 1000  # steps far above the best loss, or a fifth of the run if that is more, before it is given up
 

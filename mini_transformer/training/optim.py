@@ -1,19 +1,26 @@
-"""AdamW, Muon and the learning-rate schedules. Only a user's optimiser waits for a CUDA device."""
+"""The optimisers, their schedules, and gradient clipping. Only a user's optimiser waits for a CUDA device."""
 
+import io
 import math
 from collections import defaultdict
 from functools import reduce
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from mini_transformer.config.schema import BUILT_IN_OPTIMIZERS, OptimConfig
+from mini_transformer.errors import VariantError, out_of_memory
 from mini_transformer.fairness.build import GPT
-from mini_transformer.training.own_optim import OwnOptimizer
+from mini_transformer.plugins.imports import located
+from mini_transformer.plugins.registry import key_of, title
+from mini_transformer.training.python_state import CannotBeSaved, PythonState, is_plain, load_plain
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
+DECAY, WARMUP = 0.97, 25  # of the running mean and variance of the gradient norm, as in ZClip
+CLIP_Z, SKIP_Z = 2.5, 6.0
+TRIAL_LR = 0.01
 
 
 def learning_rate(optim: OptimConfig, steps: int, step: int) -> float:
@@ -134,3 +141,120 @@ class Optimizer:
         # This scale gives the update about the RMS of AdamW's, whatever the matrix's shape.
         step_size = -lr * multiple * 0.2 * math.sqrt(max(update.shape[1:]))
         torch._foreach_add_(weights, list(update.mul_(apply * step_size)))
+
+
+class Guard:
+    """Decides with tensors alone, so that the host never waits for the answer."""
+
+    def __init__(self, config: OptimConfig, device: torch.device) -> None:
+        self.config = config
+        self.state = {name: torch.zeros((), device=device) for name in ("count", "mean", "variance")}
+
+    @torch.no_grad()
+    def __call__(self, grads: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Clips in place. Returns the norm before clipping, whether to skip the update, and whether ZClip acted.
+
+        The last two are 0.0 or 1.0.
+        """
+        norm = torch.nn.utils.get_total_norm(grads)
+        skip, clipped, allowed = ~norm.isfinite(), torch.zeros_like(norm), norm
+        if self.config.adaptive_clip or self.config.skip_spikes:
+            mean, sd = self.state["mean"].clone(), self.state["variance"].sqrt().clamp(min=1e-12)
+            z = torch.where(self.state["count"] >= WARMUP, (norm - mean) / sd, 0.0)
+            if self.config.skip_spikes:
+                skip = skip | (z > SKIP_Z)
+            if self.config.adaptive_clip:
+                clipped = (z > CLIP_Z) & ~skip
+                allowed = torch.where(z > CLIP_Z, mean + CLIP_Z**2 * sd / z, norm)
+            # A spike enters the statistics only up to the threshold, so that it cannot hide the next one.
+            self._learn(torch.where(z > SKIP_Z, mean + SKIP_Z * sd, norm if self.config.skip_spikes else allowed))
+        if self.config.clip:
+            allowed = allowed.clamp(max=self.config.clip)
+        if self.config.clip or self.config.adaptive_clip:
+            torch._foreach_mul_(grads, (allowed / norm.clamp(min=1e-12)).clamp(max=1))
+        return norm, skip.float(), clipped.float()
+
+    def _learn(self, norm: Tensor) -> None:
+        count, mean, variance = self.state["count"], self.state["mean"], self.state["variance"]
+        finite = norm.isfinite()
+        count += finite
+        rate = (1 / count.clamp(min=1)).clamp(min=1 - DECAY) * finite  # a plain average at first
+        change = torch.where(finite, norm - mean, 0.0)
+        mean += rate * change
+        variance.copy_((1 - rate) * (variance + rate * change**2))
+
+
+class OwnOptimizer:
+    """One is built for each LR multiple, so that the user's code gets a plain list of parameters and one rate."""
+
+    def __init__(self, model: GPT) -> None:
+        self.key, self.config = key_of("optimizer", model.config), model.config.optim
+        self.builder = model.variants.classes[self.key]
+        own = {name: role for name, role in model.roles.items() if role.optimizer == self.config.name}
+        by_multiple = defaultdict(list)
+        for name, role in own.items():
+            by_multiple[role.lr].append(model.get_parameter(name))
+        self._require_scheduled(by_multiple[min(by_multiple)][0])
+        self.decaying: list[Tensor] = [model.get_parameter(name) for name, role in own.items() if role.decays]
+        self.peak = self.config.lr or 1.0
+        self.optimizers = [self._build(weights, self.peak * multiple) for multiple, weights in by_multiple.items()]
+        self.peaks = [[float(group["lr"]) for group in one.param_groups] for one in self.optimizers]
+        self.python_state = PythonState(model, {f"optimizer {i}": one for i, one in enumerate(self.optimizers)})
+
+    def _build(self, weights: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+        try:
+            optimizer = self.builder(weights, lr)
+        except Exception as error:
+            raise VariantError(f"Cannot build {title(self.key)} from (parameters, lr): {located(error)}.") from error
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise VariantError(f"{title(self.key)} must give a torch optimiser, and gave a {type(optimizer).__name__}.")
+        return optimizer
+
+    @torch.no_grad()
+    def _require_scheduled(self, like: Tensor) -> None:
+        """One that keeps the rate that it was built with would silently go without warm-up and decay."""
+        ends = []
+        for share in 1.0, 0.5:
+            weight = nn.Parameter(torch.ones(8, 8, device=like.device))
+            optimizer = self._build([weight], TRIAL_LR)
+            try:
+                for group in optimizer.param_groups:
+                    group["lr"] *= share
+                for _ in range(3):
+                    weight.grad = torch.linspace(-1, 2, 64, device=like.device).view(8, 8)
+                    optimizer.step()
+            except Exception as error:
+                if out_of_memory(error):
+                    raise
+                raise VariantError(f"{title(self.key)} cannot take a step: {located(error)}.") from error
+            ends.append(weight)
+        if torch.equal(*ends):
+            raise VariantError(f'{title(self.key)} ignores the schedule. Read group["lr"] in each step.')
+
+    def step(self, lr: float) -> None:
+        if self.config.weight_decay and self.decaying:
+            torch._foreach_mul_(self.decaying, 1 - lr * self.config.weight_decay)
+        for optimizer, peaks in zip(self.optimizers, self.peaks):
+            for group, peak in zip(optimizer.param_groups, peaks):
+                group["lr"] = peak * (lr / self.peak)
+            optimizer.step()
+
+    def save(self) -> bytes:
+        """Plain values only. torch's own `load_state_dict` would cast them to their parameter's type."""
+        groups = [
+            ({**group, "params": None}, [dict(one.state.get(weight, {})) for weight in group["params"]])
+            for one in self.optimizers
+            for group in one.param_groups
+        ]
+        if not is_plain(groups):
+            raise CannotBeSaved(f"The state of {title(self.key)}")
+        torch.save((groups, self.python_state.save()), file := io.BytesIO())
+        return file.getvalue()
+
+    def load(self, saved: bytes) -> None:
+        groups, python_state = load_plain(saved, self.python_state.device)
+        ours = [(one, group) for one in self.optimizers for group in one.param_groups]
+        for (optimizer, group), (settings, states) in zip(ours, groups, strict=True):
+            group.update(settings, params=group["params"])
+            optimizer.state.update({weight: state for weight, state in zip(group["params"], states) if state})
+        self.python_state.load(python_state)

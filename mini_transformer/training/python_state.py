@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from mini_transformer.fairness.build import GPT
-from mini_transformer.state import TORCHS_OWN
-from mini_transformer.variants.imports import IMPORTER, is_users
+from mini_transformer.isolation import TORCHS_OWN
+from mini_transformer.plugins.imports import IMPORTER, is_users
 
 MAX_BYTES = 2**25  # it is kept in the header of a safetensors file
 NOT_STATE = TORCHS_OWN | {"_buffers", "_abc_impl", "forward"}

@@ -1,4 +1,4 @@
-"""The training step, and the state that it changes."""
+"""The training step and the evaluation pass, with the state that they change."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -7,19 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mini_transformer.config.schema import Config, derive_seed
-from mini_transformer.data.batches import training_batch
+from mini_transformer.data.batches import Rows, training_batch
 from mini_transformer.fairness.build import GPT
+from mini_transformer.isolation import state_restored
+from mini_transformer.model.block import Block
 from mini_transformer.model.caller import after_step_methods
-from mini_transformer.state import state_restored
-from mini_transformer.training.evaluation import target_losses
-from mini_transformer.training.guard import Guard
-from mini_transformer.training.hardware import Hardware
-from mini_transformer.training.optim import Optimizer, learning_rate
+from mini_transformer.model.gpt import Transformer
+from mini_transformer.training.device import DTYPES, Hardware
+from mini_transformer.training.optim import Guard, Optimizer, learning_rate
 from mini_transformer.training.python_state import PythonState
-from mini_transformer.wrapping import wrap_for_training
+
+BATCH_TOKENS = 4096
 
 
 class StepMetrics(NamedTuple):
@@ -136,3 +139,66 @@ class Trainer:
         """With the scaler, all that a resumed run needs: batches and dropout follow from (seed, step)."""
         parts = {"model": self.model.tensors(), "optimizer": self.optimizer.state, "guard": self.guard.state}
         return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+
+
+def wrap_for_training(model: Transformer, *, compiled: bool, recompute: bool) -> None:
+    """Replaces any earlier wrapping. The parameters keep their names."""
+    run_block: Callable[..., object] = Block.forward
+    run_losses: Callable[..., object] = Transformer.losses
+    if compiled:  # one compiled block serves every layer, in half the time that the whole model takes
+        run_block, run_losses = torch.compile(run_block, dynamic=False), torch.compile(run_losses, dynamic=False)
+    if recompute:
+        run_block = partial(_checkpointed, run_block)
+    for block in model.blocks:
+        _replace_method(block, Block.forward, run_block)
+    _replace_method(model, Transformer.losses, run_losses)
+
+
+def _checkpointed(run_block: Callable[..., object], block: Block, *arguments: object) -> object:
+    """The second pass leaves no trace, so an FFN that counts its tokens counts them once."""
+
+    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        return nullcontext(), state_restored(block, parameters=False)
+
+    return checkpoint(run_block, block, *arguments, use_reentrant=False, context_fn=contexts)
+
+
+def _replace_method(module: nn.Module, plain: Callable[..., object], in_training: Callable[..., object]) -> None:
+    vars(module).pop(plain.__name__, None)
+    if in_training is not plain:
+        vars(module)[plain.__name__] = partial(_call_by_mode, plain, in_training, module)
+
+
+def _call_by_mode(
+    plain: Callable[..., object], in_training: Callable[..., object], module: nn.Module, *arguments: object
+) -> object:
+    method = in_training if module.training else plain
+    return method(module, *arguments)
+
+
+@torch.no_grad()
+def target_losses(model: nn.Module, rows: Rows, batch_size: int) -> Tensor:
+    """The loss of each target, and 0 where it is -1. `model` is any module from tokens to logits."""
+    device = next(model.parameters(), torch.empty(0)).device
+    inputs, targets = (torch.from_numpy(part).to(device).split(batch_size) for part in rows)
+    losses = []
+    for x, y in zip(inputs, targets):
+        if isinstance(model, Transformer):  # which need not hold all the logits at once
+            losses.append(model(x, y)[0])
+        else:
+            losses.append(F.cross_entropy(model(x).float().mT, y, ignore_index=-1, reduction="none"))
+    return torch.cat(losses)
+
+
+def stored_losses(model: nn.Module, rows: Rows, precision: str) -> Tensor:
+    """The same in evaluation mode and in float64, on the CPU. The model is left in the mode that it had."""
+    device, was_training, mixed = next(model.parameters(), torch.empty(0)).device, model.training, precision != "fp32"
+    try:
+        with torch.autocast(device.type, DTYPES[precision] if mixed else None, mixed):
+            return target_losses(model.eval(), rows, max(BATCH_TOKENS // rows[0].shape[1], 1)).cpu().double()
+    finally:
+        model.train(was_training)
+
+
+def mean_loss(model: nn.Module, rows: Rows, precision: str) -> float:
+    return float(stored_losses(model, rows, precision).sum()) / int((rows[1] >= 0).sum())

@@ -17,9 +17,9 @@ import pytest
 from helpers import shared
 from mini_transformer import InputError, load_config
 from mini_transformer.config.schema import DataConfig
-from mini_transformer.data import formats
+from mini_transformer.data import documents as formats
+from mini_transformer.data import text as text_reading
 from mini_transformer.data.cache import prepare
-from mini_transformer.reading import text as text_reading
 
 TEXTS = ["NA", "007", "null", 'a "quoted", part; é 世界', "two\nlines", "=1+1", "1.50", " padded ", "long " * 40_000]
 TEXTS += [f"document {i}" for i in range(40)]
@@ -168,7 +168,7 @@ def test_a_record_past_the_limit_is_refused(monkeypatch, name):
     monkeypatch.setattr(text_reading, "BLOCK", 1000)
     Path(name).write_bytes(SAVED[name])
     with pytest.raises(InputError, match="past the limit"):
-        list(formats.read(Path(name), DataConfig()))
+        list(formats.read_documents(Path(name), DataConfig()))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -179,12 +179,12 @@ def test_streamed_json_equals_the_whole_file_wherever_blocks_end(monkeypatch, se
         json.dumps([{"n": -1.5e7, "ok": True, "text": t} for t in texts], indent=seed % 3 or None)
     )
     monkeypatch.setattr(text_reading, "BLOCK", draw.randint(1, 50))
-    assert list(formats.read(Path("a.json"), DataConfig())) == texts
+    assert list(formats.read_documents(Path("a.json"), DataConfig())) == texts
 
 
 def documents(name, content, **settings):
     Path(name).write_text(content)
-    return ["".join(document or "") for document in formats.read(Path(name), DataConfig(**settings))]
+    return ["".join(document or "") for document in formats.read_documents(Path(name), DataConfig(**settings))]
 
 
 @pytest.mark.parametrize("block", [1, 7, 300, 2**20])

@@ -6,7 +6,7 @@ from helpers import tokens
 from mini_transformer import GPT, load_config
 from mini_transformer.config.compose import presets
 from mini_transformer.fairness.accounting import measure
-from mini_transformer.variants.registry import BUILT_IN_FFNS
+from mini_transformer.plugins.registry import BUILT_IN_FFNS
 
 
 def sizes(*overrides, vocab=50257):

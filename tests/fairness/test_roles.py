@@ -8,10 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from helpers import WRITTEN, run, tokens
 from mini_transformer import GPT, InputError
-from mini_transformer.fairness.accounting import measure
-from mini_transformer.fairness.treatment import treatment_notes
+from mini_transformer.fairness.accounting import measure, treatment_notes
+from mini_transformer.plugins.registry import BUILT_IN_FFNS
 from mini_transformer.training.optim import Optimizer
-from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 # For each spelling of GELU: its two tensors, given the built-in's (hidden, d_model) and (d_model, hidden).
 SPELLINGS = {

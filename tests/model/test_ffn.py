@@ -10,7 +10,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock, 
 from helpers import run, scramble, tokens
 from mini_transformer import GPT
 from mini_transformer.model import moe
-from mini_transformer.variants.registry import BUILT_IN_FFNS
+from mini_transformer.plugins.registry import BUILT_IN_FFNS
 
 every_variant = pytest.mark.parametrize("name", list(BUILT_IN_FFNS))
 

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import ROOT
 from mini_transformer import load_config, train
-from mini_transformer.variants.registry import BUILT_IN_FFNS
+from mini_transformer.plugins.registry import BUILT_IN_FFNS
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_losses.json").read_text())
 SETTINGS = [

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from helpers import WRITTEN, run, scramble, tokens
 from mini_transformer import GPT, InputError, load_run
 from mini_transformer.fairness.accounting import measure
-from mini_transformer.model import loss
+from mini_transformer.model import gpt as loss
 from mini_transformer.model.attention import Attention, attend_by_products
 from mini_transformer.model.ffn import SwiGLU
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.norm import RMSNorm
 from mini_transformer.model.shape import ModelShape
-from mini_transformer.variants.registry import BUILT_IN_FFNS
+from mini_transformer.plugins.registry import BUILT_IN_FFNS
 
 
 def assert_same_with_gradients(fast, plain, leaves):

@@ -10,9 +10,9 @@ from torch import nn
 
 from helpers import rows, scramble, tokens
 from mini_transformer import GPT, load_run, load_study, register_ffn
-from mini_transformer.analysis.explanations import gaps_by_token
+from mini_transformer.monitor.probes import middle_nonlinearity
 from mini_transformer.report import figures, prose, tables
-from mini_transformer.training.details import middle_nonlinearity
+from mini_transformer.report.derived import gaps_by_token
 
 OWN = """
 import torch

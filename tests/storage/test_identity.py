@@ -3,7 +3,6 @@
 import shutil
 import sys
 from copy import deepcopy
-from dataclasses import FrozenInstanceError
 from pathlib import Path
 
 import pytest
@@ -13,9 +12,9 @@ import torch.nn.functional as F
 from helpers import STORED, run, stop_at, tokens
 from mini_transformer import GPT, InputError, PlainFFN, load_config, load_run, register_ffn
 from mini_transformer.config.schema import Config, schema_defaults
-from mini_transformer.config.typed import stored_settings
+from mini_transformer.config.values import stored_settings
+from mini_transformer.plugins.lookup import find_variants
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.variants.lookup import find_variants
 
 FILES = {
     "mine/own.py": """import functools, importlib, json, os, pathlib
@@ -143,12 +142,10 @@ def test_every_key_has_a_meaning_in_the_oldest_config():
     assert set(stored_settings(STORED / "format-1" / "finished")) == keys
 
 
-def test_a_checked_config_is_frozen_and_the_callers_is_not(make):
+def test_a_config_that_was_used_stays_the_callers_to_edit(make):
     config = make("train.steps=1")
     model = GPT(config, 257)
     config.optim.lr = 0.5
-    with pytest.raises(FrozenInstanceError):
-        model.config.optim.lr = 0.5
     before = deepcopy(config)
     stored = load_run(run(config).path).config
     assert config == before and (model.config.optim.lr, stored.optim.lr) == (0.01, 0.5)

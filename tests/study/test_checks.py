@@ -4,10 +4,10 @@ import pytest
 
 from helpers import rows
 from mini_transformer import InputError
-from mini_transformer.analysis.pairs import Pair
-from mini_transformer.analysis.verdicts import Difference
 from mini_transformer.report import prose
+from mini_transformer.report.derived import Pair
 from mini_transformer.report.methods import methods
+from mini_transformer.stats.verdicts import Difference
 from mini_transformer.study.spec import load_study_spec
 
 QUICK = {"study": "quick", "study.variants": ["gelu", "relu"]}

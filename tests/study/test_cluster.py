@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import submitit
 
-from mini_transformer.analysis.search import PlannedRun
 from mini_transformer.config.compose import parse
 from mini_transformer.errors import Interrupted
+from mini_transformer.stats.search import PlannedRun
 from mini_transformer.study import cluster
-from mini_transformer.study.command import Command
+from mini_transformer.study.commands import Command
 from mini_transformer.study.plan_training import plan_training
 from mini_transformer.study.spec import load_study_spec
 

@@ -15,7 +15,7 @@ from helpers import finish, rows, start, wait_for
 from mini_transformer import InputError, load_study, run_custom_study, run_study
 from mini_transformer.report.methods import methods as write_methods
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.study.command import split_command
+from mini_transformer.study.commands import split_command
 
 TRAINER = r"""#!/bin/sh
 echo "$1|$2|$3" >> "$PWD.calls"

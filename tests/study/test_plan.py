@@ -8,12 +8,11 @@ from helpers import ROOT
 from mini_transformer import load_config
 from mini_transformer.config.compose import parse
 from mini_transformer.fairness.accounting import measure
+from mini_transformer.plugins.lookup import find_variants
 from mini_transformer.study.plan_training import plan_training
 from mini_transformer.study.preview import run_of, show_plan
-from mini_transformer.study.sizing import resized
+from mini_transformer.study.sizing import resized, time_ratio
 from mini_transformer.study.spec import load_study_spec
-from mini_transformer.study.timing import time_ratio
-from mini_transformer.variants.lookup import find_variants
 
 
 def spec(*overrides):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from helpers import rows
 from mini_transformer import PlainFFN, register_ffn, run_study
-from mini_transformer.variants.registry import REGISTRY
+from mini_transformer.plugins.registry import REGISTRY
 
 SLOW = """
 import time
@@ -27,8 +27,8 @@ def test_moved_and_without_its_runs_or_sources_it_gives_the_same_table(tiny, cli
     Path("mine/arch/odd.yaml").write_text("defaults: [gpt2]\nparallel: true")
     register_ffn("typed")(type("Typed", (PlainFFN,), {"activation": lambda _, x: x.sin(), "__module__": "__main__"}))
     Path("s.yaml").write_text("variants: {gelu:, typed:, slow: {ffn.module: mine/own.py}}\nequal_time: true")
-    monkeypatch.setattr("mini_transformer.study.timing.ROUNDS", 1)
-    monkeypatch.setattr("mini_transformer.study.timing.MOST_SECONDS", 0)
+    monkeypatch.setattr("mini_transformer.study.sizing.ROUNDS", 1)
+    monkeypatch.setattr("mini_transformer.study.sizing.MOST_SECONDS", 0)
     here = "study.workers=1", "study.report=false"
     settings = ["study=s.yaml", *tiny, "arch=odd", "study.lrs=0.01", "study.seeds=2", "train.steps=8", *here]
     first = run_study(settings, "mine")

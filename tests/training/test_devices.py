@@ -15,7 +15,7 @@ from helpers import record, run
 from mini_transformer import GPT, InputError
 from mini_transformer.model.ffn import DENSE_FFNS
 from mini_transformer.training import optim
-from mini_transformer.training.hardware import Hardware, pick_device
+from mini_transformer.training.device import Hardware, pick_device
 from mini_transformer.training.step import Trainer
 
 OWN = """import random, numpy, torch
@@ -89,11 +89,12 @@ def test_mps_is_never_recorded_as_deterministic(make):
     assert not hardware.deterministic and not torch.are_deterministic_algorithms_enabled()
 
 
-def test_a_gpu_run_seeds_the_cpus_generator_too(make):
-    hardware = Hardware(make())
-    hardware.cuda = True
+def test_a_gpu_run_seeds_the_cpus_generator_too(make, monkeypatch):
+    hardware, seeds_of_the_gpu = Hardware(make()), []
+    hardware.device = torch.device("cuda", 0)
+    monkeypatch.setattr(torch.cuda, "manual_seed", seeds_of_the_gpu.append)
     draws = [hardware.seed(7) or torch.rand(()).item() for _ in range(2)]
-    assert draws[0] == draws[1]
+    assert draws[0] == draws[1] and seeds_of_the_gpu == [7, 7]
 
 
 def test_draws_from_python_and_numpy_repeat_and_leave_the_callers_generators_alone(make):

@@ -8,9 +8,9 @@ import torch
 from helpers import WRITTEN, record, run, shared
 from mini_transformer import InputError, load_config, load_run, run_study
 from mini_transformer.fairness.build import GPT
-from mini_transformer.training.hardware import Hardware
+from mini_transformer.plugins.registry import BUILT_IN_FFNS
+from mini_transformer.training.device import Hardware
 from mini_transformer.training.step import Trainer
-from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 pytestmark = pytest.mark.gpu
 

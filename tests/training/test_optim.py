@@ -7,8 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import tokens
 from mini_transformer import GPT
-from mini_transformer.training.guard import Guard
-from mini_transformer.training.optim import Optimizer, learning_rate, orthogonalise
+from mini_transformer.training.optim import Guard, Optimizer, learning_rate, orthogonalise
 
 
 def backward(model, step):

@@ -14,7 +14,7 @@ from mini_transformer import InputError, load_config, load_run
 from mini_transformer.formats import FORMAT
 from mini_transformer.storage.files import locked
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.device import Hardware
 
 AWKWARD = "train.steps=40", "model.dropout=0.1", "train.eval_every=7", "train.checkpoint_every=5"
 

@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT, WRITTEN, finish, record, run, shared, steps_logged, wait_for
 from mini_transformer import InputError, load_config, load_run
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.training.hardware import Hardware
+from mini_transformer.training.device import Hardware
 
 
 def losses(folder):

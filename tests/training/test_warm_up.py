@@ -12,12 +12,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers import record, run, scramble, tokens
 from mini_transformer import GPT, InputError, load_study
-from mini_transformer.training import graph, hardware, warm_up
+from mini_transformer.plugins.registry import BUILT_IN_FFNS
+from mini_transformer.training import device as hardware
+from mini_transformer.training import graph
 from mini_transformer.training.capture_check import CaptureCheck, _Recorder, check_capture
-from mini_transformer.training.graph import replay_steps
+from mini_transformer.training.graph import replay_steps, why_no_graph
 from mini_transformer.training.step import StepMetrics, Trainer
-from mini_transformer.training.warm_up import why_no_graph
-from mini_transformer.variants.registry import BUILT_IN_FFNS
 
 DENSE = [name for name in BUILT_IN_FFNS if name != "moe"]
 
@@ -152,8 +152,8 @@ def test_a_step_that_waits_for_the_gpu_trains_without_a_graph_as_if_none_had_bee
 
     monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
-    monkeypatch.setattr(warm_up, "why_no_graph", lambda *_: None)
-    monkeypatch.setattr(warm_up, "cuda_graph", cuda_graph)
+    monkeypatch.setattr(graph, "why_no_graph", lambda *_: None)
+    monkeypatch.setattr(graph, "cuda_graph", cuda_graph)
     tried, plain = (run(make(f"train.cuda_graph={mode}", f"run_dir={mode}")) for mode in ("true", "false"))
     assert "waits for the GPU" in capsys.readouterr().out and not tried.result.cuda_graph
     assert record(tried.path) == record(plain.path)
@@ -161,10 +161,10 @@ def test_a_step_that_waits_for_the_gpu_trains_without_a_graph_as_if_none_had_bee
 
 @pytest.mark.real_workers
 def test_arms_are_timed_alike_if_only_one_can_have_a_graph(study, monkeypatch, capsys):
-    monkeypatch.setattr(warm_up, "why_no_graph", lambda _, check: check.blocker)
-    monkeypatch.setattr(warm_up, "cuda_graph", lambda step: step)
-    monkeypatch.setattr("mini_transformer.study.timing.ROUNDS", 1)
-    monkeypatch.setattr("mini_transformer.study.timing.MOST_SECONDS", 0)
+    monkeypatch.setattr(graph, "why_no_graph", lambda _, check: check.blocker)
+    monkeypatch.setattr(graph, "cuda_graph", lambda step: step)
+    monkeypatch.setattr("mini_transformer.study.sizing.ROUNDS", 1)
+    monkeypatch.setattr("mini_transformer.study.sizing.MOST_SECONDS", 0)
     settings = "study.variants=[gelu,moe]", "train.cuda_graph=true", "study.equal_time=true", "study.seeds=1"
     found = study(*settings)
     assert "Timing both moe and gelu with train.cuda_graph=false." in capsys.readouterr().out

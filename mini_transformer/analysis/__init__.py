@@ -1,1 +1,0 @@
-"""From losses to verdicts. Nothing here imports torch, or draws or writes anything."""

@@ -1,0 +1,87 @@
+"""Runs code without leaving a trace on the random generators, on torch's precision or on a module's state."""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from mini_transformer.config.schema import derive_seed
+
+TORCHS_OWN = frozenset(vars(nn.Module())) - {"_buffers"}
+
+
+@contextmanager
+def seeded(seed: int, name: str) -> Iterator[None]:
+    """Seeds the CPU's generators of torch, numpy and Python, and afterwards puts them back."""
+    seed, python_state, numpy_state = derive_seed(seed, name), random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def seed_device(seed: int, device: torch.device) -> None:
+    """And the CPU. `torch.manual_seed` would also record a traceback for each device that is absent."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    """`highest`, or `high` to allow TF32. The caller's own setting comes back, whichever interface made it."""
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    by_backend, overall = [backend.fp32_precision for backend in backends], "highest"
+    with suppress(RuntimeError):  # the old getter raises once the new interface has been used
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, value in zip(backends, by_backend):
+            backend.fp32_precision = value
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Hides torchrun's other processes from code that only some of them run."""
+    group = dist.GroupMember.WORLD
+    hidden = {name: os.environ.pop(name) for name in ("RANK", "WORLD_SIZE") if name in os.environ}
+    dist.GroupMember.WORLD = None
+    try:
+        yield
+    finally:
+        dist.GroupMember.WORLD = group
+        os.environ.update(hidden)
+
+
+@contextmanager
+def state_restored(module: nn.Module, parameters: bool = True) -> Iterator[None]:
+    """Undoes what forward passes do to a module: running statistics, counters, caches, and its mode."""
+    watched = [*module.buffers(), *module.parameters()] if parameters else list(module.buffers())
+    tensors = [(tensor, tensor.detach().clone()) for tensor in watched]
+    scopes = [vars(inner) for inner in module.modules()]
+    held = [value for scope in scopes for key, value in scope.items() if key not in TORCHS_OWN]
+    dicts = [(value, dict(value)) for value in (*scopes, *held) if type(value) is dict]
+    lists = [(value, list(value)) for value in held if type(value) is list]
+    try:
+        yield
+    finally:
+        for tensor, value in tensors:
+            tensor.data.copy_(value)
+        for mapping, entries in dicts:
+            mapping.clear()
+            mapping.update(entries)
+        for sequence, items in lists:
+            sequence[:] = items

@@ -1,0 +1,1 @@
+"""A user's own parts: the registry, finding their code, and the snapshot of it that a run keeps."""

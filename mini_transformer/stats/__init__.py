@@ -1,0 +1,1 @@
+"""The method: tuning, looks, intervals and verdicts. It needs neither torch nor folders."""

@@ -1,0 +1,1 @@
+"""The commands that work on what exists already: compare, diagnose, evaluate and export."""
