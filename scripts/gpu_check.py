@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmark import our_step, our_trainer, race
+from benchmark import our_step, our_trainer, plain_step, race
 
 from mini_transformer import load_config, train
 from mini_transformer.console import show_table
@@ -77,25 +77,22 @@ class Checks:
 
     def speed(self) -> Iterator[Line]:
         for settings, target in STEP_TARGETS.items():
-            milliseconds = 1e3 * self._step(settings)[0]
-            yield (
-                f"A step at {settings.split()[0]}",
-                f"{milliseconds:.2f} ms",
-                f"at most {target}",
-                milliseconds <= target,
-            )
-        mfu = self._step(GPT2)[1]
-        yield "MFU of GPT-2 small", "unknown" if mfu is None else f"{mfu:.1%}", "at least 45%", (mfu or 0) >= 0.45
+            config = load_config(["ffn=swiglu", *settings.split(), *self.overrides])
+            with Hardware(config).activate():
+                trainer = our_trainer(config)
+                took = 1e3 * statistics.median(race({"ours": our_step(trainer)}, trainer.hardware.device, 5)["ours"])
+            yield f"A step at {settings.split()[0]}", f"{took:.2f} ms", f"at most {target}", took <= target
 
-    def _step(self, settings: str) -> tuple[float, float | None]:
-        """Seconds, and MFU."""
-        config = load_config(["ffn=swiglu", *settings.split(), *self.overrides])
+    def gpt2(self) -> Iterator[Line]:
+        """Times GPT-2 small in turns with a plain compiled loop over transformers' model."""
+        config = load_config([*GPT2.split(), *self.overrides])
         with Hardware(config).activate():
             trainer = our_trainer(config)
-            seconds = statistics.median(race({"": our_step(trainer)}, trainer.hardware.device, 5)[""])
-        return seconds, trainer.hardware.mfu(
-            3 * sizes_of(trainer.model).flops["total"] * config.tokens_per_step / seconds
-        )
+            seconds = race({"ours": our_step(trainer), "plain": plain_step(config)}, trainer.hardware.device, 9)
+        ours, plain = (statistics.median(times) for times in seconds.values())
+        mfu = trainer.hardware.mfu(3 * sizes_of(trainer.model).flops["total"] * config.tokens_per_step / ours)
+        yield "MFU of GPT-2 small", "unknown" if mfu is None else f"{mfu:.1%}", "at least 45%", (mfu or 0) >= 0.45
+        yield "Its step, and a plain loop's", f"{1e3 * ours:.1f} and {1e3 * plain:.1f} ms", "no slower", ours <= plain
 
 
 def main() -> int:
@@ -111,6 +108,7 @@ def main() -> int:
             checks.kill_and_resume,
             checks.nanogpt,
             checks.speed,
+            checks.gpt2,
         ]
         for check in steps:
             try:
