@@ -101,7 +101,7 @@ def study(args: Args) -> int:
 
 
 def _only_json(args: Args) -> AbstractContextManager[object]:
-    """With --json, all else that is printed goes to standard error."""
+    """Sends everything else that is printed to standard error, if --json was given."""
     return redirect_stdout(sys.stderr) if args.json else nullcontext()
 
 

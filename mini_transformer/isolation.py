@@ -31,7 +31,7 @@ def seeded(seed: int, name: str) -> Iterator[None]:
 
 
 def seed_device(seed: int, device: torch.device) -> None:
-    """And the CPU. `torch.manual_seed` would also record a traceback for each device that is absent."""
+    """Seeds the device and the CPU. `torch.manual_seed` would also record a traceback for each absent device."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)

@@ -47,6 +47,6 @@ def trainer_hash() -> str:
 
 
 def require_unedited_trainer() -> None:
-    """After an edit, it is not known which version of the code a running process has."""
+    """Refuses to start after an edit, since the running process may hold either version of the code."""
     if hash_sources(_trainer_files()) != trainer_hash():
         raise InputError(f"The code in {PACKAGE} has been edited since it was imported. Restart Python.")

@@ -1,5 +1,5 @@
 # Does a laptop's verdict hold in a plain GPT of 10M parameters that starts at random? It is sized for one H100.
-# Each run makes two passes over the built-in text. Stop it at any time, and the same command goes on.
+# Each run makes two passes over the built-in text. Stop it at any time, and the same command resumes it.
 variants: [gelu, relu, silu, glu, reglu, swiglu, relu2, linear]
 baseline: gelu
 lrs: [0.002, 0.004, 0.008]

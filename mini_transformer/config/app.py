@@ -92,7 +92,7 @@ def to_hydra_overrides(overrides: Sequence[str], config_dir: str | None, multiru
 
 
 def _value(key: str, text: str, multirun: bool) -> tuple[str, int]:
-    """With the number of values that it stands for."""
+    """Returns the value as Hydra should see it, and the number of values that it stands for."""
     if key in TEXT_KEYS and text != "null":
         texts = _texts(key, text, multirun)
         return ",".join(quoted(as_text(item)) for item in texts), len(texts)

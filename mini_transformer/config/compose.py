@@ -141,7 +141,7 @@ def _preset_keys(group: str, name: object, config_dir: str | None) -> set[str]:
 
 
 def spell_out_ffn(settings: Settings, config_dir: str | None) -> Settings:
-    """With `ffn=NAME` as the keys that it sets. As with any preset, a key that stands beside it wins."""
+    """Replaces `ffn=NAME` by the keys that it sets. As with any preset, a key that stands beside it wins."""
     settings = dict(settings)
     if "ffn" not in settings:
         return settings

@@ -96,7 +96,7 @@ def _quote(node: yaml.Node) -> None:
 
 
 def _as_argument(node: yaml.Node) -> yaml.Node:
-    """To YAML, a bare `{seed}` is a mapping."""
+    """Reads one argument of a command as text. YAML would take a bare `{seed}` for a mapping."""
     if isinstance(node, yaml.ScalarNode):
         return node
     if isinstance(node, yaml.MappingNode) and [value.value for _, value in node.value] == [""]:
@@ -150,7 +150,7 @@ def to_yaml(config: Config) -> str:
 
 
 def expanded(settings: Settings, defaults: Settings) -> Settings:
-    """With each `${...}` replaced."""
+    """Replaces each `${...}` by its value."""
     if not (keys := [key for key, value in settings.items() if "${" in str(value)]):
         return settings
     try:

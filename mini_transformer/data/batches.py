@@ -52,5 +52,5 @@ def evaluation_splits(corpus: Corpus, config: Config) -> dict[str, Rows]:
 
 
 def evaluation_fingerprint(splits: dict[str, Rows]) -> str:
-    """Of the tokens to be predicted. Two losses are comparable only if theirs are equal."""
+    """Hashes the tokens to be predicted. Two losses are comparable only if these hashes are equal."""
     return hashlib.sha256(b"".join(targets[targets >= 0].tobytes() for _, targets in splits.values())).hexdigest()[:16]

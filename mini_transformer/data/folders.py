@@ -97,8 +97,8 @@ def _may_be_text(file: Path) -> bool:
 
 
 def _own_splits(files: list[Path], root: Path, others_allowed: bool) -> dict[str, list[Path]]:
-    """By names such as train.txt, wiki.valid.raw and test/0.txt. A word within a longer name counts only if every
-    file has one, since it may belong to a title."""
+    """Finds splits by names such as train.txt, wiki.valid.raw and test/0.txt. A word within a longer name counts
+    only if every file has one, since it may belong to a title."""
 
     def split_of(file: Path, whole_names: bool) -> str | None:
         parts = [part.lower() for part in file.relative_to(root).parts]

@@ -189,7 +189,7 @@ class RowReader:
                 ) from None
 
     def _is_one_array(self) -> bool:
-        """For a file that starts with a bracket. A list of chat turns on each line is JSON Lines."""
+        """Tells a JSON array from JSON Lines that has a list of chat turns on each line."""
         first, *rest = itertools.islice(filter(str.strip, decode(self.path, self.encoding, by_line=True)), 2)
         if rest:
             return not rest[0].lstrip().startswith("[") and not first.rstrip().endswith("]")

@@ -99,7 +99,7 @@ class Spool:
 
     @cached_property
     def _originals(self) -> np.ndarray:
-        """For each document of the training text, the number of its first exact copy. A copy goes where that goes."""
+        """Returns the number of each training document's first exact copy. A copy goes to the same split."""
         hashes = np.array(self.hashes["train"], np.uint64)
         _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
         return firsts[kinds]
@@ -117,7 +117,7 @@ class Spool:
 
     @cached_property
     def _tail(self) -> tuple[np.ndarray, list[tuple[str, int, int]]]:
-        """If the tail of the text is held out: where each document begins, and each (split, first character, end)."""
+        """Holds out the end of the text. Returns where each document begins, and each (split, start, end)."""
         is_original = self._originals == np.arange(len(self.lengths))
         lengths = np.array(self.lengths, np.int64) * is_original
         shares = {"train": 1 - sum(self.held_out_shares.values()), **self.held_out_shares}

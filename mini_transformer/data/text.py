@@ -30,7 +30,7 @@ class Encoding(NamedTuple):
 
 
 def given_encoding(name: str = "utf-8") -> Encoding:
-    """Of a log or a table of results."""
+    """The encoding of a log or a table of results, which --encoding sets."""
     return Encoding(name, "Name its encoding with --encoding, such as cp1252 or utf-16.")
 
 

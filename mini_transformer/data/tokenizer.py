@@ -92,5 +92,5 @@ def count_bytes(tokenizer: Tokenizer, rows: np.ndarray) -> int:
 
 
 def bits_per_byte(loss: float, tokenizer: Tokenizer, targets: np.ndarray) -> float:
-    """From the loss in nats on each of `targets` that is not -1."""
+    """Converts a mean loss in nats, over the `targets` that are not -1, to bits for each byte of text."""
     return loss * int((targets >= 0).sum()) / max(count_bytes(tokenizer, targets), 1) / math.log(2)

@@ -73,7 +73,7 @@ class GPT(Transformer):
         self.roles = tensor_roles(self, config, uses, at_base, declared)
 
     def _traced_uses(self, specs: list[PartSpec], own_specs: dict[str, PartSpec]) -> dict[str, Use]:
-        """By the tensors' names in the model. The specs may be those of another width."""
+        """Returns each tensor's use, by its name in the model. The specs may be those of another width."""
         uses: dict[str, Use] = {}
         for path, module, spec in self.parts:
             traced = (own_specs.get(kind_and_name(spec.name)[0]) or specs[spec.site.layer]).traced
@@ -96,7 +96,7 @@ class GPT(Transformer):
 
     @property
     def own_modules(self) -> dict[str, nn.Module]:
-        """By their names in the model, those that may run the user's code."""
+        """Returns the modules that may run the user's code, by their names in the model."""
         return {part.path: part.module for part in self.parts} if self.variants.code else {}
 
     def tensors(self) -> dict[str, Tensor]:

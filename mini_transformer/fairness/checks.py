@@ -25,7 +25,7 @@ TOLERANCE = 1e-3  # of the output's RMS, which is far above rounding in fp32
 
 
 class _NoDropout(TorchFunctionMode):
-    """Which units an expert drops depends on how many tokens it gets, later ones too, yet tells nothing about them."""
+    """Turns dropout off. An expert's masks depend on how many tokens it gets, which would look like a leak."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func is F.dropout else func(*args, **(kwargs or {}))
@@ -33,7 +33,7 @@ class _NoDropout(TorchFunctionMode):
 
 @contextmanager
 def _full_precision() -> Iterator[None]:
-    """Without TF32, whose rounding could pass for a leak, and with every kernel allowed."""
+    """Allows every kernel, and turns off TF32, whose rounding could pass for a leak."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(False)
     try:
@@ -62,7 +62,7 @@ class _Inputs:
 
 @contextmanager
 def _isolated(model: GPT, training: bool) -> Iterator[None]:
-    """In that mode, with gradients as it has them, and without a trace on the model or the generators."""
+    """Puts the model in training or evaluation mode, and afterwards restores it and the generators."""
     device, modules = model.tokens.weight.device, nn.ModuleList([*model.blocks, model.norm])
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))

@@ -123,7 +123,7 @@ def _require_initialised(part: Part) -> None:
 
 
 def inner_names(names: Iterable[str]) -> str:
-    """Each once: an FFN's tensors by their names within it, and others by their names within the block."""
+    """Lists each tensor once: an FFN's by their names within it, and others by their names within the block."""
     inner = (re.sub(r"^blocks\.\d+\.(first\.)?(ffn\.)?", "", name) for name in names)
     return ", ".join(dict.fromkeys(re.sub(r"experts\.\d+", "experts.*", name) for name in inner))
 

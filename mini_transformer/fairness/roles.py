@@ -19,7 +19,7 @@ LOCAL_OUTPUT_SCALE, LOCAL_EMBEDDING_LR = 2.0, 2.0
 
 @dataclass(frozen=True)
 class Declared:
-    """None leaves a tensor as its use in the forward pass would have it."""
+    """What a variant declares for a tensor. Where a field is None, the tensor's traced use decides."""
 
     optimizer: str | None = None
     lr: float | None = None  # as a multiple of optim.lr
@@ -27,7 +27,7 @@ class Declared:
 
 
 def declared_roles(ffns: dict[str, nn.Module]) -> tuple[dict[str, Declared], list[str]]:
-    """By a tensor's name in the model, and the patterns that match nothing. `ffns` are by their names in the model.
+    """Returns what is declared for each tensor, by its name in the model, and the patterns that match nothing.
 
     A later pattern wins over an earlier one, and a module over those inside it.
     """

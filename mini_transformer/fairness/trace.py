@@ -247,7 +247,7 @@ class Tracer(TorchDispatchMode):
         if content.from_input and len(axes(table)) == 2:
             for name in names:
                 self.found.setdefault(name, Use("embedding"))
-                content.last = {name: True}  # whatever chose the rows, it is they that go on
+                content.last = {name: True}  # whatever chose the rows, it is they that are passed on
         else:  # such as the chosen experts' matrices
             content.weights = names
 

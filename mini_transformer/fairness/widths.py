@@ -131,7 +131,7 @@ def site_of(kind: str, config: Config, shape: ModelShape, variants: Variants, la
 
 
 def own_part_specs(config: Config, shape: ModelShape, variants: Variants) -> dict[str, PartSpec]:
-    """By kind, for a norm or an attention that is the user's. What the built-in ones do needs no trace."""
+    """Traces the user's own norm and attention, if there are any. The built-in ones need no trace."""
     own = [kind for kind in ("norm", "attention") if not is_built_in(key_of(kind, config))]
     return {kind: _spec(site_of(kind, config, shape, variants), key_of(kind, config), 0, shape.context) for kind in own}
 
@@ -199,7 +199,7 @@ def plain_cost(config: Config, ratio: float) -> int:
 
 
 def _matched_width(config: Config, site: Site, name: str, ratio: float, multiple_of: int | None) -> int:
-    """Of one FFN. The two of a Macaron block share a plain FFN's cost."""
+    """Finds the width at which an FFN costs what a plain one does. A Macaron block's two share that cost."""
     ffn = config.ffn
     if name == "none":
         return 0

@@ -12,7 +12,7 @@ from mini_transformer.model.shape import ModelShape
 
 
 class Block(nn.Module):
-    """With a `first_ffn` it is a Macaron block, which starts with a block that has that FFN and no attention."""
+    """A `first_ffn` makes it a Macaron block, which starts with an inner block of that FFN and no attention."""
 
     def __init__(
         self,
@@ -52,7 +52,6 @@ class Block(nn.Module):
             x = self.ffn_norm(x + h)
         elif self.shape.parallel:
             attended, attention_penalty = self.attend(self.attention_norm(x), rotary, tokens)
-
             h, ffn_penalty = self.feed_forward(self.ffn_norm(x), tokens)
             x = x + attended + h
         else:

@@ -120,7 +120,7 @@ class SwiGLU(GatedFFN):
 
 
 class ClampedSwiGLU(GatedFFN):
-    """As in gpt-oss."""
+    """The SwiGLU of gpt-oss, whose gate and value are clamped."""
 
     def activation(self, x: Tensor) -> Tensor:
         x = x.clamp(max=7)

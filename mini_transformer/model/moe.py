@@ -102,7 +102,7 @@ class MixtureOfExperts(nn.Module):
         return balance + sum(self.run_expert.penalty(expert, x, tokens) for expert in self.experts) / len(self.experts)
 
     def _run(self, expert: nn.Module, rows: Tensor, tokens: Tensor | None) -> tuple[Tensor, Penalty]:
-        """In 16 bits a CPU builds a kernel for each new shape, so there some rows are run twice to round the count."""
+        """Runs one expert. In 16 bits a CPU builds a kernel for each new shape, so there the rows are padded."""
         count, padding = len(rows), -len(rows) % ROUND_TO
         if rows.is_cpu and torch.is_autocast_enabled("cpu") and padding and count > ROUND_TO:
             rows = torch.cat([rows, rows[:padding]])

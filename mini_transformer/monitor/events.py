@@ -131,7 +131,7 @@ class Monitor:
         return self.note("diverged", step, reason=reason, **details)
 
     def finish(self) -> list[Event]:
-        """At the end of a curve: it has diverged if three quarters of its last rows are far above its best."""
+        """Ends the curve. It has diverged if three quarters of its last rows are far above its best."""
         if len(self.zeros) >= 3 and not self.diverged:
             return self.diverge(self.zeros[0], "the loss is stuck at exactly 0", end_step=self.zeros[-1])
         spikes = self.spikes
@@ -217,7 +217,7 @@ def _none() -> np.ndarray:
 
 
 def column(rows: Sequence[Mapping[str, Any]], key: str) -> np.ndarray:
-    """As floats: NaN where the row lacks the key, and the largest value where it holds a list."""
+    """Returns a key's values as floats: NaN where a row lacks it, and the largest value where it is a list."""
     return np.array([max(value) if isinstance(value := row.get(key), list) else value for row in rows], float)
 
 

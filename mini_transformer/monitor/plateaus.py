@@ -141,7 +141,7 @@ class PlateauDetector:
 
 
 def _row_variance(rows: np.ndarray, y: np.ndarray) -> float:
-    """From the jumps between many bins, since a dozen can lie on a line by chance."""
+    """Estimates a row's noise from the jumps between many bins, since a dozen can lie on a line by chance."""
     jumps = np.diff(y) / np.sqrt(1 / rows[1:] + 1 / rows[:-1])
     return float(np.mean(jumps[-48:] ** 2))
 
@@ -153,7 +153,7 @@ def _variance_about_trend(rows: np.ndarray, y: np.ndarray) -> float:
 
 
 def _rate_before(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """For each bin, the rate over the doubling before it. It is NaN where too little came before."""
+    """Returns each bin's rate of fall over the doubling before it, or NaN where too little came before."""
     before = np.maximum(x - 1, x[0])
     padded = np.pad(y, SMOOTHED_BINS // 2, mode="reflect", reflect_type="odd")
     smooth = np.convolve(padded, np.full(SMOOTHED_BINS, 1 / SMOOTHED_BINS), "valid")
@@ -164,7 +164,7 @@ def _rate_before(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def _fits(
     weight: np.ndarray, x: np.ndarray, y: np.ndarray, least_variance: float = 0.0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For the stretch from each bin to the last: the rate at which y falls with x, and its standard error."""
+    """Fits a line from each bin to the last. Returns the rate at which y falls with x, and its standard error."""
     x, y = x - x[-1], y - y[-1]
     terms = weight * np.array([np.ones_like(x), x, y, x * x, x * y, y * y])
     n, sx, sy, sxx, sxy, syy = np.cumsum(terms[:, ::-1], 1)[:, ::-1]

@@ -40,7 +40,7 @@ PROBES = {
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    """In the format that the suffix names, and otherwise as a PNG."""
+    """Saves in the format that the suffix names, and otherwise as a PNG."""
     buffer, kind = io.BytesIO(), path.suffix.lower()[1:]
     if kind in ("pdf", "svg", "eps", "jpg", "jpeg"):
         figure.savefig(buffer, format=kind, dpi=100)

@@ -79,7 +79,7 @@ def probe(
 
 
 def _hidden_units(hidden: list[Tensor]) -> Probe:
-    """From the hidden layer of an FFN, or of each of its experts."""
+    """Measures the hidden layer of an FFN, or of each of its experts."""
     sizes = [units.float().flatten(0, -2).abs() for units in hidden]  # each (tokens, units)
     off_below = QUIET * _rms(torch.cat([size.flatten() for size in sizes]))
     peaks = torch.cat([size.amax(0) for size in sizes])
@@ -127,7 +127,7 @@ def _watch(
 
 
 def learned_values(model: GPT) -> dict[str, Values]:
-    """Of each scalar or vector in an FFN or in a part of the user's, apart from biases."""
+    """Summarises each scalar or vector in an FFN or in a part of the user's, apart from biases."""
     paths = tuple(f"{part.path}." for part in model.parts)
     return {
         name: Values(size=len(flat), mean=float(flat.mean()), least=float(flat.min()), most=float(flat.max()))
@@ -162,7 +162,7 @@ def _span(numbers: np.ndarray) -> str:
 
 @torch.no_grad()
 def middle_nonlinearity(model: GPT, tokens: Tensor) -> Nonlinearity | None:
-    """Of the FFN halfway up. A variant that cannot be taken apart has none, and its run is not the worse for that."""
+    """Samples the nonlinearity of the middle layer's FFN. Returns None if the variant cannot be taken apart."""
     part, given = model.ffns[len(model.ffns) // 2], []
     with suppress(Exception), alone():
         with part.module.register_forward_pre_hook(lambda _, args: given.append(args[0].clone())):

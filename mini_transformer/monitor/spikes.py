@@ -80,7 +80,7 @@ class Episode:
 
 
 def _has_a_spikes_shape(event: Event, episode: Episode) -> bool:
-    """For a curve whose batches cannot be measured again: it climbed, is tall, or stayed high."""
+    """Whether the loss climbed, is tall, or stayed high. It serves where a batch cannot be measured again."""
     baseline, raised, span = event["baseline"], episode.raised, episode.last_raised - event["step"]
     lasting = raised >= LASTING_ROWS or (raised >= 3 and span >= LASTING_STEPS)
     high = episode.raised_sum > raised * share_of_loss(SPIKE_SHARE, baseline)
@@ -100,7 +100,7 @@ class SpikeDetector:
     episode: Episode | None = None  # the working state of the last event, while it lasts
 
     def update(self, step: int, loss: float, worst: float | None, remeasure: Remeasure | None) -> list[Event]:
-        """Returns the event that this row confirms, if any. The event goes on changing while its episode lasts."""
+        """Returns the event that this row confirms, if any. The event keeps changing while its episode lasts."""
         if self.first is None:
             self.first = loss
         if self.episode is None:

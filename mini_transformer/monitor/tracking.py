@@ -1,4 +1,4 @@
-"""The Weights & Biases mirror of a run. Whatever goes wrong with it, training goes on."""
+"""The Weights & Biases mirror of a run. Whatever goes wrong with it, training continues."""
 
 import json
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ class Tracker:
         except TimeoutError:
             warn(f"W&B has not finished uploading. The run folder keeps the record, and {SYNC}.")
         except Exception as error:
-            warn(f"W&B failed ({first_line(error)}). Training goes on, and the run folder keeps the record.")
+            warn(f"W&B failed ({first_line(error)}). Training continues, and the run folder keeps the record.")
             if self.run:
                 with suppress(Exception):
                     self.run.finish(exit_code=1)

@@ -35,7 +35,7 @@ class Variants:
         return self
 
     def fresh(self) -> "Variants":
-        """With its module run again, and so without what earlier passes have left in it."""
+        """Runs the module again, so that nothing is left in it from earlier passes."""
         return replace(self)
 
     @cached_property
@@ -54,7 +54,7 @@ class Variants:
 
     @property
     def title(self) -> str:
-        """Of the user's own parts."""
+        """Names the user's own parts, for a message."""
         return ", ".join(title(key) for key in self.names if not is_built_in(key))
 
     @property

@@ -76,13 +76,13 @@ def _audit(event: str, arguments: tuple) -> None:
 
 @cache
 def _listen() -> None:
-    """Once, since an audit hook cannot be removed."""
+    """Installs the audit hook once, since it cannot be removed."""
     sys.addaudithook(_audit)
 
 
 @contextmanager
 def recording_reads(variants: Variants, so_far: Reads, save: Callable[[Reads], None]) -> Iterator[None]:
-    """For variants whose code has not run yet. `save` is called whenever there is news."""
+    """Records what the variants' code opens, from its first import. `save` is called whenever the list grows."""
     if not variants.code:
         yield
         return

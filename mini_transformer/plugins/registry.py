@@ -56,17 +56,17 @@ def register_ffn(name: str) -> Callable[[Variant], Variant]:
 
 
 def register_norm(name: str) -> Callable[[Variant], Variant]:
-    """For `arch.norm=NAME`. It is called with `(width)`, for each norm of the blocks and for the last one."""
+    """Adds a choice for `arch.norm`. It is called with `(width)`, for each norm of the model."""
     return _registering("norm", name)
 
 
 def register_attention(name: str) -> Callable[[Variant], Variant]:
-    """For `arch.attention=NAME`. It is called with `(d_model, n_heads)`. Its `forward` may take `rotate`."""
+    """Adds a choice for `arch.attention`, called with `(d_model, n_heads)`. Its `forward` may take `rotate`."""
     return _registering("attention", name)
 
 
 def register_optimizer(name: str) -> Callable[[Variant], Variant]:
-    """For `optim.name=NAME`. It is called with `(parameters, lr)`, to get a `torch.optim.Optimizer`."""
+    """Adds a choice for `optim.name`. It is called with `(parameters, lr)`, and returns a torch optimiser."""
     return _registering("optimizer", name)
 
 
@@ -91,7 +91,7 @@ def kind_and_name(key: str) -> tuple[str, str]:
 
 
 def title(key: str) -> str:
-    """As the user chooses it, such as `arch.norm=dyt`."""
+    """Names a part as the user chooses it, such as `arch.norm=dyt`."""
     kind, name = kind_and_name(key)
     return f"{PART_KEYS.get(kind, kind)}={name}"
 

@@ -137,7 +137,7 @@ class Site:
         return module
 
     def refusal(self, name: str, cause: str) -> VariantError:
-        """For a class, it shows the function that would adapt it."""
+        """Makes the error for a part that cannot be built. For a class, it shows a function that would adapt it."""
         builder = self.classes[name]
         if is_built_in(name) or not isinstance(builder, type):
             return VariantError(cause)
@@ -146,7 +146,7 @@ class Site:
         return VariantError(f"{cause} {recipe}")
 
     def build_on_meta(self, name: str, hidden: int) -> nn.Module:
-        """For counting. A variant that reads a tensor's values while it is built gets the CPU."""
+        """Builds it without memory, to be counted. A variant that reads values while it is built gets the CPU."""
         try:
             with torch.device("meta"):
                 return self.build(name, hidden)

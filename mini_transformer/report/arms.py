@@ -115,7 +115,7 @@ class StoredArm(Arm):
 
     @property
     def option_search(self) -> dict[str, dict[object, list[Trial]]]:
-        """For each key of study.tune, the tuning runs at each of its values."""
+        """Groups the tuning runs by each key of study.tune, and then by that key's value."""
         found: dict[str, dict[object, list[Trial]]] = defaultdict(lambda: defaultdict(list))
         for trial in self.stage("tune"):
             for key, value in flatten(asdict(trial.folder.config)).items() if trial.tuned else []:
@@ -135,7 +135,7 @@ class StoredArm(Arm):
 
     @property
     def example(self) -> Trial:
-        """For what all of the arm's runs have in common."""
+        """Returns one run, from which to read what all of the arm's runs have in common."""
         return (self.stage("confirm") or self.stage("tune"))[0]
 
     @property

@@ -54,13 +54,13 @@ def panels(count: int, height: float, width: float = WIDTH, **shared: Any) -> tu
 
 
 def few_arms(study: JudgedStudy) -> list[StoredArm]:
-    """For a figure with a line for each: the baseline, and as many of the best arms as can be told apart."""
+    """Chooses the arms that get a line each: the baseline, and as many of the best as can be told apart."""
     labels = list(dict.fromkeys([study.baseline.label, *(arm.label for arm in study.best_first)]))[:MOST_LINES]
     return [arm for arm in study.featured if arm.label in labels]
 
 
 def shorten(name: str) -> str:
-    """To one line. Names tend to differ at their ends."""
+    """Cuts a name to one line. It keeps both ends, since that is where names tend to differ."""
     return name if len(name) <= LONGEST_WORD else f"{name[:12]}\u2026{name[-17:]}"
 
 

@@ -106,7 +106,7 @@ def _about_local_mixing(arm: StoredArm, base: StoredArm) -> Iterator[Note]:
 
 
 def _about_options(arm: StoredArm) -> Iterator[Note]:
-    """For a number from study.tune that ended at an edge, beyond which the search could not go."""
+    """Warns of a number from study.tune that ended at an edge, beyond which the search could not go."""
     for key, by_value in arm.option_search.items():
         values = sorted(cast(float, value) for value in by_value if type(value) in (int, float))
         for edge in values[:1] + values[1:][-1:]:

@@ -48,7 +48,7 @@ def training_flops(arm: StoredArm) -> int:
 
 
 def _seconds(arm: StoredArm) -> list[float]:
-    """At each run's steady speed, so without the wait for a compiler."""
+    """Returns each run's time at its steady speed, which leaves out the wait for a compiler."""
     return [arm.tokens / trial.result.tokens_per_second for trial in arm.finished or [arm.example]]
 
 
@@ -105,7 +105,7 @@ class Ladder:
 
     @property
     def loss_forecast(self) -> Forecast | None:
-        """Of the baseline's loss."""
+        """Predicts the baseline's loss."""
         curve = self.in_flops
         if len(self.bases) < 4 or not curve.falls:
             return None
@@ -143,7 +143,7 @@ class Pair:
 
 
 def compared_pairs(study: JudgedStudy) -> dict[tuple[str, str], list[Pair]]:
-    """By their two labels, each in all of its cells."""
+    """Groups the compared pairs of all cells by their two labels."""
     found: dict[tuple[str, str], list[Pair]] = {}
     for (name, other), gap in study.gaps.items():
         arm, against = study.record.place(name), study.record.place(other)

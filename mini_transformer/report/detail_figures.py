@@ -185,7 +185,7 @@ def loss_option(study: Comparison) -> Figure | None:
 
 
 def _last_probes(arm: StoredArm, key: str) -> list[float]:
-    """For each seed, the mean over layers."""
+    """Returns the last probe of each seed, as a mean over layers."""
     last = [[row for row in trial.folder.probes if row["step"] == trial.result.steps] for trial in arm.finished]
     return [float(np.nanmean(values)) for rows in last if np.isfinite(values := column(rows, key)).any()]
 

@@ -208,7 +208,7 @@ CAPTIONS = {draw.__name__: " ".join((draw.__doc__ or "").split()) for draw in FI
 
 
 def draw_all(study: Comparison) -> dict[str, Figure]:
-    """By name, the figures that this comparison has the data for."""
+    """Draws every figure that this comparison has the data for, and returns them by name."""
     with matplotlib.rc_context(STYLE):
         possible = FIGURES if study.is_ours else (forest, loss_lr)
         return {draw.__name__: figure for draw in possible if (figure := draw(study))}

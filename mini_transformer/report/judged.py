@@ -131,7 +131,7 @@ class JudgedStudy:
 
     @property
     def lrs_tried(self) -> list[float]:
-        """In tuning, by any arm, in rising order."""
+        """Lists the LRs that any arm tried in tuning, in rising order."""
         return sorted({trial.lr for arm in self.arms for trial in arm.trials if trial.stage == "tune"})
 
     @property

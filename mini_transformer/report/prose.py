@@ -40,7 +40,7 @@ def headline(study: Comparison) -> str:
 
 
 def _by_verdict(study: Comparison) -> Iterator[str]:
-    """Against the baseline, and then against the other arms if there are few."""
+    """Lists the arms by their verdict against the baseline, and then against the others if there are few."""
     opponents = list(dict.fromkeys(against for _, against in study.gaps))
     for against in opponents if len(study.arms) <= FEW_ARMS else opponents[:1]:
         for verdict, phrase in PHRASES.items():
@@ -192,7 +192,7 @@ def without_probes(study: Comparison) -> list[str]:
 
 
 def _rounded_up(bound: float) -> float:
-    """To two figures."""
+    """Rounds up to two significant figures."""
     return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(float(bound))))
 
 

@@ -133,7 +133,7 @@ def pair_table(study: Comparison) -> Grid:
 
 
 def learned_table(study: Comparison) -> Grid:
-    """For the first seed of each arm."""
+    """Shows the learned scalars and vectors of each arm's first seed."""
 
     def values(row: dict[str, object], when: str) -> str:
         mean, least, most = (row[f"{when}_{key}"] for key in ("mean", "least", "most"))
@@ -149,7 +149,7 @@ def learned_table(study: Comparison) -> Grid:
 
 
 def for_a_paper(study: Comparison) -> dict[str, Grid]:
-    """By the names of their files."""
+    """Returns the tables that are written as files, by the files' names."""
     found = {"table": main_table(study)}
     if study.ladder:
         found["ladder"] = ladder_table(study.ladder)

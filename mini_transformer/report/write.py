@@ -15,7 +15,7 @@ from mini_transformer.study.store import STUDY_FILE
 def write_report(
     folders: Sequence[Path], out: Path | None = None, baseline: str | None = None, page: bool = True
 ) -> Comparison:
-    """Without `page` it writes only the tables."""
+    """Writes the report on these folders. Without `page` it writes only the tables."""
     is_study = len(folders) == 1 and (folders[0] / "study.json").exists()
     study = load_study(folders[0], baseline) if is_study else load_runs(folders, baseline)
     out = out or (folders[0] if is_study else Path("report"))

@@ -183,7 +183,7 @@ def generate(
 
 
 def _corpus(run: RunFolder, changes: Settings) -> Corpus:
-    """With the run's own tokenizer where the text or the tokenizer's source may not give it again."""
+    """Prepares the run's text. It uses the stored tokenizer where the settings may not give that again."""
     config: Config = run.config
     if config.data.cache_dir and not Path(config.data.cache_dir).is_dir():
         changes = {"data.cache_dir": None} | changes
@@ -214,7 +214,7 @@ def own_rows(run: RunFolder) -> dict[str, Rows]:
 
 
 def rows_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Rows], bool]:
-    """For other `data.` settings, and whether they give the run's own text. Other text is all held out."""
+    """Returns the rows that other `data.` settings give, and whether they are the run's own text."""
     if {"data.path", "data.hub"} & set(changes):
         changes = dict.fromkeys(SOURCE_KEYS) | changes
     files = {split: path for split in ("val", "test") if (path := changes.get(f"data.{split}_path"))}

@@ -100,7 +100,7 @@ class RunSpec:
 
     @cached_property
     def meta_model(self) -> GPT | None:
-        """None for a variant that crashes. In a study its runs fail and say why, and the other arms continue."""
+        """Builds the model without memory. It is None if the variant crashes, so a study's other arms can continue."""
         try:
             return build_on_meta(self.config, self.vocab_size, self.variants)
         except VariantCrashed:

@@ -211,7 +211,7 @@ def _train(
     if signum:
         how = "the command without overwrite=true" if config.overwrite else "the command"
         saved = "and saved" if loop.saved_step == loop.step else f"with step {loop.saved_step:,} saved"
-        say(f"Stopped at step {loop.step:,} {saved} in {folder.path}. Repeat {how} to go on.")
+        say(f"Stopped at step {loop.step:,} {saved} in {folder.path}. Repeat {how} to resume.")
         raise Interrupted(signum)
 
 

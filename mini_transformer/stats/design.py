@@ -120,11 +120,11 @@ class Design:
         return range(self.tuning_seed + 1, self.tuning_seed + self.looks[-1] + 1)
 
     def least_runs(self, arm: Arm) -> int:
-        """If its search is as short as can be, and the first look decides."""
+        """Counts an arm's runs if its search is as short as can be, and the first look decides."""
         return arm.is_searched * arm.search.runs_at_least() + bool(arm.timing_error) + self.looks[0]
 
     def most_runs(self, arm: Arm) -> int:
-        """Before any replication."""
+        """Counts the most runs that an arm can have, before any replication."""
         return arm.is_searched * arm.search.runs_at_most() + bool(arm.timing_error) + self.looks[-1]
 
     def next_runs(self, results: Results) -> list[PlannedRun]:
@@ -233,7 +233,7 @@ class Design:
         return sorted(dict.fromkeys(runs), key=lambda run: run[0])
 
     def verdicts(self, results: Results) -> dict[str, Difference]:
-        """For each arm against its baseline."""
+        """Compares each arm with its baseline."""
         return {name: gap for (name, other), gap in self.gaps(results).items() if other in self._baselines}
 
     @property

@@ -43,11 +43,11 @@ class PowerLaw:
 
 
 def fit_curve(compute: Sequence[float], losses: Sequence[float] | np.ndarray) -> PowerLaw:
-    """Least squares, for each row of `losses`. Two points cannot tell the exponent, and get a usual one."""
+    """Fits each row of `losses` by least squares. Two points cannot tell the exponent, and get a usual one."""
     unit, y = float(np.exp(np.log(compute).mean())), np.atleast_2d(losses)[:, None]
     start, reach = (0.25, 0.75) if len(compute) > 2 else (0.1, 0.0)
     exponent = np.full((len(y), 1), start)
-    for _ in range(6):  # the best of 9 exponents, then of 9 round that one
+    for _ in range(6):  # the best of 9 exponents, then of 9 around that one
         tried = exponent + np.linspace(-reach, reach, 9)
         x = special.boxcox(np.divide(compute, unit), -tried[..., None])  # (fits, exponents, points)
         centred = x - x.mean(-1, keepdims=True)
@@ -101,7 +101,7 @@ class BaselineCurve:
         )
 
     def trend(self, rungs: dict[int, tuple[float, Difference]]) -> tuple[str, Interval] | None:
-        """From an arm's cost and difference by rung: a word, and the multiplier's factor for each tenfold compute."""
+        """Returns a word for an arm's trend, and the factor by which its multiplier grows with tenfold compute."""
         found = {rung: self.multiplier(rung, *arm) for rung, arm in rungs.items()}
         values = {rung: interval.value for rung, interval in found.items() if interval and interval.value}
         if len(values) < 2:

@@ -39,7 +39,7 @@ class Search:
 
     @property
     def only_choice(self) -> Choice | None:
-        """If there is nothing to search."""
+        """Returns the one choice if there is nothing to search, and otherwise None."""
         choices = [Choice(lr, tuned) for tuned, grid in self.grids.items() for lr in grid]
         return choices[0] if len(choices) == 1 else None
 
@@ -47,7 +47,7 @@ class Search:
         return sum(max(len(grid), min(self._budget(grid), tuning.LEAST_RUNS)) for grid in self.grids.values())
 
     def runs_at_most(self) -> int:
-        """Unless it goes past the options that were given."""
+        """Counts the most runs that the search takes, unless it goes past the options that were given."""
         return sum(map(self._budget, self.grids.values()))
 
     def _budget(self, grid: list[float]) -> int:
@@ -60,7 +60,7 @@ class Search:
         return max(self._budget(self._grid(tuned)) - len(curve), 0)
 
     def next_trials(self, curves: CurvesByOptions) -> list[Choice]:
-        """Empty once the search is over."""
+        """Returns the choices to try next. There are none once the search is over."""
         if not curves:
             return [Choice(lr, tuned) for tuned, grid in self.grids.items() for lr in grid]
         trials = []
@@ -74,7 +74,7 @@ class Search:
         return [Choice(lr, tuned) for tuned in untried[:room] for lr in self._grid(tuned)]
 
     def further_lr(self, curves: CurvesByOptions, choice: Choice) -> float | None:
-        """Beside the chosen one, if the budget allows another run."""
+        """Returns another LR to try near the chosen one, if the budget allows a run."""
         curve = curves[choice.tuned]
         return tuning.beside(curve, choice.lr) if self._left(choice.tuned, curve) else None
 
@@ -98,7 +98,7 @@ def failed_searches(results: Results) -> set[str]:
 
 
 def tuning_curves(results: Results) -> dict[str, CurvesByOptions]:
-    """By arm, without the runs that failed."""
+    """Groups the tuning runs by arm, and leaves out those that failed."""
     curves: dict[str, CurvesByOptions] = defaultdict(dict)
     for run, loss in {**results, **dict.fromkeys(cliffs(results), DIVERGED)}.items():
         if run.stage == "tune" and not math.isnan(loss):
@@ -107,7 +107,7 @@ def tuning_curves(results: Results) -> dict[str, CurvesByOptions]:
 
 
 def regret(curves: CurvesByOptions, choice: Choice, noise: float) -> Regret:
-    """Of the options and of the LR. If the LR was given, the verdict is about that LR."""
+    """Estimates what the choice of options and LR has cost. If the LR was given, the verdict is about that LR."""
     of_options = tuning.option_regret([min(curve.values()) for curve in curves.values()], noise)
     if len(curves.get(choice.tuned, {})) < 2:
         return of_options

@@ -41,12 +41,12 @@ class Regret(NamedTuple):
 
 
 def best_lr(curve: LossByLR) -> float:
-    """Of those tried. The lower LR wins a tie, as when all diverged."""
+    """Returns the best LR that was tried. The lower LR wins a tie, as when all diverged."""
     return min(curve, key=lambda lr: (curve[lr], lr))
 
 
 def open_side(curve: LossByLR) -> str | None:
-    """If the best LR is at an edge of those tried, which one: `lowest` or `highest`."""
+    """Returns `lowest` or `highest` if the best LR is at that edge of those tried."""
     return {max(curve): "highest", min(curve): "lowest"}.get(best_lr(curve)) if len(curve) > 1 else None
 
 
@@ -74,7 +74,7 @@ def _to_bracket(curve: LossByLR) -> Iterator[float]:
 
 
 def _to_refine(curve: LossByLR) -> list[float]:
-    """On either side of the fitted LR, and never more than halfway to a cliff. The less explored side is first."""
+    """Picks an LR on each side of the fitted one, the less explored side first, at most halfway to a cliff."""
     best, fitted, (_, cliff) = best_lr(curve), fitted_lr(curve), _near_the_best(curve)
     missing = NEAR_RUNS - sum(_doublings(lr, best) <= NEAR for lr in curve)
     sides = [fitted / 2**REFINE, min(fitted * 2**REFINE, math.sqrt(fitted * cliff))]
@@ -131,7 +131,7 @@ def _near_the_best(curve: LossByLR) -> tuple[LossByLR, float]:
 
 
 def lr_regret(curve: LossByLR, chosen: float, noise: float) -> Regret:
-    """Averaged over many candidate curves, each weighted by how well it explains the runs. `noise` is a run's sd."""
+    """Averages the regret over candidate curves, weighted by how well each fits the runs. `noise` is a run's sd."""
     return _lr_regret(tuple(curve.items()), chosen, noise)
 
 
@@ -151,7 +151,7 @@ def _lr_regret(runs: tuple[tuple[float, float], ...], chosen: float, noise: floa
     place = place * max(2, *abs(x[:2]))
 
     def height(at: np.ndarray | float) -> np.ndarray:
-        """Of each candidate at scale 1, as (candidates, LRs)."""
+        """Returns the height of each candidate curve at scale 1, as (candidates, LRs)."""
         return abs(at - place) ** power * np.where(at > place, steepness, 1)
 
     # Weighted squares of the misses, (candidates, scales), once each candidate has been moved up or down to fit.
@@ -171,7 +171,7 @@ def _lr_regret(runs: tuple[tuple[float, float], ...], chosen: float, noise: floa
 
 
 def option_regret(losses: Sequence[float], noise: float) -> Regret:
-    """Of keeping the option with the lowest validation loss, when each was seen with that noise."""
+    """Estimates the regret of keeping the option with the lowest loss, when each was seen with that noise."""
     finite = np.array([loss for loss in losses if math.isfinite(loss)])
     if len(finite) < 2:
         return Regret()

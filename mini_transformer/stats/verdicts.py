@@ -71,7 +71,7 @@ class Difference:
 
     @property
     def seeds_needed(self) -> int | None:
-        """To find a true difference as large as `diff`. None if there is a verdict, or past MOST_SEEDS."""
+        """The seeds needed to find a true gap as large as `diff`. None if there is a verdict, or past MOST_SEEDS."""
         if not self.error or self.verdict != "inconclusive":
             return None
         counts = range(self.pairs + 1, MOST_SEEDS + 1)
@@ -206,7 +206,7 @@ def family_size(arms: int, all_pairs: bool) -> int:
 
 
 def _count_variance(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """Of a gap in counts. A few seeds often agree exactly, so it is at least Poisson's, with one event added."""
+    """The variance of a gap in counts. Seeds often agree exactly, so it is at least Poisson's plus one event."""
     both = ~np.isnan(ours - theirs)
     return max(float(_gaps(ours, theirs).var(ddof=1)), float((ours + theirs)[both].sum() + 1) / int(both.sum()))
 
@@ -318,6 +318,6 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 @cache
 def detectable_shift(df: int, level: float) -> float:
-    """In standard errors, for a two-sided t-test."""
+    """The gap that a two-sided t-test can be expected to find, in standard errors."""
     critical = -special.stdtrit(df, level / 2)
     return float(special.nctdtrinc(df, 1 - POWER, critical))

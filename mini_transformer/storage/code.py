@@ -26,7 +26,7 @@ class Code:
 
     @property
     def modules(self) -> list[str]:
-        """Empty for classes that were taken from a running program."""
+        """Lists the modules to import. There are none for classes that were taken from a running program."""
         return [module for module in self.entries.values() if module]
 
     @property
@@ -60,7 +60,7 @@ class Code:
 
     @property
     def trust_hash(self) -> str:
-        """Of the exact bytes, of what would be imported, and of the places that it would be imported from."""
+        """Hashes the exact bytes, what would be imported, and the places that it would be imported from."""
         contents = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
         parts = [*self.entries.values(), *self.entries, self.places, contents]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -85,7 +85,7 @@ class Code:
 
 
 def is_untrusted_path(run: Path, file: Path) -> bool:
-    """For a run that only names its variant's file: whether that file may be the sender's, and not the user's."""
+    """Whether a file that a run only names, and has no copy of, may be the sender's and not the user's."""
     home = run.resolve()
     if (home.parent.parent / "study.json").exists():
         home = home.parent.parent

@@ -108,7 +108,7 @@ class RunFolder:
 
     @property
     def widths(self) -> list[int] | None:
-        """Of each layer's FFN, once the run has a result."""
+        """The width of each layer's FFN, once the run has a result."""
         if (result := self.result) is None:
             return None
         hidden = result.ffn_hidden
@@ -128,7 +128,7 @@ class RunFolder:
 
     @cached_property
     def details(self) -> Details:
-        """Empty for a run that did not finish, had no diagnostics, or was stored without them."""
+        """The stored diagnostics. They are empty if the run did not finish, or has none."""
         return cast(Details, read_json(self.path / DETAILS) if (self.path / DETAILS).exists() else {})
 
     def write_scores(self, scores: dict[Score, float | None]) -> None:
@@ -153,7 +153,7 @@ class RunFolder:
         return path.read_text("utf-8", "replace").strip() if path.exists() else None
 
     def record_failure(self, reason: str) -> None:
-        """So that a report on the folder knows of a seed that was lost."""
+        """Stores why the run failed, so that a report on the folder knows of the lost seed."""
         if (self.path / "run.json").exists() and not self.ended:
             with suppress(InputError):  # the failure may be a full disk
                 write_atomic(self.path / FAILURE, reason + "\n")
@@ -172,7 +172,7 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first."""
+        """The checkpoint files by step, oldest first."""
         paths = sorted(self.path.glob("checkpoint-" + "[0-9]" * 8 + ".safetensors"))
         return {int(path.stem.removeprefix("checkpoint-")): path for path in paths}
 

@@ -166,5 +166,5 @@ class Score:
 
     @property
     def is_loss(self) -> bool:
-        """Or a command's result. Both are in result.json, and any other score is measured afterwards."""
+        """Whether it is read from result.json, like a command's result. Other scores are measured afterwards."""
         return self.name == "loss"

@@ -42,7 +42,7 @@ class Point:
 
 @dataclass(frozen=True, eq=False)
 class ArmConfig:
-    """With `study.tune`, there is one of these for each combination that an arm tries, and all have its name."""
+    """An arm's settings. With `study.tune`, an arm has one of these for each combination that it tries."""
 
     title: str  # as the study's author wrote it
     own: Settings  # what the author set under that title
@@ -80,7 +80,7 @@ class ArmConfig:
         return lrs
 
     def sets(self, key: str) -> bool:
-        """For itself, and not as one of a cell or of the whole study."""
+        """Whether the arm sets the key itself, and does not just get it from its cell or from the study."""
         return key in self.own | self.point.settings | self.tuned_point.settings
 
 
@@ -222,7 +222,7 @@ def _by_name(checks: Any) -> dict[str, Any]:
 
 
 def with_setting(checks: Any, typed: str, value: object) -> dict[str, Any]:
-    """After `study.checks.NAME.KEY=VALUE` on the command line."""
+    """Returns the checks as `study.checks.NAME.KEY=VALUE` on the command line leaves them."""
     found, (name, _, key) = _by_name(checks), typed.partition(".")
     return found | {name: as_settings(found.get(name)) | {key: value} if key else value}
 

@@ -60,7 +60,7 @@ class SlurmTask:
 
 
 def _ask(*command: str) -> str | None:
-    """None if Slurm does not answer."""
+    """Runs a Slurm command, and returns its output, or None if Slurm does not answer."""
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
     except (OSError, subprocess.SubprocessError):

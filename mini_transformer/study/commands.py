@@ -33,7 +33,7 @@ NO_LR = 0.0  # for a command without {lr}
 
 
 def split_command(command: object) -> list[str]:
-    """As a shell would split it. No shell runs it, so a placeholder stays within its argument."""
+    """Splits a command as a shell would. No shell runs it, so a placeholder stays within its argument."""
     try:
         words = list(map(str, command)) if isinstance(command, list) else _shell_words(str(command))
     except ValueError as error:

@@ -44,7 +44,7 @@ def launcher_for(plan: Plan) -> Iterator[Workers | Cluster]:
     def stop(signum: int) -> None:
         stopping.append(signum)
         if len(stopping) == 1:
-            say("Stopping the runs. Repeat the command to go on. A second Ctrl-C does not wait for them to save.")
+            say("Stopping the runs. Repeat the command to resume. A second Ctrl-C does not wait for them to save.")
         raise Interrupted(signum)
 
     launcher = Workers(plan.share) if plan.study.launcher == "local" else Cluster(plan.study, plan.folder)
@@ -156,7 +156,7 @@ class Conductor:
             self._name_silent(running)
 
     def _repeat_stored_runs(self, jobs: list[Job]) -> None:
-        """Before another trainer's stored runs are reused, one of each arm's must give its result exactly."""
+        """Repeats one stored run of each arm of another trainer, and stops unless it gives exactly its result."""
         stored = [job for job in jobs if job.folder.ended and job.folder.path not in self.launched]
         stored.sort(key=lambda job: job.folder.status == "finished")  # the last of an arm's is taken
         chosen = {job.run.arm: job for job in stored if job.run.arm not in self.checked_arms}
@@ -197,7 +197,7 @@ class Conductor:
             say(f"{job}: {job.task.outcome(job.folder)}")
 
     def _name_silent(self, running: list[Job]) -> None:
-        """Once for each arm. A job in a cluster's queue is silent for good reason."""
+        """Warns once for each arm whose run has long been silent. A job that waits in a queue is left alone."""
         for job in running:
             began = self.began.setdefault(job.run, time.monotonic())
             if time.monotonic() - began < SILENT_SECONDS or job.run.arm in self.named_as_silent:
@@ -214,7 +214,7 @@ class Conductor:
             say(f"At the noise seen so far, {design.looks[-1]} seeds can find a gap of {gap:.2g}, four times in five.")
 
     def _show_progress(self, planned: Counter[str], running: list[Job]) -> None:
-        """By FLOPs, since a ladder's top rung has few of its runs and most of its time."""
+        """Measures progress in FLOPs, since a ladder's top rung has few of its runs and most of its time."""
         done = sum(self.cost[arm] for arm in self.made.elements())
         begun = sum(self.cost[job.run.arm] * job.task.fraction_done(job.folder) for job in running)
         share = (done + begun) / sum(self.cost[arm] for arm in planned.elements())

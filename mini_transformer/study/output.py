@@ -170,7 +170,7 @@ def _number_in(match: re.Match[str]) -> re.Match[str]:
 
 
 def _with_stand_in(output: str, last: re.Match[str] | None, stand_in: str) -> Iterator[str]:
-    """With digits for each NaN and inf after the last result: as it is padded, and then as that result was."""
+    """Puts digits for each NaN and inf after the last result, padded first as it is, then as that result was."""
     head, rest = (output[: last.end()], output[last.end() :]) if last else ("", output)
     before = output[: last.start()] if last else ""
     word = rf"(?<![^\W\d])(?i:{NOT_FINITE})"

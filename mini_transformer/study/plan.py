@@ -51,7 +51,7 @@ class Plan:
             counts=self.metric.is_count,
         )
         if self.study.tune:
-            self.stored_runs(self.any_code)  # which adds the combinations that a stored search went on to
+            self.stored_runs(self.any_code)  # which adds the combinations that a stored search reached
 
     def _design_arm(self, arm: ArmConfig) -> Arm:
         below = self._below(arm)
@@ -156,7 +156,7 @@ class Plan:
         return self.spec.has_commands and not self.any_code
 
     def record(self) -> StudyRecord:
-        """Without its runs."""
+        """Returns what study.json holds before any run."""
         design, arms = self.design, {arm.name: arm for arm in self.arms}
         return StudyRecord(
             name=self.study.name,

@@ -118,7 +118,7 @@ def _model(spec: StudySpec, arm: ArmConfig) -> tuple[Config, Variants]:
             measure(config, 1, variants)
         else:
             require_memory(config, variants)
-    except VariantCrashed:  # its runs will fail and say why, and the other arms go on
+    except VariantCrashed:  # its runs will fail and say why, and the other arms continue
         if arm.label == spec.config.baseline:
             raise
     return config, variants
@@ -228,7 +228,7 @@ def _timing_of_stored_run(arm: ArmConfig, run: RunSpec, store: Store) -> Timing 
 
 
 def _timing_errors(timings: dict[ArmConfig, Timing]) -> dict[str, float]:
-    """For each name, the largest."""
+    """Returns the largest error of each name's timings."""
     by_error = sorted(timings, key=lambda arm: timings[arm].error)
     return {arm.name: timings[arm].error for arm in by_error if not arm.sets("train.steps")}
 

@@ -59,7 +59,7 @@ def _row(plan: Plan, arm: ArmConfig, designed: Arm) -> list[str]:
     if designed.carries_lr:
         lrs = "the best below"
     elif designed.below and len(arm.lrs) > 1:
-        lrs = "round the best below"
+        lrs = "near the best below"
     return [
         name,
         arm.config.ffn.label,
@@ -72,7 +72,7 @@ def _row(plan: Plan, arm: ArmConfig, designed: Arm) -> list[str]:
 
 
 def _differences(run: RunSpec, other: RunSpec) -> str:
-    """In the settings that they resolved to. The FFN and the LRs have columns of their own."""
+    """Describes how two runs' settings differ, apart from the FFN and the LR, which have their own columns."""
     ours, theirs = deciding_settings(run.config), deciding_settings(other.config)
     keys = [key for key in ours if key not in ("ffn.name", "ffn.layers", "optim.lr") and ours[key] != theirs.get(key)]
     found = [f"{key}={ours[key]}" for key in keys]

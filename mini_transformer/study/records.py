@@ -102,7 +102,7 @@ class StudyRecord:
 
 
 def measured(folder: RunFolder, score: Score, split: str) -> float | None:
-    """None for a run that has not finished, unless that is what is counted."""
+    """Reads a run's score. It is None for a run that has not finished, unless divergence is what is counted."""
     result = folder.result
     if result and result.status == "diverged" and score.is_count and score.name == "diverged":
         return 1.0

@@ -108,7 +108,7 @@ class FoundScore:
     code: Code | None = None
 
     def measure(self, run: Run) -> float | None:
-        """On a run of its own, since a score may change the model. It may read anything, so no value is cached."""
+        """Scores a freshly loaded run, since a score may change the model. It may read anything, so none is cached."""
         name = self.score.name
         scorer = _load(self.code, name) if self.code else (BUILT_IN | COUNTS)[name]
         try:
@@ -152,7 +152,7 @@ def find_score(name: str, modules: Iterable[Code], is_metric: bool = False) -> F
 
 
 def quantised(x: Tensor, bits: int, axis: int | None = None) -> Tensor:
-    """Symmetric. The values along `axis` share a scale, and with None all do."""
+    """Quantises symmetrically. The values along `axis` share a scale, and with None all do."""
     if not x.numel():
         return x
     largest = x.abs().amax() if axis is None else x.abs().amax(axis, keepdim=True)
@@ -174,7 +174,7 @@ def quantise_weights(model: GPT, bits: int, group: int | None = None) -> None:
 
 
 def _model(run: Run) -> GPT:
-    """On an accelerator, if the run was trained on one and there is one here."""
+    """Loads the model, onto an accelerator if the run was trained on one and there is one here."""
     was_on_cpu = not run.result or run.result.hardware["device"] == "cpu"
     if was_on_cpu:
         return run.model

@@ -28,7 +28,7 @@ KNOWN_WITHIN = 0.005  # the standard error of the log of the ratio, at which tim
 
 
 def resized(config: Config, variants: Variants, target: int) -> Config:
-    """With `target` non-embedding parameters: d_model comes near, and the FFN's width does the rest."""
+    """Gives a model `target` non-embedding parameters: d_model comes near, and the FFN's width does the rest."""
     step = 2 * config.model.n_heads
     for _ in range(3):
         scale = (target / measure(config, 1, variants).params["non_embedding"]) ** 0.5
@@ -80,7 +80,7 @@ def equal_time_steps(arm: RunSpec, baseline: RunSpec, names: tuple[str, str], th
 
 
 def time_ratio(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, float]:
-    """With the standard error of its log. The two take turns, so that a busy machine slows them alike."""
+    """Times two steps in turns. Returns the ratio of their times, and the standard error of its log."""
     blocks, spent = list[float](), 0.0
     while True:
         log_ratios = []
@@ -99,7 +99,7 @@ def time_ratio(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[
 
 
 def _trainers_alike(arm: RunSpec, baseline: RunSpec, names: tuple[str, str]) -> tuple[Trainer, Trainer]:
-    """If only one can be compiled or captured, neither is. That would outweigh any difference between their FFNs."""
+    """Builds both trainers. If only one can be compiled or captured, neither is, or that would decide the race."""
     ours, theirs = warmed_up_trainer(arm, {}), warmed_up_trainer(baseline, {})
     off: Settings = {}
     if ours.hardware.compiled != theirs.hardware.compiled:

@@ -93,7 +93,7 @@ class Training(RunSpec):
         folder.write_scores(values)
 
     def fraction_done(self, folder: RunFolder) -> float:
-        """From the last row of the run's log, which works for a run on another machine too."""
+        """Reads the last row of the run's log, which works for a run on another machine too."""
         try:
             with (folder.path / "metrics.jsonl").open("rb") as file:
                 file.seek(max(file.seek(0, os.SEEK_END) - 1024, 0))

@@ -64,7 +64,7 @@ class Job:
     folder: RunFolder
 
     def seconds_since_output(self) -> float:
-        """Since anything was written to its folder."""
+        """The seconds since anything was written to its folder."""
         with suppress(OSError, ValueError):
             return time.time() - max(path.stat().st_mtime for path in self.folder.path.iterdir())
         return math.inf

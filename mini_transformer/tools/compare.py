@@ -95,7 +95,7 @@ def _records(path: Path, encoding: Encoding, wanted: list[str]) -> tuple[list[st
 
 
 def as_name(cell: object) -> str:
-    """With single spaces, and in one Unicode form."""
+    """Normalises a cell to single spaces and one Unicode form."""
     return "" if cell is None else unicodedata.normalize("NFC", " ".join(str(cell).split()))
 
 
@@ -110,7 +110,7 @@ def _seed(label: str) -> object:
 
 
 def _number(cell: str, delimiter: str, where: str) -> float | None:
-    """None for a run without a result. A percentage is a fraction, as it is in the spreadsheet that showed it."""
+    """Reads a result, or None if there is none. A percentage becomes a fraction, as it is in a spreadsheet."""
     if cell.casefold() in BLANK:
         return None
     text = cell.replace("\N{MINUS SIGN}", "-").removesuffix("%").strip()

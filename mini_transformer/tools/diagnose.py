@@ -148,7 +148,7 @@ class LoggedRun:
     restarts: list[tuple[int, int]] = field(default_factory=list)  # the row and step at which each attempt begins
 
     def latest(self, series: Series) -> Series:
-        """In the order of steps, without what a restart abandoned. A step logged again keeps its later value."""
+        """Orders a series by step, and drops what a restart abandoned. A step logged again keeps its later value."""
         for row, step in self.restarts:
             series = series.take((series.rows >= row) | (series.steps < step))
         return series.take(len(series.steps) - 1 - np.unique(series.steps[::-1], return_index=True)[1])

@@ -178,7 +178,7 @@ class Log:
         return self.choose("step", [name for name in names if name != LEADING_NUMBER] or names)
 
     def losses(self, name: str, step: str | None) -> Series:
-        """Without a step, the losses are numbered."""
+        """Reads the training losses. If there is no column of steps, they are numbered."""
         values, present = self.dense(name)
         steps, has_step = self._steps(step) if step else (np.cumsum(present), present)
         if not has_step[present].any():  # each step is on a line of its own, above its loss
@@ -191,7 +191,7 @@ class Log:
         return Series(rows, steps[rows], values[rows])
 
     def series_beside(self, name: str, step: str | None, losses: Series) -> Series:
-        """For validation losses or learning rates. Without steps of their own, they take those of the loss above."""
+        """Reads validation losses or LRs. If they have no steps of their own, they take those of the loss above."""
         values, present = self.dense(name)
         if not step or not self.dense(step)[1][present].any():
             step = self.step_column(name)

@@ -35,7 +35,7 @@ COMPILE_FROM_STEPS = 1000
 
 
 def launched_processes() -> int:
-    """By torchrun."""
+    """The number of processes that torchrun started, or 1."""
     return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "MASTER_ADDR" in os.environ else 1
 
 
@@ -71,7 +71,7 @@ class Processes:
         return self.sum(table)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over all processes."""
+        """Sums a tensor over all processes."""
         if self.world > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -279,7 +279,7 @@ class Hardware:
         return flops_per_second / (peak * 1e12 * self.processes.world) if peak else None
 
     def peak_memory(self) -> int:
-        """In bytes: the allocator's peak on a GPU, else the resident size now, which a freed block does not lower."""
+        """Returns bytes: the allocator's peak on a GPU, and otherwise the resident size, which does not fall."""
         return torch.cuda.max_memory_allocated(self.device) if self.cuda else psutil.Process().memory_info().rss
 
     def describe(self) -> dict[str, Any]:

@@ -93,7 +93,7 @@ class WaitsForDevice(Exception):
 
 
 def replay_steps(trainer: Trainer, capture: Callable[[Step], Step]) -> None:
-    """From now on each step replays a capture of `update`."""
+    """Makes each later step replay a capture of `update`."""
     fixed_batch, fixed_lr = trainer.inputs(1)
     with _training_undone(trainer):
         replay = capture(lambda: trainer.update(fixed_batch, fixed_lr))
@@ -137,7 +137,7 @@ def cuda_graph(step: Step) -> Step:
     try:
         with torch.cuda.graph(graph, stream=side):
             metrics = step()
-    except RuntimeError as error:  # CUDA may be unusable after this, so the run does not go on
+    except RuntimeError as error:  # CUDA may be unusable after this, so the run stops
         if out_of_memory(error):
             raise
         raise InputError(f"The step cannot be captured: {first_line(error)}. Set train.cuda_graph=false.") from None

@@ -1,4 +1,4 @@
-"""The loop round the training step: reading its metrics, evaluating, logging, saving and stopping."""
+"""The loop around the training step: reading its metrics, evaluating, logging, saving and stopping."""
 
 import math
 import signal
@@ -44,7 +44,7 @@ class Loop:
         self.watch_seconds = 0.0  # spent on detectors and probes
 
     def start(self) -> None:
-        """From the last checkpoint, if there is one."""
+        """Resumes from the last checkpoint, if there is one."""
         state = checkpoint.load_latest(self.folder, self.trainer.tensors(), "Add overwrite=true to start again.")
         if state:
             self.step = self.saved_step = state["step"]
@@ -197,7 +197,7 @@ class Loop:
         self.saved_step = self.step
 
     def python_state(self, with_optimizer: bool = False) -> dict[str, str | bytes] | None:
-        """To be saved beside the tensors. None if it cannot be."""
+        """Returns the Python state to save beside the tensors, or None if it cannot be saved."""
         try:
             saved: dict[str, str | bytes] = {"python": self.trainer.python_state.save()}
             if with_optimizer and (own := self.trainer.optimizer.own):

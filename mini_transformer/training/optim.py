@@ -24,7 +24,7 @@ TRIAL_LR = 0.01
 
 
 def learning_rate(optim: OptimConfig, steps: int, step: int) -> float:
-    """At one of `steps`, counted from 1."""
+    """The LR at `step` of `steps`, counted from 1."""
     warmup = round(optim.warmup * steps if optim.warmup < 1 else optim.warmup)
     if step <= warmup:
         return optim.lr * step / warmup

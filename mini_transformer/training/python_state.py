@@ -26,7 +26,7 @@ class CannotBeSaved(Exception):
 
 
 class PythonState:
-    """Made before a model's first pass, so that it knows what has changed since."""
+    """Tracks a model's Python state. It is made before the first pass, so that it knows what has changed."""
 
     def __init__(self, model: GPT, owners: dict[str, Any] | None = None) -> None:
         """`owners` are the objects to watch, if not the model's own modules."""
@@ -156,7 +156,7 @@ def _content(value: object) -> object:
 
 
 def _assign(owner: object, key: str, value: object) -> None:
-    """In place where that is possible, since something else may refer to the old value."""
+    """Assigns in place where that is possible, since something else may refer to the old value."""
     old = getattr(owner, key, None)
     if isinstance(old, list) and isinstance(value, list):
         old[:] = value

@@ -136,7 +136,7 @@ class Trainer:
                 self.model.train()
 
     def tensors(self) -> dict[str, Tensor]:
-        """With the scaler, all that a resumed run needs: batches and dropout follow from (seed, step)."""
+        """All that a resumed run needs but the scaler. Batches and dropout follow from the seed and the step."""
         parts = {"model": self.model.tensors(), "optimizer": self.optimizer.state, "guard": self.guard.state}
         return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 

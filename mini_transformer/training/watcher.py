@@ -47,7 +47,7 @@ class Watcher:
         return "test" if "test" in self.rows else "val"
 
     def details(self) -> Details:
-        """After the held-out loss of the final weights has been measured."""
+        """Gathers the diagnostics to store. Call it after the final weights have been evaluated."""
         model, split = self.trainer.model, self.held_out
         with self.trainer.observing():
             curve = middle_nonlinearity(model, self._probe_rows()[0])
@@ -66,7 +66,7 @@ class Watcher:
         return bits_per_byte(loss, self.corpus.tokenizer, self.rows[split][1])
 
     def describe(self) -> DataFacts:
-        """With the evaluation tokens, so that a report can tell whether two losses are comparable."""
+        """Describes the data and the evaluation tokens, so that a report can tell whether losses are comparable."""
         meta = self.corpus.meta
         return DataFacts(
             fingerprint=meta["fingerprint"],
