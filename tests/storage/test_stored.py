@@ -10,6 +10,7 @@ import torch
 
 from helpers import STORED, rows, run, tokens
 from mini_transformer import load_config, load_run
+from mini_transformer.source import trainer_hash
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.study.spec import load_study_spec
 
@@ -25,7 +26,7 @@ def project():
     shutil.copy(STORED / "format-1" / "text.txt", ".")
 
 
-FORMATS = ["format-1", "format-2", "format-2-notebook", "format-3", "format-4"]
+FORMATS = ["format-1", "format-2", "format-2-notebook", "format-3", "format-4", "format-5"]
 
 
 def unpack(name):
@@ -63,8 +64,9 @@ def test_studies_give_the_gaps_that_they_gave(cli, name):
 def test_a_stopped_run_resumes_once_its_code_is_accepted(cli, name):
     unpack(name)
     command = "train", "experiment=stopped/config.yaml", "run_dir=stopped", "data.path=text.txt", "--trust-code"
-    status, _, error = cli(*command)
-    assert status == 2 and "reuse=any_code" in error
+    if RunFolder("stopped").result.versions["code"] != trainer_hash():  # which the latest format's may still be
+        status, _, error = cli(*command)
+        assert status == 2 and "reuse=any_code" in error
     status, out, _ = cli(*command, "reuse=any_code")
     assert status == 0 and "Resuming from step 6" in out and load_run("stopped").model
     assert RunFolder("stopped").result.test_loss == pytest.approx(RunFolder("finished").result.test_loss, abs=1e-4)
