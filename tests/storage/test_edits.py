@@ -31,7 +31,7 @@ def edit(monkeypatch):
     ("name", "old", "new", "retrains"),
     [
         ("model/ffn.py", "import torch\n", "import torch  # a comment\n\n", False),
-        ("model/ffn.py", '"""As in gpt-oss."""', "", False),
+        ("model/ffn.py", '"""The SwiGLU of gpt-oss, whose gate and value are clamped."""', "", False),
         ("model/ffn.py", "clamp(-7, 7)", "clamp(-5, 5)", True),  # no short run reaches either bound
         ("training/optim.py", "3.4445", "3.3", True),
         ("data/batches.py", "32_768", "32_769", True),

@@ -137,7 +137,7 @@ overrides:
 
 def test_the_changelogs_overrides_give_the_released_quick_study():
     Path("quick.yaml").write_text(RELEASED_QUICK)
-    section = (ROOT / "CHANGELOG.md").read_text("utf-8").partition("mini-transformer study study=quick ")[2]
+    section = (ROOT / "CHANGELOG.md").read_text("utf-8").rpartition("mini-transformer study study=quick ")[2]
     documented = spec("study=quick", *shlex.split(section.partition("```")[0].replace("\\\n", "")))
     assert documented.config == spec("study=quick.yaml").config
     assert [arm.config for arm in documented.arms] == [arm.config for arm in spec("study=quick.yaml").arms]
