@@ -16,21 +16,21 @@ NOT_HASHED = (*ABLATION_LAYER, "__init__.py", "__main__.py", "cli.py", "console.
 
 def hash_sources(files: Mapping[str, bytes]) -> str:
     """Hashes the files' names and syntax trees."""
-    trees = [(name, _syntax_tree(files[name])) for name in sorted(files)]
+    trees = [(name, _tree_hash(files[name])) for name in sorted(files)]
     return hashlib.sha256(repr(trees).encode()).hexdigest()[:16]
 
 
 @cache
-def _syntax_tree(source: bytes) -> str:
+def _tree_hash(source: bytes) -> str:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # importing the file reports this
-        return repr(source)
+        return hashlib.sha256(source).hexdigest()
     for node in ast.walk(tree):
         can_have_docstring = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
         if can_have_docstring and ast.get_docstring(node, clean=False) is not None:  # type: ignore[arg-type]
             del node.body[0]  # type: ignore[attr-defined]
-    return ast.unparse(tree)
+    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()
 
 
 def _trainer_files() -> dict[str, bytes]:

@@ -145,7 +145,9 @@ class _Importer(MetaPathFinder, Loader):
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         self.files, self.places = files, places
-        for name in [*self.served, *filter(self._key, list(sys.modules))]:
+        tops = (FOLDER, *(key.partition("/")[0].removesuffix(".py") for key in places))
+        shadowed = [name for name in list(sys.modules) if name.startswith(tops) and self._key(name)]
+        for name in [*self.served, *shadowed]:
             sys.modules.pop(name, None)
         self.served = {}
 
