@@ -28,8 +28,8 @@ def test_the_tour():
 
 
 def test_from_a_class_in_a_cell_to_a_verdict_and_a_multiplier(tiny):
-    settings = [*tiny, "study.seeds=2", "study.max_seeds=3", "study.lrs=0.02", "study.workers=1"]
-    ladder = ["study.ladder=[16,32]", "study.tokens_per_param=0.1"]
+    settings = [*tiny, "study.seeds=2", "study.max_seeds=3", "study.lrs=0.02", "study.workers=2", "train.steps=4"]
+    ladder = ["study.ladder=[16,32]", "study.tokens_per_param=0.04"]
     text, pictures = run("study", f"SETTINGS, LADDER = {settings}, {ladder}\n{ONLY_THE_FIGURES_SHOWN}")
     assert "'variant': 'mishglu'" in text and "'verdict': " in text
     assert "mishglu is worth" in text

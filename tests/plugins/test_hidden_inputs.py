@@ -66,6 +66,7 @@ def test_a_file_that_patches_is_refused_and_leaves_nothing_behind(make, patch):
     assert eval(target) == before
 
 
+@pytest.mark.slow
 def test_a_file_that_imports_transformers_is_no_patch():
     assert "FFN llama" in finish(start("params", "ffn=llama", f"ffn.module={ROOT / 'docs/examples/library_ffns.py'}"))
 

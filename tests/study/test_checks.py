@@ -63,8 +63,8 @@ def test_checks_and_pairs_are_reported_and_repeated(study, cli):
     assert status == 0 and "No run needs training" in out
 
 
-def test_a_check_starts_its_search_at_the_main_cells_lr(study):
-    found = study(
+def test_a_check_starts_its_search_at_the_main_cells_lr(fake_study):
+    found = fake_study(
         "study.variants=gelu",
         "study.checks=longer",
         "study.lrs=[0.01,0.02,0.04]",

@@ -25,12 +25,12 @@ def seeds_of(study):
     return {arm.name: len(arm.losses) for arm in study.arms}
 
 
-def test_only_undecided_arms_get_more_seeds_and_the_table_adds_up(study):
+def test_only_undecided_arms_get_more_seeds_and_the_table_adds_up(fake_study):
     Path("s.yaml").write_text(
         "variants: {gelu:, frozen: {optim.lr: 1e-9}, twin: {ffn: gelu}, narrow: {ffn.ratio: 3.9}}\nmargin: 0.001"
     )
     settings = "study=s.yaml", "study.seeds=3", "study.dir=s"
-    first = study(*settings, "study.max_seeds=6")
+    first = fake_study(*settings, "study.max_seeds=6")
     assert [arm.difference.verdict for arm in first.arms] == ["baseline", "worse", "no verdict", "inconclusive"]
     assert seeds_of(first) == {"gelu": 6, "frozen": 3, "twin": 3, "narrow": 6}
     assert (
@@ -42,12 +42,14 @@ def test_only_undecided_arms_get_more_seeds_and_the_table_adds_up(study):
     shown = cells["Baseline, same seeds"], cells["Test loss (sd)"].split()[0], cells["Difference"]
     assert list(map(float, shown)) == pytest.approx([*means, means[1] - means[0]], abs=5e-5)
     assert json.loads(Path("s/study.json").read_text())["looks"] == [3, 4, 6]
-    assert study(*settings, "study.max_seeds=6").results == first.results
+    assert fake_study(*settings, "study.max_seeds=6").results == first.results
 
 
-def test_each_cell_has_its_own_baseline_even_on_other_text(study, text_file):
+def test_each_cell_has_its_own_baseline_even_on_other_text(fake_study, text_file):
     Path("other.txt").write_text(text_file.read_text()[::-1])
-    found = study("study.variants=[gelu,relu,silu]", f"study.across.data.path=['{text_file}',other.txt]", "study.dir=s")
+    found = fake_study(
+        "study.variants=[gelu,relu,silu]", f"study.across.data.path=['{text_file}',other.txt]", "study.dir=s"
+    )
     assert list(found.baselines) == ["path=sentences.txt", "path=other.txt"]
     for cell in found.baselines:
         expected = compare({arm.label: arm.losses.values() for arm in found.in_cell(cell)}, "gelu")["relu"]
@@ -71,10 +73,10 @@ def test_no_arm_gets_a_verdict_unless_the_baseline_beats_the_control(study):
     assert [row["verdict"] for row in study("study=s.yaml", "study.seeds=3").results[1:]] == ["worse"] * 2
 
 
-def test_a_check_in_other_settings_is_no_challenger(study):
-    study("study.variants=[gelu,relu]", "study.across.optim.clip=[1,0.1]", "study.report=false")
-    assert study("study.variants=[gelu,relu]", "study.report=false").record.replicate_from is None
-    assert study("study.variants=[gelu,silu]", "study.report=false").record.replicate_from == 3
+def test_a_check_in_other_settings_is_no_challenger(fake_study):
+    fake_study("study.variants=[gelu,relu]", "study.across.optim.clip=[1,0.1]", "study.report=false")
+    assert fake_study("study.variants=[gelu,relu]", "study.report=false").record.replicate_from is None
+    assert fake_study("study.variants=[gelu,silu]", "study.report=false").record.replicate_from == 3
 
 
 def test_a_ladder_and_a_further_rung(study, capsys):
@@ -112,21 +114,21 @@ def test_a_ladder_and_a_further_rung(study, capsys):
     assert all((found.folder / name).exists() for name in ("ladder.tex", "figures/ladder_multiplier.pdf"))
 
 
-def test_a_ladders_progress_is_its_share_of_the_compute(study, monkeypatch):
+def test_a_ladders_progress_is_its_share_of_the_compute(fake_study, monkeypatch):
     shown = {}
     bar = nullcontext(lambda done, runs: shown.setdefault(runs.partition(",")[0], done))
     monkeypatch.setattr("mini_transformer.study.conduct.progress", lambda *_: bar)
     settings = "study.variants=[gelu]", "study.lrs=0.02", "study.seeds=1", "study.workers=1"
-    found = study(*settings, "study.ladder=[8,24]", "study.tokens_per_param=0.1")
+    found = fake_study(*settings, "study.ladder=[8,24]", "study.tokens_per_param=0.1")
     small, large = (float(row["flops"]) for row in rows(found.folder / "ladder.csv"))
     assert shown["1/2 runs"] == round(1000 * small / (small + large)) < 200 and shown["2/2 runs"] == 1000
 
 
-def test_with_mup_a_ladder_may_tune_its_lowest_rung_only(study):
+def test_with_mup_a_ladder_may_tune_its_lowest_rung_only(fake_study):
     settings = "study.variants=[gelu]", "study.lrs=[0.02,0.04]", "study.ladder=[8,16]", "study.tokens_per_param=0.05"
     with pytest.raises(InputError, match="arch.base_width"):
-        study(*settings, "study.tune_rungs=1")
-    found = study(*settings, "study.tune_rungs=1", "arch.base_width=8", "study.seeds=1")
+        fake_study(*settings, "study.tune_rungs=1")
+    found = fake_study(*settings, "study.tune_rungs=1", "arch.base_width=8", "study.seeds=1")
     low, high = found.arms
     assert low.stage("tune") and not high.stage("tune") and high.row["lr"] == low.row["lr"]
     assert "Only the lowest rungs were tuned" in " ".join(found.cautions) and "carried over" in write_methods(found)
@@ -160,25 +162,25 @@ def test_saving_the_file_midway_changes_nothing(study):
     assert study("study.variants=[relu,own]", "ffn.module=own.py").results[1]["diff"] == 0
 
 
-def test_a_study_with_other_arms_leaves_the_first_report(study, capsys):
-    first = study("study.variants=[relu,gelu]").folder
+def test_a_study_with_other_arms_leaves_the_first_report(fake_study, capsys):
+    first = fake_study("study.variants=[relu,gelu]").folder
     report = (first / "report.html").read_bytes()
     capsys.readouterr()
-    second = study("study.variants=[relu,silu]").folder
+    second = fake_study("study.variants=[relu,silu]").folder
     assert second != first and (first / "report.html").read_bytes() == report
-    assert "relu (confirm" not in capsys.readouterr().out and study("study.variants=[relu,silu]").folder == second
-    study("study.variants=[relu]", f"study.dir={first}")
+    assert "relu (confirm" not in capsys.readouterr().out and fake_study("study.variants=[relu,silu]").folder == second
+    fake_study("study.variants=[relu]", f"study.dir={first}")
     assert (first / "earlier/1/report.html").read_bytes() == report and list(
         seeds_of(load_study(first / "earlier/1"))
     ) == ["relu", "gelu"]
 
 
-def test_a_users_own_files_are_never_replaced(study, cli):
+def test_a_users_own_files_are_never_replaced(fake_study, cli):
     Path("paper").mkdir()
     Path("paper/table.tex").write_text("mine")
     with pytest.raises(InputError, match="table.tex is not from a report"):
-        study("study.variants=[relu]", "study.dir=paper")
-    study("study.variants=[relu]", "study.dir=s")
+        fake_study("study.variants=[relu]", "study.dir=paper")
+    fake_study("study.variants=[relu]", "study.dir=s")
     assert cli("report", "s", "--out=paper")[0] == 2 and Path("paper/table.tex").read_text() == "mine"
     Path("s/table.tex").write_text("edited")
     assert cli("report", "s")[0] == cli("report", "s")[0] == 0

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
+import fake_job
 from helpers import WRITTEN, rows
 from mini_transformer import InputError, load_study
 from mini_transformer.errors import Interrupted
 from mini_transformer.report import prose
 from mini_transformer.report.methods import methods as write_methods
 from mini_transformer.study.conduct import Conductor
+from mini_transformer.study.training import Training
 
 # Far better than an FFN that barely learns, on the seeds on which it does not raise.
 FLAKY = """import torch
@@ -155,12 +157,13 @@ def test_adding_an_arm_keeps_the_earlier_study_whole(fake_study):
     assert [path.name for path in Path("s/earlier").iterdir()] == ["1"]
 
 
-def test_cells_that_are_the_same_run_get_no_verdict_and_others_are_judged_together(study):
+def test_cells_that_are_the_same_run_get_no_verdict_and_others_are_judged_together(study, monkeypatch):
     Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}}\nacross: {ffn.experts: [2, 3]}")
     same = study("study=s.yaml")
     assert [row["verdict"] for row in same.results] == ["baseline", "no verdict"] * 2
     assert "frozen experts=2 has the same result as frozen experts=3" in prose.headline(same)
     Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}}\nacross: {ffn.ratio: [2, 4]}")
+    monkeypatch.setattr(Training, "run", fake_job.run)
     apart = study("study=s.yaml", "study.seeds=3")
     assert [row["holds_over_cells"] for row in apart.results] == [None, True] * 2
     assert "Every verdict also holds at 5% over all 2 cells" in (apart.folder / "report.html").read_text()
