@@ -181,8 +181,10 @@ def sample(args: Args) -> int:
     """Print text from a trained model."""
     from mini_transformer.run.load import load_run
 
-    run = load_run(args.run_dir, args.trust_code)
-    print(run.generate(args.prompt, args.tokens, args.temperature, args.top_k, args.seed))
+    with redirect_stdout(sys.stderr):  # a warning is no part of the text
+        run = load_run(args.run_dir, args.trust_code)
+        text = run.generate(args.prompt, args.tokens, args.temperature, args.top_k, args.seed)
+    print(text)
     return 0
 
 

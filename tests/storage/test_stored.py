@@ -84,8 +84,8 @@ def test_a_finished_study_trains_nothing_once_its_code_is_accepted(cli, name, fo
 
 
 def test_weights_without_a_copy_of_their_code_say_so(project, cli):
-    status, out, _ = cli("sample", *Path("runs").glob("mishglu-*"), "--tokens=1")
-    assert status == 0 and "as it is now" in out
+    status, out, error = cli("sample", *Path("runs").glob("mishglu-*"), "--prompt=a", "--tokens=1")
+    assert status == 0 and "as it is now" in error and len(out) == 3
 
 
 def test_one_expert_a_token_keeps_its_old_maths(project):
