@@ -169,6 +169,8 @@ class Log:
         names = self.candidates("loss") or self.candidates("val")
         if not names and (value := self._numeric_column("value")):
             names = [value] if kind_of(self.path.stem) == "loss" or max(self.columns[value].values) > 1 else []
+        if len(names) > 1 and all(len(self.columns[name].rows) == 1 for name in names):
+            raise InputError(f"{self.path} has one value for each key, such as {names[-1]!r}. Give each step a row.")
         if name := self.choose("loss", names):
             return name
         raise self.absent("loss", "loss")

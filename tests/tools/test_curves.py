@@ -54,7 +54,7 @@ def test_a_csv_as_tools_save_it(cli, name):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        ("step,a - loss,b - loss\n1,2,3\n", "--loss-column"),
+        ("step,a - loss,b - loss\n1,2,3\n2,2,3\n", "--loss-column"),
         ("step,accuracy\n1,2\n", "'accuracy'"),
         ("step;loss\n1,000;2,5\n", "line 2"),
         ("step,loss_scale\n1,2\n", "--loss-column"),
@@ -184,7 +184,7 @@ def test_a_setting_is_not_a_series(banner):
 
 @pytest.mark.parametrize("nest", [lambda step, loss: loss, lambda step, loss: {"loss": loss}])
 def test_a_key_for_each_step_is_refused_however_many_there_are(nest):
-    with pytest.raises(InputError, match="--loss-column"):
+    with pytest.raises(InputError, match="Give each step a row"):
         read(json.dumps({"lm loss": {step: nest(step, 3.0) for step in range(20_000)}}), "a.json")
 
 
