@@ -125,10 +125,18 @@ def test_a_run_on_text_that_is_now_read_differently_is_refused_with_a_remedy(pro
     assert cli("evaluate", stopped, "data.test_path=own_splits/test.txt")[0] == 0
 
 
-def test_a_study_on_other_tokens_is_refused_and_a_new_one_inherits_nothing(project, cli, text_file):
+def test_a_study_on_other_tokens_is_refused(project, cli, text_file):
     folder = Path("studies/study-d28447c8")
     status, _, error = cli("study", *STUDY, f"study.dir={folder}", f"data.path={text_file}", "reuse=any_code")
     assert status == 2 and "init_from" in error
+
+
+def test_a_new_study_does_not_inherit_the_leaking_split_of_an_old_one(cli):
+    shutil.copytree(STORED / "format-3-leak", ".", dirs_exist_ok=True)
+    text = "data.path=copies.jsonl", "data.val_fraction=0.2", "data.test_fraction=0.2"
+    assert cli("study", *STUDY, *text, "study.variants=[gelu]", "study.seeds=1", "study.report=false")[0] == 0
+    (new,) = map(RunFolder, Path().glob("studies/*/runs/gelu-*"))
+    assert new.result.data["leaked_documents"] == 0  # the old split has 48
 
 
 def test_files_with_keys_that_are_gone_still_open():
