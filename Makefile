@@ -12,7 +12,7 @@ study: .venv/.installed
 	$(BIN)/python scripts/study.py $(or $(ARGS),study=quick)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)

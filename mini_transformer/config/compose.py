@@ -122,8 +122,8 @@ def kept_from_file(file: Settings, typed: Settings, config_dir: str | None) -> S
 
 def layered(layers: list[Settings], config_dir: str | None) -> Settings:
     """Joins settings so that the last one wins. A preset counts as the keys that it sets."""
-    joined: Settings = {}
-    for layer in layers:
+    joined = dict(layers[0])
+    for layer in layers[1:]:
         replaced = {key for group, name in layer.items() for key in _preset_keys(group, name, config_dir)}
         joined = {key: value for key, value in joined.items() if key not in replaced} | layer
     return joined
