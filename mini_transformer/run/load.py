@@ -224,8 +224,9 @@ def rows_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Rows], bo
             return evaluation_splits(corpus, run.config), True
     if not files:
         return dict.fromkeys(("val", "test"), _all_rows(corpus, run.config)), False
-    alone = changes | dict.fromkeys(SOURCE_KEYS)
-    rows = {split: _all_rows(_corpus(run, alone | {"data.path": path}), run.config) for split, path in files.items()}
+    no_source = changes | dict.fromkeys(SOURCE_KEYS)
+    corpora = {split: _corpus(run, no_source | {"data.path": path}) for split, path in files.items()}
+    rows = {split: _all_rows(corpus, run.config) for split, corpus in corpora.items()}
     return dict.fromkeys(("val", "test"), next(iter(rows.values()))) | rows, False
 
 

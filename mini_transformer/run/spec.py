@@ -85,7 +85,8 @@ class RunSpec:
     def code_change(self, folder: RunFolder) -> str | None:
         """A user's part can depend on more than its source, so it has two further checks."""
         if folder.code_hashes != [self.code_hash]:
-            return f"the source of mini-transformer{' or of your part' * bool(self.variants.code)} has changed"
+            whose = "mini-transformer or of your part" if self.variants.code else "mini-transformer"
+            return f"the source of {whose} has changed"
         if not self.variants.code:
             return None
         if file := changed_file(folder.reads, self.variants.code):
