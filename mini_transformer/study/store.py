@@ -6,6 +6,8 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import yaml
+
 from mini_transformer.config.schema import Settings
 from mini_transformer.console import say
 from mini_transformer.errors import InputError
@@ -48,11 +50,12 @@ def has_study_file(folder: Path) -> bool:
 def read_stored(path: Path, tree: Settings, trust_code: bool) -> Stored:
     """`tree` is all that the file says."""
     try:
-        require_known_format(tree["stored"]["format"], path)
-        stored = Stored(**tree["stored"])
+        section = yaml.safe_load(path.read_bytes())["stored"]  # to OmegaConf, a hash such as 5e67 is a number
+        require_known_format(section["format"], path)
+        stored = Stored(**section)
         if not all(re.fullmatch(r"[\w-]+", name) for name in stored.folders):
             raise TypeError
-    except (TypeError, KeyError, AttributeError):
+    except (TypeError, KeyError, AttributeError, yaml.YAMLError):
         raise InputError(f"The section `stored` of {path} is damaged. Restore the file.") from None
     settings = {key: value for key, value in tree.items() if key != "stored"}
     if not trust_code and (stored.folders or RUNS_CODE.search(json.dumps(settings, default=str))):

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from helpers import rows
 from mini_transformer import PlainFFN, register_ffn, run_study
+from mini_transformer.config.values import read_yaml
 from mini_transformer.plugins.registry import REGISTRY
+from mini_transformer.study.store import read_stored
 
 SLOW = """
 import time
@@ -58,3 +60,10 @@ def test_a_study_file_of_the_users_own_is_left_alone(study):
     Path("s/study.yaml").write_text("variants: [gelu]  # mine")
     study("study=s/study.yaml", "study.dir=s", "study.seeds=1", "study.report=false")
     assert Path("s/study.yaml").read_text() == "variants: [gelu]  # mine"
+
+
+def test_a_stored_hash_that_looks_like_a_number_stays_text():
+    path = Path("study.yaml")
+    path.write_text("stored:\n  format: 5\n  modules: {own.py: 5e6744713761}\n  text: [12e4567890123456]")
+    stored = read_stored(path, read_yaml(path), trust_code=True)
+    assert (stored.modules, stored.text) == ({"own.py": "5e6744713761"}, ["12e4567890123456"])
