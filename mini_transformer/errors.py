@@ -15,6 +15,10 @@ class InputError(ValueError):
     """Something the user can put right. The message names the cause and the remedy."""
 
 
+class Crashed(InputError):
+    """A user's code, or another trainer, ended a run with an error."""
+
+
 class VariantError(InputError):
     """The fault is in a variant's own code."""
 
@@ -23,7 +27,7 @@ class InitNotChosen(VariantError):
     """The variant's initial values are part of its design, and ffn.init does not say what to do with them."""
 
 
-class VariantCrashed(VariantError):
+class VariantCrashed(VariantError, Crashed):
     """The variant was built, and raised an error as it ran."""
 
 
@@ -63,6 +67,15 @@ def first_line(error: BaseException) -> str:
 
 def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory"))
+
+
+def machine_failed(error: BaseException | None) -> bool:
+    """Whether the memory, the disk or a kill caused an error, which then says nothing about a run's settings."""
+    if error is None:
+        return False
+    signs = "No space left", "quota exceeded", "MemoryError", "SIGKILL"  # as another process or a library reports them
+    is_cause = isinstance(error, OSError) or out_of_memory(error) or any(sign in str(error) for sign in signs)
+    return is_cause or machine_failed(error.__context__)
 
 
 @contextmanager

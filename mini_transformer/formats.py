@@ -4,6 +4,7 @@ No other file knows how the formats differ. What this one says of a released for
 """
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,8 @@ def damaged(path: Path) -> InputError:
 
 def upgrade(record: Record, format: int, path: Path) -> Record:
     """Gives `record`, which was read from `path`, today's fields."""
+    if "changed_late" in record:
+        record = _late_changes_as_notes(record)
     if format == FORMAT or path.name not in _UPGRADES:
         return record
     return _UPGRADES[path.name](record, format, path.parent)
@@ -75,11 +78,18 @@ def _config(settings: Record, format: int, folder: Path) -> Record:
 
 
 def _run(about: Record, format: int, folder: Path) -> Record:
+    about = about | {"raised": _raised(folder / "failure.log")}
     if "command" in about:
         return about | {"reading": None}
     # No code hashes to this. Runs of different variants' sources still differ in it.
     code_hashes = [f"unhashed {about['variant']}"]
     return {"init_from": None} | _code(about, format, folder) | {"code_hashes": code_hashes, "called_by_name": False}
+
+
+def _raised(log: Path) -> bool:
+    """Only its text says whether a failure was the run's own."""
+    text = log.read_text("utf-8", "replace") if log.exists() else ""
+    return bool(text) and not re.search(r"status -\d|status 137|the queue|time limit|Cannot write|f memory", text)
 
 
 def _code(record: Record, format: int, folder: Path) -> Record:
@@ -112,6 +122,13 @@ def _study(record: Record, format: int, folder: Path) -> Record:
         record["metric"] = _without(record.get("metric", {}), "digest")
         record["scores"] = [_without(score, "digest") for score in record.get("scores", [])]
     return record
+
+
+def _late_changes_as_notes(study: Record) -> Record:
+    """A study with this field did not repeat a win on a metric that was chosen late, so it keeps its caution."""
+    changes = [change for change in study["changed_late"] if "margin" not in change]
+    notes = [f"After results had been seen, {one} by hand, so a false verdict is likelier than 5%." for one in changes]
+    return _without(study, "changed_late") | {"notes": [*notes, *study.get("notes", [])]}
 
 
 def _scores(record: Record, format: int, folder: Path) -> Record:

@@ -3,6 +3,7 @@
 variants: [relu, gelu, swiglu, linear]
 baseline: gelu
 lrs: [0.025, 0.05, 0.1]
+tune: {ffn.gain: [0.4, 1, 2.5, 6.25]}
 seeds: 4
 max_seeds: 14
 margin: 0.02

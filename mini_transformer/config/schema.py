@@ -54,6 +54,7 @@ class FFNConfig:
     match: Literal["params", "flops", "none"] = "params"
     hidden: Annotated[Count, Field(le=2**30)] | None = None
     multiple_of: Count | None = None  # None: the coarsest of 64, 8 and 1 that matches within 1%
+    gain: Positive = 1.0  # the block computes ffn(gain * x) / gain
     bias: bool | None = None  # None: arch.bias
     dropout: Rate | None = None  # on the FFN's output; None: model.dropout
     hidden_dropout: Rate = 0.0

@@ -125,6 +125,7 @@ def model_shape(config: Config, vocab_size: int) -> ModelShape:
         local_mixing=arch.local_mixing,
         dropout=model.dropout,
         ffn_dropout=config.ffn_dropout,
+        ffn_gain=config.ffn.gain,
         logit_scale=(arch.base_width or model.d_model) / model.d_model,
     )
 

@@ -165,6 +165,23 @@ def mixes_positions(model: GPT) -> bool:
     return False
 
 
+def depends_on_gain(model: GPT) -> bool:
+    """Whether ffn(gain * x) / gain changes with the gain, as it does not for ReLU. It overwrites the FFNs' weights."""
+    x, tokens = _Inputs(model).replaced(slice(0))
+    draw = torch.Generator().manual_seed(0)
+    for ffn in {part.spec.name: part.module for part in model.ffns}.values():
+        for weight in ffn.parameters():  # an FFN may start as a ReLU, or at zero, and learn to be another
+            weight.data += 0.1 * torch.randn(weight.shape, generator=draw)
+        for training in False, True:
+            with _isolated(model, training):
+                plain = _call(ffn, x.clone(), tokens)
+            for gain in 1 / 16, 16:
+                with _isolated(model, training):
+                    if not plain.isfinite().all() or _differs(plain, _call(ffn, gain * x, tokens) / gain, slice(None)):
+                        return True
+    return False
+
+
 def _call(ffn: nn.Module, x: Tensor, tokens: Tensor) -> Tensor:
     seed_device(0, x.device)
     return Caller(ffn)(ffn, x, tokens)[0].detach().float()

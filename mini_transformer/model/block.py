@@ -72,7 +72,11 @@ class Block(nn.Module):
             return 0.0, 0.0
         if self.shape.local_mixing:
             x = mix_locally(x)
-        h, penalty = self.call_ffn(self.ffn, x, tokens)
+        if (gain := self.shape.ffn_gain) == 1:
+            h, penalty = self.call_ffn(self.ffn, x, tokens)
+        else:
+            h, penalty = self.call_ffn(self.ffn, gain * x, tokens)
+            h = h / gain
         h = self.ffn_dropout(self.ffn_out_norm(h))
         return (h / 2, penalty / 2) if self.shape.macaron else (h, penalty)
 

@@ -23,6 +23,7 @@ class ModelShape:
     local_mixing: bool = False  # each FFN also sees the two positions before
     dropout: float = 0.0
     ffn_dropout: float = 0.0
+    ffn_gain: float = 1.0  # a block computes ffn(gain * x) / gain
     logit_scale: float = 1.0  # below 1 under muP
 
     @property

@@ -68,7 +68,9 @@ def probe(
         if found.gate is not None:
             with suppress(NotImplementedError):  # a subclass with its own `forward` need have no `activation`
                 row["gate_saturation"] = _saturation(ffn.activation, found.gate)
-        row["output_ratio"] = float(_rms(found.output) / _rms(found.stream))
+        # The block divides the FFN's output by the gain. After a post-norm, the stream was read with that gain too.
+        gain = 1 if model.shape.norm_position == "post" else model.shape.ffn_gain
+        row["output_ratio"] = float(_rms(found.output) / gain / _rms(found.stream))
         row["grad_norm"] = _norm(grads.get(id(weight)) for weight in now)
         row["update_ratio"] = _norm(new - was for new, was in zip(now, old)) / max(_norm(old), 1e-30)
         with suppress(Exception):  # a user's `route` may be something else

@@ -9,12 +9,12 @@ from typing import Any
 
 from mini_transformer.config.schema import PART_KEYS, Config, flatten
 from mini_transformer.errors import Note
-from mini_transformer.stats.design import Arm
-from mini_transformer.stats.search import PlannedRun, tuning_curves
+from mini_transformer.stats.arm import Arm
+from mini_transformer.stats.search import PlannedRun, Results, gain_curves, tuning_curves
 from mini_transformer.stats.tuning import lr_sensitivity, open_side
 from mini_transformer.stats.verdicts import Difference, Losses
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Result, Score, StepRow, Treatment
+from mini_transformer.storage.records import Result, Score, StepRow, Treatment, steady_speed
 from mini_transformer.study.records import JUDGED, StudyRun, for_design, measured
 
 ResultRow = dict[str, Any]
@@ -24,6 +24,7 @@ COLUMNS = (
     *("ffn_hidden", "ffn_share", "ffn_share_non_embedding", "flops_per_token", "tokens", "tokens_per_second"),
     *("low", "high", "p", "cell", "failed", "tuned", "tuning_runs", "tuning_error", "holds_over_cells", "first_diff"),
     *("metric", "metric_mean", "metric_sd", "reason", "pairs", "paired_mean", "paired_sd", "baseline_mean"),
+    "gain",
 )
 
 
@@ -41,9 +42,10 @@ class Trial(StudyRun):
     def metrics(self) -> list[StepRow]:
         return self.folder.require_metrics(self.result.steps, "redo the run")
 
-    @property
-    def run(self) -> PlannedRun:
-        return PlannedRun(self.variant, self.stage, self.lr, self.seed, self.tuned)
+    @cached_property
+    def speed(self) -> float:
+        """Tokens a second. It is read from the log, since earlier releases stored a mean."""
+        return steady_speed(self.metrics)
 
     @property
     def status(self) -> str:
@@ -89,8 +91,15 @@ class StoredArm(Arm):
         """The count of each confirming run that recorded such events."""
         return [trial.result.events[kind] for trial in self.stage("confirm") if kind in trial.result.events]
 
-    def for_design(self, trial: Trial) -> float:
-        return for_design(trial.folder, trial.stage, self.split, self.metric)
+    @cached_property
+    def results(self) -> Results:
+        """Those that the design judges it by."""
+        found: dict[PlannedRun, float] = {}
+        for trial in self.trials:
+            found |= for_design(trial.run, trial.folder, self.split, self.metric)
+            if trial.seeds_gave is not None:
+                found[trial.run] = trial.seeds_gave
+        return found
 
     @property
     def failed(self) -> list[Trial]:
@@ -110,7 +119,7 @@ class StoredArm(Arm):
     def lr_search(self) -> list[Trial]:
         """The tuning runs with the options that were chosen, by rising LR. One may have raised an error at a cliff."""
         trials = [trial for trial in self.trials if (trial.stage, trial.tuned) == ("tune", self.example.tuned)]
-        trials = [trial for trial in trials if trial.ended or trial.folder.failure]
+        trials = [trial for trial in trials if trial.gain == 1 and (trial.ended or trial.folder.raised)]
         return sorted(trials, key=lambda trial: trial.lr)
 
     @property
@@ -125,8 +134,19 @@ class StoredArm(Arm):
 
     @property
     def lr_at_edge(self) -> bool:
-        curves = tuning_curves({trial.run: self.for_design(trial) for trial in self.lr_search})[self.name]
+        curves = tuning_curves(self.results)[self.name]
         return bool(self.stage("confirm") and open_side(curves.get(self.example.tuned, {})))
+
+    @property
+    def gain_search(self) -> dict[float, float]:
+        """The tuning result at each gain, with the sign of a loss. It is empty if the gain was not searched."""
+        return gain_curves(self.results)[self.name].losses
+
+    @property
+    def speed(self) -> float:
+        """Tokens a second in its fastest run, which is the one that other work disturbed least."""
+        alike = [trial for trial in self.trials if trial.status == "finished" and trial.tuned == self.example.tuned]
+        return max(trial.speed for trial in alike or [self.example])
 
     @property
     def refusal(self) -> str | None:
@@ -184,7 +204,7 @@ class StoredArm(Arm):
         )
 
     def _columns_of_our_trainer(self) -> dict[str, object]:
-        tuning, timed = self.lr_search, self.stage("confirm") or self.stage("tune")
+        tuning = self.lr_search
         initial = next((trial.metrics[0]["loss"] for trial in tuning if trial.ended), None)
         return {
             "lr_sensitivity": lr_sensitivity([trial.result.val_loss for trial in tuning], initial) if initial else None,
@@ -194,7 +214,8 @@ class StoredArm(Arm):
             **{key: self.example.result[key] for key in ("ffn_hidden", "ffn_share", "ffn_share_non_embedding")},
             "flops_per_token": self.flops_per_token,
             "tokens": self.tokens,
-            "tokens_per_second": fmean(trial.result.tokens_per_second for trial in timed),
+            "tokens_per_second": self.speed,
+            "gain": self.config.ffn.gain,
         }
 
 

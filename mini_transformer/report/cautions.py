@@ -15,9 +15,6 @@ SIZE_TOLERANCE = 0.01
 
 def cautions(study: JudgedStudy) -> list[Note]:
     found = [_why_absent(arm) for arm in study.absent]
-    for change in study.record.changed_late:
-        fact = f"After results had been seen, {change} by hand, so a false verdict is likelier than 5%."
-        found.append(Note("changed_late", fact))
     found += [Note("setting", fact) for fact in study.record.notes]
     for arm in study.arms:
         found += _about_runs(study, arm)
@@ -134,9 +131,6 @@ def _about_conditions(study: JudgedStudy) -> Iterator[Note]:
         yield Note("no_test_split", "There is no test split, so the table gives validation loss.")
     pairs = [(arm, study.baselines[arm.cell]) for arm in study.arms]
     compares_ffns = any(arm.config.ffn != base.config.ffn and not arm.parts_unlike(base) for arm, base in pairs)
-    if compares_ffns and study.record.metric.is_loss and not any(arm.control_kind for arm in study.arms):
-        fact = "There is no control, so the runs may be too short for any FFN to matter."
-        yield Note("no_control", fact, "Add the arm linear to find out.")
     if compares_ffns and all(arm.config.arch.local_mixing for arm in study.arms):
         advice = "Before you claim a gain for a plain GPT, confirm it without mixing."
         yield Note("local_mixing", "Local mixing can favour gated FFNs.", advice)

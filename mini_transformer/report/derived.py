@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from mini_transformer.report.arms import StoredArm, mean_and_sd
 from mini_transformer.report.judged import JudgedStudy
 from mini_transformer.stats.compare import compare_by_seed
 from mini_transformer.stats.scaling import BaselineCurve, Interval, fit_curve
-from mini_transformer.stats.verdicts import ALPHA, Difference, change_in_gap, t_test
+from mini_transformer.stats.verdicts import ALPHA, NO_VERDICT, Difference, change_in_gap, t_test
 from mini_transformer.storage.records import Score
 
 
@@ -47,13 +46,8 @@ def training_flops(arm: StoredArm) -> int:
     return 3 * arm.flops_per_token * arm.tokens
 
 
-def _seconds(arm: StoredArm) -> list[float]:
-    """Returns each run's time at its steady speed, which leaves out the wait for a compiler."""
-    return [arm.tokens / trial.result.tokens_per_second for trial in arm.finished or [arm.example]]
-
-
 def _time_error(arm: StoredArm) -> float:
-    logs = np.log(_seconds(arm))
+    logs = np.log([trial.speed for trial in arm.finished or [arm.example]])
     return float(logs.std(ddof=1) / math.sqrt(len(logs))) if len(logs) > 1 else 0.0
 
 
@@ -66,7 +60,7 @@ class Ladder:
         self.study, self.bases = study, [base for base in study.baselines.values() if base.finished]
         losses = [[loss for loss in base.losses.values() if loss is not None] for base in self.bases]
         self.in_flops = BaselineCurve([training_flops(base) for base in self.bases], losses)
-        self.in_time = BaselineCurve([fmean(_seconds(base)) for base in self.bases], losses)
+        self.in_time = BaselineCurve([base.tokens / base.speed for base in self.bases], losses)
         self.places = {base.cell: i for i, base in enumerate(self.bases)}
         self.rungs = {label: [self._rung(arm) for arm in arms] for label, arms in study.by_label.items()}
         self.trends = {label: self._trend(arms) for label, arms in study.by_label.items()}
@@ -76,12 +70,12 @@ class Ladder:
         return self.in_flops.trend({self.places[arm.cell]: (training_flops(arm), arm.difference) for arm in arms})
 
     def _rung(self, arm: StoredArm) -> Rung:
-        row, place, seconds = arm.difference, self.places.get(arm.cell), fmean(_seconds(arm))
+        row, place, seconds = arm.difference, self.places.get(arm.cell), arm.tokens / arm.speed
         in_flops = in_time = None
         if row.verdict == "baseline":
             in_flops = Interval(1.0, 1.0, 1.0) if self.in_flops.falls else None
             in_time = Interval(1.0, 1.0, 1.0) if self.in_time.falls else None
-        elif place is not None:
+        elif place is not None and row.verdict != NO_VERDICT:
             in_flops = self.in_flops.multiplier(place, training_flops(arm), arm.difference)
             time_error = math.hypot(_time_error(arm), _time_error(self.bases[place]))
             in_time = self.in_time.multiplier(place, seconds, arm.difference, time_error)

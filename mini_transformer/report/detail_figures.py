@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from mini_transformer.monitor.events import column
 from mini_transformer.monitor.plots import PROBES
@@ -160,6 +160,23 @@ def gap_by_token(study: Comparison) -> Figure | None:
     figure.align_xlabels()
     figure.suptitle("Exploratory", fontsize=10)
     return with_legend(figure, [base, *arms])
+
+
+def loss_gain(study: Comparison) -> Figure | None:
+    """The search for each arm's gain, at one learning rate. A dotted line marks the gain that was chosen."""
+    if not (arms := [arm for arm in few_arms(study) if arm.gain_search]):
+        return None
+    metric = study.record.metric.for_tuning
+    name, sign = "Validation loss" if metric.is_loss else metric.name, -1 if metric.higher_is_better else 1
+    figure, axes = canvas(xlabel="Gain", ylabel=name, xscale="log")
+    for arm in arms:
+        gains = sorted(arm.gain_search)
+        axes.plot(gains, [sign * arm.gain_search[gain] for gain in gains], **arm_style(arm), linewidth=1.2)
+        axes.axvline(arm.config.ffn.gain, color=arm_style(arm)["color"], linewidth=0.8, linestyle=":")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(NullLocator())
+    return with_legend(figure, arms)
 
 
 def loss_option(study: Comparison) -> Figure | None:

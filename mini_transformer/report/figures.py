@@ -34,6 +34,7 @@ from mini_transformer.report.detail_figures import (
     gap_by_token,
     ladder_loss,
     ladder_multiplier,
+    loss_gain,
     loss_option,
     probes,
 )
@@ -97,12 +98,13 @@ def forest(study: Comparison) -> Figure:
     return figure
 
 
-def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.ndarray]) -> Figure | None:
+def _loss_against(study: Comparison, xlabel: str, per_token: Callable[[StoredArm], float]) -> Figure | None:
     figure, axes = canvas(xlabel=xlabel, ylabel="Training loss")
     lows, highs = [], []
     for arm in few_arms(study):
         if arm.finished:
-            y = _draw_seeds(axes, arm, _binned(np.mean([x_of(t) for t in arm.finished], 0)), _losses(arm.finished))
+            x = per_token(arm) * column(arm.finished[0].metrics, "tokens")
+            y = _draw_seeds(axes, arm, _binned(x), _losses(arm.finished))
             lows.append(y.min())
             highs.append(y[len(y) // 8 :].max())  # the first steps would flatten the rest
     if not lows:
@@ -116,7 +118,7 @@ def _loss_against(study: Comparison, xlabel: str, x_of: Callable[[Trial], np.nda
 
 def loss_tokens(study: Comparison) -> Figure | None:
     """Training loss against tokens: the mean over seeds, smoothed. A band is one standard deviation over seeds."""
-    return _loss_against(study, "Tokens", lambda trial: column(trial.metrics, "tokens"))
+    return _loss_against(study, "Tokens", lambda arm: 1)
 
 
 def loss_flops(study: Comparison) -> Figure | None:
@@ -124,12 +126,12 @@ def loss_flops(study: Comparison) -> Figure | None:
     costs = [arm.flops_per_token for arm in few_arms(study)]
     if max(costs) < SAME_COST * min(costs):
         return None
-    return _loss_against(study, "FLOPs", lambda t: 3 * t.result["flops"]["total"] * column(t.metrics, "tokens"))
+    return _loss_against(study, "FLOPs", lambda arm: 3 * arm.flops_per_token)
 
 
 def loss_time(study: Comparison) -> Figure | None:
-    """The same against time in training steps. Runs that share a machine slow one another."""
-    return _loss_against(study, "Seconds", lambda trial: column(trial.metrics, "step_seconds").cumsum())
+    """The same against time, at the speed of each arm's fastest steps."""
+    return _loss_against(study, "Seconds", lambda arm: 1 / arm.speed)
 
 
 def loss_lr(study: Comparison) -> Figure | None:
@@ -202,7 +204,7 @@ def loss_share(study: Comparison) -> Figure | None:
 
 FIGURES = (
     *(forest, gap_by_cell, ladder_loss, ladder_multiplier, checks, activations, gap_by_token, loss_option),
-    *(loss_tokens, loss_flops, loss_time, loss_lr, paired_curves, parameter_share, loss_share, probes),
+    *(loss_tokens, loss_flops, loss_time, loss_lr, loss_gain, paired_curves, parameter_share, loss_share, probes),
 )
 CAPTIONS = {draw.__name__: " ".join((draw.__doc__ or "").split()) for draw in FIGURES}
 

@@ -54,8 +54,7 @@ class JudgedStudy:
             all_pairs=record.all_pairs,
             counts=record.metric.is_count,
         )
-        results = {trial.run: arm.for_design(trial) for arm in self.arms for trial in arm.trials}
-        self.gaps = design.gaps(results)
+        self.gaps = design.gaps({run: result for arm in self.arms for run, result in arm.results.items()})
         if record.metric.higher_is_better:
             for gap in self.gaps.values():
                 gap.negate()
@@ -71,6 +70,8 @@ class JudgedStudy:
             StoredArm(
                 name=name,
                 baseline="",  # it may be another than the study had
+                below=record.half_lr.get(name),
+                lr_factor=0.5 if name in record.half_lr else 1.0,
                 timing_error=record.timing_errors.get(name, 0.0),
                 further_looks=record.further_looks.get(name, 0),
                 label=at.label,
@@ -127,7 +128,8 @@ class JudgedStudy:
     @property
     def untuned(self) -> list[StoredArm]:
         """The arms whose LR was given."""
-        return [arm for arm in self.arms if len(arm.lr_search) < 2 and arm.name not in self.record.carried_lr]
+        carried = [*self.record.carried_lr, *self.record.half_lr]
+        return [arm for arm in self.arms if len(arm.lr_search) < 2 and arm.name not in carried]
 
     @property
     def lrs_tried(self) -> list[float]:
@@ -150,12 +152,15 @@ class JudgedStudy:
     @property
     def runs(self) -> list[dict[str, object]]:
         has_options, rows = any(trial.tuned for trial in self.trials), []
+        has_gains = any(trial.gain != 1 for trial in self.trials)
         for trial in self.trials:
             row: dict[str, object] = {key: getattr(trial, key) for key in ("variant", "stage", "seed", "lr", "status")}
             row |= {"val_loss": trial.result.val_loss, "test_loss": trial.result.test_loss, "run_dir": trial.run_dir}
             row["spikes"] = trial.result.events.get("spike")
             if has_options:
                 row["tuned"] = trial.tuned
+            if has_gains:
+                row["gain"] = trial.folder.config.ffn.gain if trial.folder.is_claimed else trial.gain
             rows.append(row)
         return rows
 

@@ -111,7 +111,7 @@ def _changes(arm: StoredArm, base: StoredArm) -> str:
         and arm.example.result.data["fingerprint"] != base.example.result.data["fingerprint"]
     ):
         ours["data"] = _source(arm.config.data)
-    told = {"seed": ours["seed"], "optim.lr": ours["optim.lr"], "ffn.name": arm.label}
+    told = {key: ours[key] for key in ("seed", "optim.lr", "ffn.gain")} | {"ffn.name": arm.label}
     changed = {key: value for key, value in ours.items() if value != theirs.get(key) and value != told.get(key)}
     return ", ".join(f"no {key}" if value is None else f"{key}={value}" for key, value in changed.items())
 
@@ -159,12 +159,32 @@ def _tuning(study: Comparison) -> Iterator[str]:
     for arm in study.arms:
         if tried := dict.fromkeys(trial.tuned for trial in arm.stage("tune") if trial.tuned):
             yield f"For {arm.name}, the values tried were {', '.join(tried)}."
-    if study.record.checks:
+    if study.is_ours:
+        yield from _gains(study)
+    if lucky := [f"{trial.variant} at {trial.lr:g}" for trial in study.trials if trial.seeds_gave is not None]:
+        yield (
+            f"The seeds did not bear out a tuning run of {', '.join(lucky)}. Their mean took its place, the search was "
+            "redone, and the seeds were trained afresh."
+        )
+    if study.record.half_lr:
+        yield "In the check half_lr, each arm had half the learning rate of its main cell, with no further tuning."
+    if any(arm.cell != study.main_cell and len(arm.lr_search) > 1 for arm in study.arms) and study.record.checks:
         yield "In a check, the search started from the learning rate that the arm had in the main cell."
     if trials := [f"{arm.name} {arm.row['tuning_runs']}" for arm in study.arms if arm.row["tuning_runs"]]:
         yield f"The numbers of tuning trials were: {', '.join(trials)}."
     if at_edge := [arm.name for arm in study.arms if arm.lr_at_edge]:
         yield f"The best learning rate was at the edge of the search for {', '.join(at_edge)}."
+
+
+def _gains(study: Comparison) -> Iterator[str]:
+    if others := [f"{arm.name} {arm.config.ffn.gain:g}" for arm in study.arms if arm.config.ffn.gain != 1]:
+        yield f"A block computes ffn(g x) / g. The gain g was 1, except for {', '.join(others)}."
+    if searched := [arm for arm in study.arms if arm.gain_search]:
+        tried = [gain for arm in searched for gain in arm.gain_search]
+        yield (
+            f"The FFN's gain was then chosen in the same way ({min(tried):g} to {max(tried):g} were tried), "
+            f"for {', '.join(arm.name for arm in searched)}."
+        )
 
 
 def _statistics(study: Comparison) -> Iterator[str]:

@@ -129,7 +129,7 @@ def _ladder_headline(ladder: Ladder) -> str:
 
 def _worth(label: str, ladder: Ladder) -> str:
     top, trend = ladder.rungs[label][-1], ladder.trends[label]
-    if top.multiplier_low is None or top.verdict == NO_VERDICT:
+    if top.multiplier_low is None:
         return f"{label} has no verdict at the largest size."
     size = "the largest size" if top.d_model == ladder.bases[-1].config.model.d_model else f"width {top.d_model}"
     amount = times(top.multiplier, top.multiplier_low, top.multiplier_high)
@@ -143,7 +143,6 @@ def _worth(label: str, ladder: Ladder) -> str:
 def ladder_findings(ladder: Ladder) -> Iterator[str]:
     base = ladder.study.baseline.label
     yield from withheld(ladder.study)
-    timed = False
     for label, rungs in ladder.rungs.items():
         if trend := ladder.trends[label]:
             yield f"{label}: for each tenfold compute, its multiplier changes by {times(*trend[1])}."
@@ -151,11 +150,8 @@ def ladder_findings(ladder: Ladder) -> Iterator[str]:
             in_time := times(rungs[-1].time_multiplier, rungs[-1].time_multiplier_low, rungs[-1].time_multiplier_high)
         ):
             yield f"{label}: in measured time, its multiplier at width {rungs[-1].d_model} is {in_time}."
-            timed = True
         if label != base and (forecast := ladder.multiplier_forecast(label)):
             yield f"{label}: the lower rungs predict {forecast.expected:.2f}x at the top: it is {forecast.found:.2f}x."
-    if timed:
-        yield "Times compare only if the machine was equally busy for every run. Beware of an arm added later."
     if forecast := ladder.loss_forecast:
         miss = forecast.expected / forecast.found - 1
         yield (
@@ -201,21 +197,37 @@ def _finding(arm: StoredArm, study: Comparison) -> str:
     assert found.diff is not None and found.low is not None and found.high is not None
     spec = digits([found.mean], [(found.low, found.high)])
     subject = f"mean count of {study.metric_name}" if study.record.metric.is_count else study.metric_name
-    change = f"its {subject} is {abs(found.diff):{spec}} {'lower' if found.diff < 0 else 'higher'}"
+    side = "lower" if found.diff < 0 else "higher"
+    change = f"{subject} is {abs(found.diff):{spec}} {side}"
     if not found.error:
         return f"{arm.name} is {found.verdict}: the difference is {found.diff:+{spec}} on every seed."
     if math.isinf(found.high - found.low):
-        return f"{arm.name} is {found.verdict}: {change}, but that leaves out seeds that one did not finish."
-    text = f"{arm.name} is {found.verdict}: {change} (95% interval {found.low:+{spec}} to {found.high:+{spec}})."
+        return f"{arm.name} is {found.verdict}: its {change}, but that leaves out seeds that one did not finish."
+    base, text = study.baselines[arm.cell], f"{arm.name} is {found.verdict}: its"
+    if cost := _cost_of_gain_1(arm, found):
+        verdict = f"{arm.name} is {PHRASES[found.verdict].lower()} {base.name} at gain {arm.config.ffn.gain:g}."
+        text = f"{verdict} At gain 1 it was {cost} worse in tuning. At its best gain, its"
+    text += f" {change} (95% interval {found.low:+{spec}} to {found.high:+{spec}})."
     if found.verdict == "equivalent":
-        return f"{text} That is within the margin of {study.record.margin:g}."
+        shown = "" if found.low <= 0 <= found.high else f", though it is shown to be {side}"
+        text += f" That is within the margin of {study.record.margin:g}{shown}."
     if found.verdict == "inconclusive":
-        gain, cost = (_rounded_up(bound) for bound in (-found.low, found.high))
+        benefit, harm = (_rounded_up(bound) for bound in (-found.low, found.high))
         if study.record.metric.higher_is_better:
-            gain, cost = cost, gain
-        text += f" So any gain is under {gain:g}, and any cost under {cost:g}."
-        text += f" {_what_it_would_take(found)}"
+            benefit, harm = harm, benefit
+        text += f" So any benefit is under {benefit:g}, and any cost under {harm:g}. {_what_it_would_take(found)}"
+    if cost := _cost_of_gain_1(base, found):
+        text += f" {base.name} had gain {base.config.ffn.gain:g}, and at gain 1 it was {cost} worse in tuning."
     return text
+
+
+def _cost_of_gain_1(arm: StoredArm, gap: Difference) -> str | None:
+    """What tuning the gain saved the arm, if that is more than twice the gap's standard error."""
+    by_gain = arm.gain_search
+    saved = by_gain[1.0] - min(by_gain.values()) if by_gain else 0
+    if math.isinf(saved):
+        return "far"
+    return f"{saved:.2g}" if saved > 2 * gap.error and not arm.metric.is_count else None
 
 
 def _what_it_would_take(found: Difference) -> str:

@@ -40,7 +40,7 @@ from mini_transformer.source import trainer_hash
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import locked, to_json, write_atomic
 from mini_transformer.storage.folder import DETAILS, LOGITS, READS, REPLACED, RunFolder
-from mini_transformer.storage.records import Result
+from mini_transformer.storage.records import Result, steady_speed
 from mini_transformer.storage.reuse import find_run, new_folder
 from mini_transformer.training import checkpoint
 from mini_transformer.training.device import Hardware, Processes
@@ -259,8 +259,7 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
     val_losses = [row["val_loss"] for row in metrics if row.get("val_loss") is not None]
     val_loss = val_losses[-1] if status == "finished" else None
     seconds = sum(row["step_seconds"] for row in metrics)
-    steady = metrics[len(metrics) // 10 :]  # past compilation and warm-up
-    speed = len(steady) * config.tokens_per_step / sum(row["step_seconds"] for row in steady)
+    speed = steady_speed(metrics)
     counts = Counter(event["kind"] for event in events)
     result = Result(
         {

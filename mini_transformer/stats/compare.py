@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from statistics import fmean, variance
 
-from mini_transformer.errors import InputError, unknown
-from mini_transformer.stats.design import Arm, Design, withhold
-from mini_transformer.stats.search import DIVERGED, FAILED, PlannedRun, Search, cliffs
+from mini_transformer.errors import InputError, machine_failed, unknown
+from mini_transformer.stats.arm import Arm
+from mini_transformer.stats.design import Design
+from mini_transformer.stats.search import DIVERGED, FAILED, RAISED, PlannedRun, Results, Search, cliffs
 from mini_transformer.stats.verdicts import (
     ALPHA,
     MOST_SEEDS,
@@ -21,6 +22,7 @@ from mini_transformer.stats.verdicts import (
     simultaneous,
     t_test,
 )
+from mini_transformer.stats.withheld import withhold
 
 MAX_ARMS = 100
 SMALLEST, LARGEST = 1e-150, 1e150  # so that a result can be squared
@@ -125,7 +127,7 @@ def run_custom_study(
     """Tunes each variant's LR on seed 0, confirms it on the seeds from 1, and returns what `compare` does.
 
     `train(variant, lr, seed)` returns a number, or None if the run diverged. An exception in it is passed on,
-    unless it comes only at the highest LRs of a search, where it counts as a divergence.
+    unless it comes only at the highest LRs of a search and is not the machine's doing: then it counts as a divergence.
     The baseline is the first variant unless one is named. With one LR nothing is tuned, and the verdict is at that LR.
     """
     names = _names(variants)
@@ -144,20 +146,20 @@ def run_custom_study(
     return found
 
 
-def _run_design(design: Design, train: Train, higher_is_better: bool) -> dict[PlannedRun, float]:
+def _run_design(design: Design, train: Train, higher_is_better: bool) -> Results:
     results: dict[PlannedRun, float] = {}
     errors: dict[PlannedRun, Exception] = {}
-    while runs := design.next_runs(results):
-        for run in runs:
+    while (course := design.follow(results)).next_runs:
+        for run in course.next_runs:
             try:
                 result = train(run.arm, run.lr, run.seed)
             except Exception as error:
-                results[run], errors[run] = FAILED, error
+                results[run], errors[run] = FAILED if machine_failed(error) else RAISED, error
             else:
                 results[run] = _as_loss(result, run, higher_is_better)
             if errors and (faults := errors.keys() - cliffs(results)):
                 raise next(error for run, error in errors.items() if run in faults)
-    return results
+    return course.standing
 
 
 def _names(variants: Iterable[str]) -> list[str]:

@@ -3,20 +3,30 @@
 It knows no folders, processes or torch. Built-in training, a user's function and the simulations all drive it.
 """
 
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from mini_transformer.config.schema import MATCH_TOLERANCE
 from mini_transformer.errors import Note
 from mini_transformer.stats import tuning
-from mini_transformer.stats.search import Choice, PlannedRun, Results, Search, failed_searches, regret, tuning_curves
-from mini_transformer.stats.tuning import LossByLR, Regret, open_side
+from mini_transformer.stats.arm import Arm
+from mini_transformer.stats.search import (
+    Choice,
+    PlannedRun,
+    Results,
+    Search,
+    failed_searches,
+    gain_curves,
+    has_ended,
+    lucky_runs,
+    regret,
+    tuning_curves,
+)
+from mini_transformer.stats.tuning import Regret
 from mini_transformer.stats.verdicts import (
     ALPHA,
-    NO_VERDICT,
     Difference,
     Losses,
     family_size,
@@ -25,84 +35,19 @@ from mini_transformer.stats.verdicts import (
     look_shares,
     sidak,
 )
+from mini_transformer.stats.withheld import control_not_beaten, faults_of_search, withhold
 
 FIRST_SEEDS = 3  # after which the design says how small a gap it will find
+MOST_REFITS = 3  # times that an arm's search is redone, if its seeds show it to be wrong
 Gaps = dict[tuple[str, str], Difference]  # by an arm, and the arm that it is compared with
 
 
-@dataclass
-class Arm:
-    """One of the things that a study compares."""
+class Course(NamedTuple):
+    """How far the results take a study."""
 
-    name: str
-    baseline: str  # the arm that it is compared with; a baseline names itself
-    search: Search = Search()
-    below: str | None = None  # the arm whose LR its search starts from: itself one rung down, or in the main cell
-    carries_lr: bool = False  # it takes that arm's LR without a search
-    timing_error: float = 0.0  # the standard error of the log of its steps, if those were timed
-    further_looks: int = 0  # how many earlier studies showed its gap on these seeds, under other looks
-    replicated_on: Sequence[int] = ()  # the seeds on which an earlier study repeated its win
-    # The rest is what its runs show beyond their results.
-    faults: Sequence[Note] = ()  # each withholds every verdict that it takes part in
-    size: float | None = None  # over the size that it was to be matched to; None if nothing was to be matched
-    parts_size: float = 0.0  # what its norms and attention add to the baseline's parameters
-    control_of: str | None = None  # what it does without, if it is a control that ought to lose
-
-    @property
-    def is_searched(self) -> bool:
-        return not (self.carries_lr or self.search.only_choice)
-
-
-def withhold(
-    gap: Difference, arm: Arm, against: Arm, losses: Mapping[str, Losses], further: Iterable[Note] = ()
-) -> None:
-    """Takes the verdict away if there is a reason to. The figures stay, as a description of the runs."""
-    reasons = itertools.chain(
-        arm.faults, against.faults, _sizes(arm, against), _results(gap, arm, against, losses), further
-    )
-    if note := next(reasons, None):
-        gap.verdict, gap.note = NO_VERDICT, note
-
-
-def _sizes(arm: Arm, against: Arm) -> Iterator[Note]:
-    if arm.size and against.size and abs(change := arm.size / against.size - 1) > MATCH_TOLERANCE:
-        yield Note(
-            "not_matched",
-            f"The FFN of {arm.name} could not be matched to that of {against.name}: its size is {change:+.1%} off.",
-            "Let its width take finer steps, or choose the size yourself with ffn.hidden or ffn.match=none.",
-        )
-    if abs(added := arm.parts_size - against.parts_size) > MATCH_TOLERANCE:
-        yield Note(
-            "larger_parts",
-            f"Its norm or attention gives {arm.name} {added:+.1%} non-embedding parameters against {against.name}.",
-            "Add `resize: true` to the arm, or choose its size with ffn.ratio or ffn.match=none.",
-        )
-
-
-def _results(gap: Difference, arm: Arm, against: Arm, losses: Mapping[str, Losses]) -> Iterator[Note]:
-    if gap.same_as:
-        fact = f"{arm.name} has the same result as {gap.same_as} on every seed."
-        yield Note("twin", fact, "Check that they differ as you meant, and that the metric can tell them apart.")
-    if gap.pairs < 2:
-        fact = f"It takes two seeds on which both {arm.name} and {against.name} finished."
-        yield Note("too_few_seeds", fact, "Add seeds, or mend the runs.")
-    for name in arm.name, against.name:
-        if len(set(losses.get(name, {}).values()) - {None}) == 1:
-            fact = f"Every seed gives {name} the same result, so its noise is unknown."
-            yield Note("no_noise", fact, "Make its runs use the seed.")
-
-
-def control_not_beaten(gaps: dict[str, Difference], arms: dict[str, Arm], baseline: str) -> Iterator[Note]:
-    for name, gap in gaps.items():
-        if arms[name].control_of and not arms[baseline].control_of and gap.verdict != "worse":
-            fact = f"Too short to tell: {baseline} does not beat {name}, which has no {arms[name].control_of}."
-            yield Note("too_short", fact, "Train for longer, or on more seeds, before ranking FFNs.")
-
-
-def lr_at_edge(name: str, curve: LossByLR) -> Iterator[Note]:
-    if side := open_side(curve):
-        fact = f"The best LR of {name} is the {side} that was tried, so a better one may lie beyond."
-        yield Note("lr_at_edge", fact, "Move study.lrs that way, or raise study.extend.")
+    next_runs: list[PlannedRun]  # those that can be made now, in any order; there are none when the study is over
+    standing: Results  # those that the verdicts rest on, without the runs that a wrong search led to
+    lucky: Results  # each tuning run that misled a search, with the loss that stands for its own
 
 
 @dataclass(frozen=True)
@@ -127,17 +72,32 @@ class Design:
         """Counts the most runs that an arm can have, before any replication."""
         return arm.is_searched * arm.search.runs_at_most() + bool(arm.timing_error) + self.looks[-1]
 
-    def next_runs(self, results: Results) -> list[PlannedRun]:
-        """Those that can be made now, in any order. There are none when the study is over.
+    def follow(self, results: Results) -> Course:
+        """The course follows from the results alone, so a study that was stopped ends the same.
 
-        They follow from the results alone, so a study that was stopped ends the same.
+        If an arm's seeds show that a lucky tuning run misled its search, that run takes their loss, and the design is
+        followed again from its start. Whatever does not depend on the run is asked for again, and is there already.
         """
-        seen: dict[PlannedRun, float] = {}
-        for wave in self._waves(seen):
-            if missing := [run for run in wave if run not in results]:
-                return missing
-            seen |= {run: results[run] for run in wave}
-        return []
+        lucky: dict[PlannedRun, float] = {}
+        while True:
+            seen: dict[PlannedRun, float] = {}
+            for wave in self._waves(seen):
+                keys = [*wave, *(run.validation for run in wave if run.stage == "confirm")]
+                seen |= {run: lucky.get(run, results[run]) for run in keys if run in results}
+                if missing := [run for run in wave if run not in results]:
+                    return Course(missing, seen, lucky)
+                refits = Counter(run.arm for run in lucky)
+                if found := {
+                    run: loss for run, loss in self._lucky_runs(seen).items() if refits[run.arm] < MOST_REFITS
+                }:
+                    lucky |= found
+                    break
+            else:
+                return Course([], seen, lucky)
+
+    def _lucky_runs(self, results: Results) -> Results:
+        cells = ({arm.name for arm in self.arms if arm.baseline == baseline} for baseline in self._baselines)
+        return {run: loss for cell in cells for run, loss in lucky_runs(results, cell).items()}
 
     def _waves(self, seen: Results) -> Iterator[list[PlannedRun]]:
         """The caller adds each wave's results to `seen`, before it asks for the next."""
@@ -146,7 +106,8 @@ class Design:
             yield from self._tune(rung, seen, choices)
 
         def run(arm: str, stage: str, seed: int) -> PlannedRun:
-            return PlannedRun(arm, stage, choices[arm].lr, seed, choices[arm].tuned)
+            lr, tuned, gain = choices[arm]
+            return PlannedRun(arm, stage, lr, seed, tuned, gain)
 
         going, seeds = list(choices), self.confirming_seeds
         halved = [run(arm.name, "halve", seeds[0]) for arm in self.arms if arm.timing_error and arm.name in choices]
@@ -176,7 +137,7 @@ class Design:
             if arm.below is not None and arm.below not in choices:
                 continue
             if arm.below is not None and arm.carries_lr:
-                choices[arm.name] = choices[arm.below]
+                choices[arm.name] = choices[arm.below]._replace(lr=choices[arm.below].lr * arm.lr_factor)
             elif only := arm.search.only_choice:
                 choices[arm.name] = only
             elif arm.below is not None:
@@ -185,34 +146,34 @@ class Design:
             else:
                 searches[arm.name] = arm.search
 
-        curves = tuning_curves(seen)
+        curves, by_gain = tuning_curves(seen), gain_curves(seen)
         while wave := [
-            PlannedRun(name, "tune", lr, self.tuning_seed, tuned)
+            PlannedRun(name, "tune", lr, self.tuning_seed, tuned, gain)
             for name, search in searches.items()
-            for lr, tuned in search.next_trials(curves[name])
+            for lr, tuned, gain in search.next_trials(curves[name], by_gain[name])
         ]:
             yield wave
-            curves, failed = tuning_curves(seen), failed_searches(seen)
+            curves, by_gain, failed = tuning_curves(seen), gain_curves(seen), failed_searches(seen)
             searches = {name: search for name, search in searches.items() if name not in failed}
-        choices |= {name: search.choice(curves[name]) for name, search in searches.items()}
+        choices |= {name: search.choice(curves[name], by_gain[name]) for name, search in searches.items()}
 
     def _further_tuning(self, results: Results, choices: dict[str, Choice]) -> list[PlannedRun]:
         """Where tuning holds an interval open more than the seeds do, one more run on each curve narrows it most.
 
-        It tells how good the chosen LR is, and does not move it.
+        It tells how good the choice is, and does not move it.
         """
         held = [pair for pair, gap in self._undecided(results).items() if gap.tuning_error**2 > gap.error**2 / 2]
-        curves, names = tuning_curves(results), set(self._arms_in(held)) - failed_searches(results)
+        curves, by_gain, names = tuning_curves(results), gain_curves(results), self._arms_in(held)
         return [
-            PlannedRun(arm.name, "tune", lr, self.tuning_seed, choices[arm.name].tuned)
+            PlannedRun(arm.name, "tune", lr, self.tuning_seed, tuned, gain)
             for arm in self.arms
             if arm.name in names and arm.is_searched
-            if (lr := arm.search.further_lr(curves[arm.name], choices[arm.name]))
+            for lr, tuned, gain in arm.search.further_trials(curves[arm.name], by_gain[arm.name], choices[arm.name])
         ]
 
     def _undecided(self, results: Results) -> Gaps:
         """More seeds would not help an arm that has failed, that always diverges, or whose verdict is withheld."""
-        failed = {run.arm for run, loss in results.items() if run.stage == "confirm" and math.isnan(loss)}
+        failed = {run.arm for run, loss in results.items() if run.stage == "confirm" and not has_ended(loss)}
         sound = {run.arm for run, loss in results.items() if run.stage == "confirm" and math.isfinite(loss)} - failed
         return {
             pair: gap
@@ -259,16 +220,22 @@ class Design:
         return self._judge(results, "confirm", {arm.name for arm in self.arms}, self.looks)
 
     def _judge(self, results: Results, stage: str, names: set[str], looks: list[int]) -> Gaps:
-        losses, curves = _losses(results, stage), tuning_curves(results)
-        choices = {run.arm: Choice(run.lr, run.tuned) for run in results if run.stage == stage}
+        losses, curves, by_gain = _losses(results, stage), tuning_curves(results), gain_curves(results)
+        choices = {run.arm: Choice(run.lr, run.tuned, run.gain) for run in results if run.stage == stage}
         twins, timing_variances = self._twins(losses), self._timing_variances(results)
         further_looks = {arm.name: arm.further_looks for arm in self.arms if stage == "confirm"}
         arms = {arm.name: arm for arm in self.arms}
-        at_edge = {name: list(lr_at_edge(name, curves[name].get(choices[name].tuned, {}))) for name in choices}
+        misled = {run.arm for run in self._lucky_runs(results)}
+        faults = {
+            name: list(faults_of_search(results, arms[name].tuned_as, choice.tuned, misled))
+            for name, choice in choices.items()
+        }
 
-        def regret_of(arm: str, noise: float) -> Regret:
-            mean, variance = Regret() if self.counts else regret(curves[arm], choices[arm], noise)
-            return Regret(mean, variance + timing_variances.get(arm, 0))
+        def regret_of(name: str, noise: float) -> Regret:
+            source, factor = arms[name].tuned_as, arms[name].lr_factor
+            choice = choices[name]._replace(lr=choices[name].lr / factor)
+            mean, variance = Regret() if self.counts else regret(curves[source], by_gain[source], choice, noise, factor)
+            return Regret(mean, variance + timing_variances.get(name, 0))
 
         found: Gaps = {}
         all_pairs = self.all_pairs and stage == "confirm"
@@ -283,7 +250,7 @@ class Design:
                 for name, gap in gaps.items():
                     # A count may well be the same on every seed, or in two arms.
                     gap.same_as = None if self.counts else twins.get(name)
-                    further = [*too_short, *at_edge.get(name, []), *at_edge.get(against, [])]
+                    further = [*too_short, *faults.get(name, []), *faults.get(against, [])]
                     withhold(gap, arms[name], arms[against], {} if self.counts else losses, further)
                 found |= {(name, against): gaps[name] for name in cell[place + 1 :]}
         return found

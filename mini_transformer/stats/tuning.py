@@ -1,6 +1,7 @@
 """The search for a learning rate, and what its choice may have cost. docs/statistics.md has the method.
 
 LRs are measured in doublings. An arm's *regret* is its loss at the chosen LR minus its loss at the best one.
+A curve of loss against an FFN's gain is fitted in the same way, and its regret is estimated in the same way.
 """
 
 import itertools
@@ -20,6 +21,8 @@ LEAST_RUNS = NEAR_RUNS + 1  # with the one well below
 REFINE = 0.7  # doublings from the fitted LR, at which the last of those runs are made
 TOO_CLOSE = 0.12  # doublings, within which a run would mostly repeat the luck of another
 CLIFF = 8  # a loss is over a cliff if it rises this many times as steeply as on the other side of the best
+ERRATIC = 0.25  # runs within a doubling of the best are erratic if they rise by this share of the rise far below it
+LEVEL = 0.1  # a curve has levelled off if its best run leads by less than this share of its whole height
 
 MISFIT = 0.1  # a real curve may miss a candidate by this share of a run's height above the best
 # A candidate curve has two halves, of which the one above the best LR is so many times as steep.
@@ -45,9 +48,28 @@ def best_lr(curve: LossByLR) -> float:
     return min(curve, key=lambda lr: (curve[lr], lr))
 
 
+def nearest_lr(curve: LossByLR, lr: float) -> float:
+    """Returns the LR that was tried nearest to `lr`, among those that did not diverge."""
+    return min(curve, key=lambda tried: (math.isinf(curve[tried]), _doublings(tried, lr)))
+
+
 def open_side(curve: LossByLR) -> str | None:
     """Returns `lowest` or `highest` if the best LR is at that edge of those tried."""
     return {max(curve): "highest", min(curve): "lowest"}.get(best_lr(curve)) if len(curve) > 1 else None
+
+
+def next_gain(curve: LossByLR) -> float | None:
+    """Returns the gain a step past the edge at which the loss is still falling, or None if there is no such edge.
+
+    Unlike an LR's curve, a gain's may level off and never rise again.
+    """
+    if not open_side(curve):
+        return None
+    best = best_lr(curve)
+    rises = {gain: loss - curve[best] for gain, loss in curve.items() if gain != best}
+    if min(rises.values()) > LEVEL * max(filter(math.isfinite, rises.values()), default=0):
+        return rounded(best * best / min(rises, key=lambda gain: _doublings(gain, best)))
+    return None
 
 
 def next_lrs(curve: LossByLR) -> list[float]:
@@ -56,7 +78,8 @@ def next_lrs(curve: LossByLR) -> list[float]:
     lrs = list(_to_bracket(curve))
     if _doublings(best, min(curve)) < LOOK_BELOW - 1:
         lrs.append(best / 2**LOOK_BELOW)
-    return [lr for lr in dict.fromkeys(map(rounded, lrs or _to_refine(curve))) if lr not in curve]
+    lrs = lrs or _to_refine(curve) or list(_to_fill_in(curve))
+    return [lr for lr in dict.fromkeys(map(rounded, lrs)) if lr not in curve]
 
 
 def _to_bracket(curve: LossByLR) -> Iterator[float]:
@@ -80,6 +103,15 @@ def _to_refine(curve: LossByLR) -> list[float]:
     sides = [fitted / 2**REFINE, min(fitted * 2**REFINE, math.sqrt(fitted * cliff))]
     sides = [lr if _room(lr, curve) > TOO_CLOSE else math.sqrt(lr * fitted) for lr in sides]
     return sorted(sides, key=lambda lr: -_room(lr, curve))[: max(missing, 0)]
+
+
+def _to_fill_in(curve: LossByLR) -> Iterator[float]:
+    """Runs past the best LR are erratic. If those by the best one look so, a wide gap below may hide the true best."""
+    best, lrs = best_lr(curve), sorted(curve)
+    rise = max(loss for lr, loss in curve.items() if _doublings(lr, best) <= 1.1) - curve[best]
+    for lower, higher in itertools.pairwise(lrs):
+        if higher < best and _doublings(lower, higher) > NEAR and rise > ERRATIC * (curve[lower] - curve[best]):
+            yield math.sqrt(lower * higher)
 
 
 def beside(curve: LossByLR, chosen: float) -> float | None:
@@ -130,13 +162,16 @@ def _near_the_best(curve: LossByLR) -> tuple[LossByLR, float]:
     return {lr: curve[lr] for lr in near}, cliff
 
 
-def lr_regret(curve: LossByLR, chosen: float, noise: float) -> Regret:
-    """Averages the regret over candidate curves, weighted by how well each fits the runs. `noise` is a run's sd."""
-    return _lr_regret(tuple(curve.items()), chosen, noise)
+def lr_regret(curve: LossByLR, chosen: float, noise: float, factor: float = 1) -> Regret:
+    """Averages the regret over candidate curves, weighted by how well each fits the runs. `noise` is a run's sd.
+
+    With a `factor`, it is the loss at that many times the chosen LR, minus that at as many times the best.
+    """
+    return _lr_regret(tuple(curve.items()), chosen, noise, math.log2(factor))
 
 
 @lru_cache(maxsize=4096)  # a study is judged again after each wave of runs
-def _lr_regret(runs: tuple[tuple[float, float], ...], chosen: float, noise: float) -> Regret:
+def _lr_regret(runs: tuple[tuple[float, float], ...], chosen: float, noise: float, shift: float) -> Regret:
     curve = dict(runs)
     best, (near, cliff) = best_lr(curve), _near_the_best(curve)
     if len(near) < 3:  # a coarse search that was cut short
@@ -164,7 +199,7 @@ def _lr_regret(runs: tuple[tuple[float, float], ...], chosen: float, noise: floa
     weight = prior * np.exp((misses.min() - misses) / 2 / excess)
 
     highest_usable = x.max() + math.log2(cliff / max(lrs)) / 3  # training is taken to be safe for a third of the way
-    regrets = (height(math.log2(chosen / best)) - height(np.minimum(place, highest_usable))) * scales
+    regrets = (height(math.log2(chosen / best) + shift) - height(np.minimum(place, highest_usable) + shift)) * scales
     regrets = np.minimum(regrets, rise.max() + 3 * noise)  # two runs would otherwise allow any depth between them
     mean = float(np.average(regrets, weights=weight))
     return Regret(mean, float(np.average((regrets - mean) ** 2, weights=weight)))

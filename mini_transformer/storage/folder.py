@@ -20,6 +20,7 @@ from mini_transformer.storage.files import read_rows, to_json, write_atomic, wri
 from mini_transformer.storage.records import Details, Event, Inputs, Probe, Result, Score, StepRow
 
 FAILURE = "failure.log"  # why the last attempt at the run raised an error or was killed
+RAISED_MARK = ".raised"  # says that the error was the run's own, and so would come again
 READS = "reads.json"  # the files that a user's variant read
 SCORES = "scores.json"
 LOGITS = "logits.json"  # a few logits of the final model, by which other code is noticed
@@ -29,7 +30,7 @@ OUTPUT = "output.log"  # what another trainer printed
 OWN_FILES = (
     *(FAILURE, "result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
     *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", "witness.json", LOGITS, READS),
-    *(SCORES, DETAILS, CODE_FOLDER, f"{CODE_FOLDER}.[0-9]*"),
+    *(SCORES, DETAILS, RAISED_MARK, CODE_FOLDER, f"{CODE_FOLDER}.[0-9]*"),
 )
 REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
 # The tables that a report may write. Like the files above, they are never read as a user's text.
@@ -152,11 +153,19 @@ class RunFolder:
         path = self.path / FAILURE
         return path.read_text("utf-8", "replace").strip() if path.exists() else None
 
-    def record_failure(self, reason: str) -> None:
+    @property
+    def raised(self) -> bool:
+        """Whether its own error ended the last attempt, and not a kill or the machine."""
+        return bool(self.failure) and ((self.path / RAISED_MARK).exists() or self.about.get("raised", False))
+
+    def record_failure(self, reason: str, raised: bool = False) -> None:
         """Stores why the run failed, so that a report on the folder knows of the lost seed."""
         if (self.path / "run.json").exists() and not self.ended:
-            with suppress(InputError):  # the failure may be a full disk
+            with suppress(InputError, OSError):  # the failure may be a full disk
+                (self.path / RAISED_MARK).unlink(missing_ok=True)
                 write_atomic(self.path / FAILURE, reason + "\n")
+                if raised:
+                    write_atomic(self.path / RAISED_MARK, "")
 
     @property
     def metrics(self) -> list[StepRow]:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TypedDict
 
 from mini_transformer.errors import Note
 
+FASTEST = 0.05  # the quantile of its steps' times that gives a run's speed
+
 
 class Inputs(NamedTuple):
     """Digests of what a run reads."""
@@ -26,6 +28,12 @@ class StepRow(TypedDict, total=False):
     worst_loss: float
     val_loss: float
     penalty: float
+
+
+def steady_speed(rows: list[StepRow]) -> float:
+    """Tokens a second, from the fastest steps. A busy machine, like compiling, can only make a step slower."""
+    seconds = sorted(row["step_seconds"] for row in rows)
+    return rows[0]["tokens"] / seconds[int(FASTEST * len(seconds))]
 
 
 class Event(TypedDict, total=False):

@@ -52,6 +52,7 @@ class ArmConfig:
     tuned_point: Point = Point({}, {})
     resize: bool = False  # change d_model to have the baseline's non-embedding parameters
     lrs: list[float] = field(default_factory=list)  # where its search starts; with one value there is no search
+    gains: list[float] = field(default_factory=list)  # those that it then tries beside 1
 
     @property
     def label(self) -> str:
@@ -78,6 +79,14 @@ class ArmConfig:
         if len(lrs) > 1 and self.config.optim.name not in BUILT_IN_OPTIMIZERS and "optim.lr" not in self.own:
             return [float(f"{lrs[len(lrs) // 2] * factor:g}") for factor in FOR_ANY_OPTIMIZER]
         return lrs
+
+    def starting_gains(self, given: list[float], study_lrs: list[float] | None) -> list[float]:
+        """`given` is study.tune.ffn.gain. An arm has no search if it sets its gain, or an LR beside study.lrs."""
+        has_own_gain = self.sets("ffn.gain") or "ffn.gain" in self.cell_point.settings
+        has_own_lr = len(self.lrs) == 1 and len(study_lrs or []) > 1
+        if has_own_gain or has_own_lr or self.config.init_from:  # trained weights are made for one gain
+            return []
+        return sorted(set(map(float, given)) - {1.0})
 
     def sets(self, key: str) -> bool:
         """Whether the arm sets the key itself, and does not just get it from its cell or from the study."""
@@ -200,6 +209,7 @@ def _as_flag(value: object) -> bool:
 
 
 MAIN = Point({}, {"": "main"})
+HALF_LR = Point({}, {"": "half_lr"})  # the check that changes no setting, and halves the LR that each arm was tuned to
 
 
 def _built_in(main: Config) -> dict[str, Settings]:
@@ -210,6 +220,7 @@ def _built_in(main: Config) -> dict[str, Settings]:
         "wider": {"model.d_model": 2 * model.d_model, "model.n_heads": 2 * model.n_heads},
         "deeper": {"model.n_layers": 2 * model.n_layers},
         "random_start": {"arch.init": "fan_in" if main.arch.init == "local" else main.arch.init},
+        HALF_LR.name: {},
     }
 
 

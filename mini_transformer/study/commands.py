@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from mini_transformer.config.schema import digest
 from mini_transformer.console import say, show_table, warn
-from mini_transformer.errors import InputError
+from mini_transformer.errors import Crashed, InputError
 from mini_transformer.stats.search import PlannedRun
 from mini_transformer.storage.files import file_hash, locked, slug
 from mini_transformer.storage.folder import FAILURE, OUTPUT, RunFolder
@@ -150,12 +150,14 @@ class Command:
     def _measure(self, log: Path) -> float:
         self._require_same_files()
         if status := run_logged(self.words, self.cwd, log):
-            raise InputError(f"its command ended with status {status}.\n  {_end_of(log)}")
+            was_killed = not 0 < status <= 128  # a shell gives 128 plus the signal's number
+            failure = f"its command ended with status {status}.\n  {_end_of(log)}"
+            raise InputError(failure) if was_killed else Crashed(failure)
         self._require_same_files()
         try:
             return last_number(self.pattern, log.read_text("utf-8", "replace"))[0]
         except ValueError as error:
-            raise InputError(f"{error}.\n  {_end_of(log)}") from None
+            raise Crashed(f"{error}.\n  {_end_of(log)}") from None
 
     def _require_same_files(self) -> None:
         for file in self.files:

@@ -1,6 +1,5 @@
 """Carries a study's design out. A run is found again by its folder, so repeating a study only fills the gaps."""
 
-import math
 import os
 import shutil
 import time
@@ -20,7 +19,8 @@ from mini_transformer.config.values import COMMAND_KEYS
 from mini_transformer.console import progress, say, warn, warned
 from mini_transformer.errors import InputError, Interrupted, on_stop_signal
 from mini_transformer.formats import FORMAT
-from mini_transformer.stats.search import PlannedRun, cliffs
+from mini_transformer.stats.design import Course
+from mini_transformer.stats.search import PlannedRun, cliffs, has_ended
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import locked, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
@@ -57,23 +57,22 @@ def conduct(plan: Plan, ledger: Ledger) -> int:
     with locked(plan.folder), launcher_for(plan) as launcher, progress("Study", 1000) as update:
         claim_report(plan.folder, "study.dir")
         record, earlier = plan.record(), plan.store.earlier
-        record.changed_late = ledger.changed_late()
         if earlier and _resumes(plan, record, earlier):
-            record.changed_late, record.runs = earlier.changed_late, earlier.runs
+            record.runs = earlier.runs
         elif earlier:
             plan.store.move_earlier_aside()
         write_study_file(plan)
         warned.clear()
         conductor = Conductor(plan, launcher, update, partial(ledger.enter, record))
-        while runs := plan.design.next_runs(conductor.results):
-            jobs = conductor.ask_for(runs)
+        while (course := conductor.follow()).next_runs:
+            jobs = conductor.ask_for(course.next_runs)
             if len(conductor.folders) >= len(record.runs):  # or a stop would leave fewer runs listed than before
-                _write_record(record, conductor.folders, plan.folder)
+                _write_record(record, course, conductor.folders, plan.folder)
             conductor.run(jobs)
-        _write_record(record, conductor.folders, plan.folder)
+        _write_record(record, course, conductor.folders, plan.folder)
     over_cliffs = cliffs(conductor.results)
     for run in sorted(over_cliffs):
-        say(f"{run.arm} fails only above the LRs that worked, so its run at {run.lr:g} counts as diverged.")
+        say(f"{plan.job(run)} raises an error beyond the settings that work, so it counts as diverged.")
     return len(conductor.failed - {conductor.folders.get(run) for run in over_cliffs})
 
 
@@ -92,11 +91,14 @@ def _resumes(plan: Plan, record: StudyRecord, earlier: StudyRecord) -> bool:
     return all(folder.path in wanted for folder in folders if folder.ended)
 
 
-def _write_record(record: StudyRecord, folders: dict[PlannedRun, Path], study_folder: Path) -> None:
-    record.runs = [
-        StudyRun(run.arm, run.stage, run.seed, run.lr, path.relative_to(study_folder.absolute()).as_posix(), run.tuned)
-        for run, path in folders.items()
-    ]
+def _write_record(record: StudyRecord, course: Course, folders: dict[PlannedRun, Path], study_folder: Path) -> None:
+    record.runs = []
+    for run, path in folders.items():
+        stage = run.stage if run in course.standing or run in course.next_runs else "discarded"
+        run_dir = path.relative_to(study_folder.absolute()).as_posix()
+        record.runs.append(
+            StudyRun(run.arm, stage, run.seed, run.lr, run_dir, run.tuned, run.gain, course.lucky.get(run))
+        )
     record.write(study_folder)
 
 
@@ -122,6 +124,14 @@ class Conductor:
         self.cost = {arm.name: plan.tasks[arm].cost for arm in plan.arms}
         self.launched: set[Path] = set()
         self.checked_arms: set[str] = set()  # those whose trainer has given a stored result again
+        self.course = Course([], {}, {})
+
+    def follow(self) -> Course:
+        """Follows the design as far as the results go, and tells of each search that has turned out to be wrong."""
+        known, self.course = self.course.lucky, self.plan.design.follow(self.results)
+        for run in sorted(self.course.lucky.keys() - known):
+            say(f"The seeds of {run.arm} show that its tuning run at lr {run.lr:g} was lucky, so it is tuned again.")
+        return self.course
 
     def ask_for(self, runs: list[PlannedRun]) -> list[Job]:
         """Gives each run its folder, which may hold it already."""
@@ -138,8 +148,10 @@ class Conductor:
     def run(self, jobs: list[Job]) -> None:
         """Gives each job's run a result."""
         todo = {}  # by folder, since two arms may resolve to the same run
+        stored = {job.run: self.plan.results(job.run, job.folder)[job.run] for job in jobs if job.run.stage == "tune"}
+        known_cliffs = cliffs(self.results | stored)
         for job in jobs:
-            if job.task.is_done(job.folder):
+            if job.task.is_done(job.folder) or job.run in known_cliffs:
                 self._take_result(job)
             else:
                 todo[job.folder.path] = job
@@ -147,10 +159,10 @@ class Conductor:
         planned = self.made + Counter(job.run.arm for job in todo.values()) + self.not_yet_asked
         for outcomes, running in self.launcher.run(list(todo.values())):
             for job, ended in outcomes:
+                self._announce(job, ended)
                 for sharing in jobs:
                     if sharing.folder.path == job.folder.path:
                         self._take_result(sharing)
-                self._announce(job, ended)
                 self._forecast()
             self._show_progress(planned, running)
             self._name_silent(running)
@@ -179,8 +191,8 @@ class Conductor:
         shutil.rmtree(scratch)
 
     def _take_result(self, job: Job) -> None:
-        self.results[job.run] = result = self.plan.result(job.run, job.folder)
-        if job.run.stage == "confirm" and not math.isnan(result):
+        self.results |= self.plan.results(job.run, job.folder)
+        if job.run.stage == "confirm" and has_ended(self.results[job.run]):
             self.enter_in_ledger(job.run, [])
 
     def _announce(self, job: Job, ended: Ended) -> None:
@@ -189,7 +201,7 @@ class Conductor:
         self.made[job.run.arm] += 1
         if ended.error or not job.folder.ended:
             self.failed.add(job.folder.path)
-            job.folder.record_failure(str(ended.error))
+            job.folder.record_failure(str(ended.error), ended.raised)
             lines = str(ended.error).strip().splitlines()
             first = self.first_with_error.setdefault((lines[0], lines[-1]), job)
             say(f"{job} failed: {ended.error}" if first is job else f"{job} failed, as {first} did.", "red")

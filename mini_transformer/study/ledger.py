@@ -13,10 +13,12 @@ from filelock import FileLock
 from mini_transformer.config.schema import digest
 from mini_transformer.errors import InputError
 from mini_transformer.formats import damaged
-from mini_transformer.stats.design import Arm, Design
+from mini_transformer.stats.arm import Arm
+from mini_transformer.stats.design import Design
 from mini_transformer.stats.search import PlannedRun
 from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
+from mini_transformer.storage.records import Score
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.records import StudyRecord
 from mini_transformer.study.workers import Task
@@ -77,7 +79,7 @@ class Ledger:
         for name, run in first_runs.items():
             folder, arm_id = RunFolder(self.plan.folder / run.run_dir), (run.run_dir, "unknown")
             for task in (task for arm, task in self.plan.tasks.items() if (arm.name, arm.tuned) == (name, run.tuned)):
-                wanted = task.for_run(PlannedRun(name, run.stage, run.lr, run.seed, run.tuned))
+                wanted = task.for_run(run.run)
                 if not wanted.differences(folder):
                     key, code_hash = _arm_id(task)
                     arm_id = key, "unknown" if wanted.code_change(folder) else code_hash
@@ -93,8 +95,8 @@ class Ledger:
         first_seed: int,
         replicated_on: list[int],
     ) -> None:
-        metric = record.metric
-        method = first_seed, record.schedule, metric.name, metric.higher_is_better, record.margin, record.replicate_from
+        metric = self._metric(record.metric)
+        method = first_seed, record.schedule, *metric, record.margin, record.replicate_from
         line = Look(
             folder=self.name,
             arms=digest(sorted(record.arms)),
@@ -105,8 +107,8 @@ class Ledger:
             first_seed=first_seed,
             looks=record.schedule,
             further_looks=record.further_looks.get(name, 0),
-            metric=metric.name,
-            higher_is_better=metric.higher_is_better,
+            metric=metric[0],
+            higher_is_better=metric[1],
             margin=record.margin,
             replicate_from=record.replicate_from,
             replicated_on=replicated_on,
@@ -139,24 +141,20 @@ class Ledger:
         is_required = self.plan.study.replicate or any(arm.replicated_on for arm in arms)
         return replace(design, arms=arms, replicate_from=self._replicate_from(design, is_required))
 
-    def changed_late(self) -> list[str]:
-        """What differs from the design under which a gap was first seen. The error rate holds only if nothing does."""
-        changes, metric, margin = [], self.plan.metric, self.plan.design.margin
-        for first in (seen[0] for arm in self.plan.design.arms if (seen := self._looks_at(arm))):
-            if metric.name != first.metric:
-                changes.append(f"the metric was changed from {first.metric} to {metric.name}")
-            elif metric.higher_is_better != first.higher_is_better:
-                changes.append(f"{'higher' if metric.higher_is_better else 'lower'} results were declared better")
-            elif (margin or 0) > (first.margin or 0):
-                changes.append(f"the margin was set to {margin:g}")
-        return list(dict.fromkeys(changes))
+    def _metric(self, score: Score) -> tuple[str, bool]:
+        """What is measured, and its direction. For another trainer, the pattern says what is measured."""
+        return self.plan.study.pattern or score.name, score.higher_is_better
+
+    def _has_our_metric(self, line: Look) -> bool:
+        """On another metric an arm is another challenger, since the metric may have been chosen to suit it."""
+        return (line.metric, line.higher_is_better) == self._metric(self.plan.metric)
 
     def _is_arm(self, line: Look, name: str, any_code: bool = False) -> bool:
         any_code = any_code or self.plan.any_code
         return any(line.key == key and (any_code or line.code_hash == code_hash) for key, code_hash in self.ours[name])
 
     def _is_ours(self, line: Look) -> bool:
-        return any(self._is_arm(line, name) for name in self.ours)
+        return self._has_our_metric(line) and any(self._is_arm(line, name) for name in self.ours)
 
     def _challengers(self, baseline: str) -> Iterator[Look]:
         """The arms that have met this baseline. An edit need not change its luck, so its code does not matter."""
@@ -168,7 +166,8 @@ class Ledger:
         """The earlier looks at this arm's gap, oldest first."""
         if arm.name == arm.baseline:
             return []
-        return [line for line in self._challengers(arm.baseline) if self._is_arm(line, arm.name)]
+        lines = filter(self._has_our_metric, self._challengers(arm.baseline))
+        return [line for line in lines if self._is_arm(line, arm.name)]
 
     def _replicate_from(self, design: Design, is_required: bool) -> int | None:
         """The first seed on which wins are repeated, or None if they need not be."""
@@ -179,11 +178,11 @@ class Ledger:
                 if (first.replicate_from or 0) >= after_own or not (is_required or first.replicate_from):
                     return first.replicate_from
                 break
-        if stored.replicate_from >= after_own and stored.arms == names:
-            return stored.replicate_from
         challengers = [
             line for baseline in {arm.baseline for arm in design.arms} for line in self._challengers(baseline)
         ]
+        if stored.replicate_from >= after_own and stored.arms == names and all(map(self._has_our_metric, challengers)):
+            return stored.replicate_from
         if not is_required and all(map(self._is_ours, challengers)):
             return None
         return max([after_own, *((line.replicate_from or line.first_seed) + line.looks[-1] for line in self.lines)])

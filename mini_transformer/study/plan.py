@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from mini_transformer.config.schema import Settings
-from mini_transformer.stats.design import Arm, Design
-from mini_transformer.stats.search import EXTEND, PlannedRun, Search
+from mini_transformer.stats.arm import Arm
+from mini_transformer.stats.design import Design
+from mini_transformer.stats.search import EXTEND, PlannedRun, Results, Search, cliffs
 from mini_transformer.stats.verdicts import look_counts
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Score
-from mini_transformer.study.arms import ArmConfig
+from mini_transformer.study.arms import HALF_LR, ArmConfig
 from mini_transformer.study.records import Place, StudyRecord, for_design
 from mini_transformer.study.spec import StudySpec
 from mini_transformer.study.store import Store
@@ -30,6 +31,7 @@ class Plan:
     metric: Score = Score()
     split: str = "test"
     timing_errors: dict[str, float] = field(default_factory=dict)
+    gains: dict[str, list[float]] = field(default_factory=dict)  # to try beside 1, for the arms that they can change
     codes: list[Code] = field(default_factory=list)  # all of the user's code that it runs
     texts: list[str] = field(default_factory=list)  # the fingerprints of the tokens that its arms train on
     # From an arm's best combination of study.tune and all of its combinations, those a step further.
@@ -54,13 +56,14 @@ class Plan:
             self.stored_runs(self.any_code)  # which adds the combinations that a stored search reached
 
     def _design_arm(self, arm: ArmConfig) -> Arm:
-        below = self._below(arm)
+        below, gains = self._below(arm), self.gains.get(arm.name, [])
         return Arm(
             arm.name,
             f"{self.study.baseline} {arm.cell}".strip(),
-            Search(self._grids(arm), self.extend, partial(self._combinations_beyond, arm.name)),
+            Search(self._grids(arm), self.extend, partial(self._combinations_beyond, arm.name), gains),
             below[-1] if below else None,
-            carries_lr=len(below) >= (self.study.tune_rungs or math.inf),
+            carries_lr=arm.cell_point == HALF_LR or len(below) >= (self.study.tune_rungs or math.inf),
+            lr_factor=0.5 if arm.cell_point == HALF_LR else 1.0,
             timing_error=self.timing_errors.get(arm.name, 0.0),
         )
 
@@ -99,20 +102,18 @@ class Plan:
         task = self.task(run)
         return Job(run, task, self.store.folder_for(task, self.any_code))
 
-    def result(self, run: PlannedRun, folder: RunFolder) -> float:
-        return for_design(folder, run.stage, self.split, self.metric)
+    def results(self, run: PlannedRun, folder: RunFolder) -> Results:
+        return for_design(run, folder, self.split, self.metric)
 
     def stored_runs(self, any_code: bool) -> dict[PlannedRun, RunFolder | None]:
         """Follows the design as far as the stored runs take it. A run that it asks for in vain has None."""
         found: dict[PlannedRun, RunFolder | None] = {}
         results: dict[PlannedRun, float] = {}
-        while runs := self.design.next_runs(results):
+        while found.keys() <= results.keys() and (runs := self.design.follow(results).next_runs):
             found |= {run: self.store.find(self.task(run), any_code) for run in runs}
             for run in runs:
                 if (folder := found[run]) and (folder.ended or folder.failure):
-                    results[run] = self.result(run, folder)
-            if len(results) < len(found):
-                break
+                    results |= self.results(run, folder)
         return found
 
     def summary(self) -> str:
@@ -130,12 +131,13 @@ class Plan:
 
     def _work_left(self, least: int) -> Iterator[str]:
         stored = self.stored_runs(self.any_code)
-        ended = {run: folder for run, folder in stored.items() if folder and folder.ended}
+        results = {run: self.results(run, folder)[run] for run, folder in stored.items() if folder}
+        ended = {run for run, folder in stored.items() if folder and folder.ended} | cliffs(results)
         if len(ended) < len(stored):
             left = max(least, len(stored)) - len(ended)
             need = "1 run needs" if left == 1 else f"{left} runs need"
             yield f"At least {need} training. Already trained: {len(ended)}."
-        elif any(math.isnan(self.result(run, folder)) for run, folder in ended.items()):
+        elif any(map(math.isnan, results.values())):
             yield f"Already trained: {len(ended)}. What more needs training depends on scores still to be measured."
         else:
             yield "No run needs training."
@@ -170,7 +172,8 @@ class Plan:
             ladder=bool(self.study.ladder),
             checks=bool(self.study.checks),
             all_pairs=design.all_pairs,
-            carried_lr=[arm.name for arm in design.arms if arm.carries_lr],
+            carried_lr=[arm.name for arm in design.arms if arm.carries_lr and arm.lr_factor == 1],
+            half_lr={arm.name: arm.tuned_as for arm in design.arms if arm.lr_factor != 1},
             reuse=self.spec.shared.reuse,
             replicate_from=design.replicate_from,
             notes=list(dict.fromkeys(self.notes)),

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,9 @@ from mini_transformer.config.schema import Config, changed, digest
 from mini_transformer.data.cache import prepare
 from mini_transformer.errors import InputError, VariantCrashed
 from mini_transformer.fairness.accounting import measure
+from mini_transformer.fairness.build import GPT
+from mini_transformer.fairness.checks import depends_on_gain
+from mini_transformer.isolation import alone
 from mini_transformer.plugins.lookup import Variants, find_variants, registered_by
 from mini_transformer.run.spec import RunSpec, require_memory, resolve
 from mini_transformer.storage.folder import RunFolder
@@ -88,6 +92,7 @@ def plan_training(spec: StudySpec) -> Plan:
         metric,
         split="test" if all(corpus.meta["tokens"]["test"] > 1 for corpus in corpora.values()) else "val",
         timing_errors=_timing_errors(timings),
+        gains={arm.name: arm.gains for arm, run in runs.items() if arm.gains and _gain_matters(run)},
         codes=[code for code in codes if code],
         texts=texts,
         beyond=None if study.tune_rungs else arms_beyond,  # the rungs above could not take them over
@@ -122,6 +127,14 @@ def _model(spec: StudySpec, arm: ArmConfig) -> tuple[Config, Variants]:
         if arm.label == spec.config.baseline:
             raise
     return config, variants
+
+
+def _gain_matters(run: RunSpec) -> bool:
+    with suppress(VariantCrashed), alone():  # one that crashes here may still run on its device
+        model = GPT(run.config, 1, run.variants.fresh())
+        with model.variants.running():
+            return depends_on_gain(model)
+    return True
 
 
 def asks_for_gpus(spec: StudySpec) -> bool:

@@ -12,9 +12,9 @@ from mini_transformer.console import duration, say, show_table, warn
 from mini_transformer.data.batches import evaluation_rows
 from mini_transformer.fairness.accounting import treatment_notes
 from mini_transformer.run.spec import RunSpec, unused_settings
-from mini_transformer.stats.design import Arm
+from mini_transformer.stats.arm import Arm
 from mini_transformer.storage.reuse import deciding_settings
-from mini_transformer.study.arms import ArmConfig
+from mini_transformer.study.arms import HALF_LR, ArmConfig
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.plan_training import asks_for_gpus
 from mini_transformer.study.sizing import warmed_up_trainer
@@ -57,9 +57,11 @@ def _row(plan: Plan, arm: ArmConfig, designed: Arm) -> list[str]:
     change = parameters / base.sizes.params["non_embedding"] - 1
     lrs = " ".join(f"{lr:g}" for lr in arm.lrs)
     if designed.carries_lr:
-        lrs = "the best below"
+        lrs = "the best below" if designed.lr_factor == 1 else "half the main one"
     elif designed.below and len(arm.lrs) > 1:
         lrs = "near the best below"
+    if designed.search.gains and not designed.carries_lr:
+        lrs += ", then the gain"
     return [
         name,
         arm.config.ffn.label,
@@ -108,7 +110,8 @@ def _same_runs(plan: Plan) -> Iterator[str]:
         run = run_of(plan, arm)
         settings = {key: value for key, value in deciding_settings(run.config).items() if key not in ONLY_SET_THE_WIDTH}
         width = run.sizes.ffn_hidden if run.sizes else None
-        return settings | {"optim.lr": arm.lrs, "width": width, "inputs": run.inputs, "code": run.code_hash}
+        search = arm.lrs, arm.gains, arm.cell_point == HALF_LR
+        return settings | {"optim.lr": search, "width": width, "inputs": run.inputs, "code": run.code_hash}
 
     runs = [(arm, resolved(arm), resolved(plan.spec.baseline_of(arm))) for arm in plan.arms]
     for (first, *first_pair), (second, *second_pair) in itertools.combinations(runs, 2):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mini_transformer.errors import InputError
 from mini_transformer.formats import FORMAT, damaged, read_json
-from mini_transformer.stats.search import DIVERGED, FAILED
+from mini_transformer.stats.search import DIVERGED, FAILED, RAISED, PlannedRun, Results
 from mini_transformer.storage.files import to_json, write_atomic, writing
 from mini_transformer.storage.folder import REPORT_TABLES, RunFolder
 from mini_transformer.storage.records import Score
@@ -16,7 +16,7 @@ MANIFEST = ".report.json"
 FIGURE_NAMES = (
     *("forest", "loss_tokens", "loss_flops", "loss_time", "loss_lr", "paired_curves", "parameter_share", "loss_share"),
     *("probes", "gap_by_cell", "ladder_loss", "ladder_multiplier", "checks"),
-    *("activations", "gap_by_token", "loss_option"),
+    *("activations", "gap_by_token", "loss_option", "loss_gain"),
 )
 REPORT_FILES = (
     "report.html",
@@ -31,11 +31,17 @@ class StudyRun:
     """A run in its place in a study."""
 
     variant: str
-    stage: str  # tune, confirm, replicate or halve
+    stage: str  # tune, confirm, replicate, halve, or discarded if a wrong search led to it
     seed: int
     lr: float
     run_dir: str  # from the study's folder
     tuned: str = ""  # its combination from study.tune
+    gain: float = 1.0  # that the search gave it
+    seeds_gave: float | None = None  # for a lucky tuning run, the result that stands for its own
+
+    @property
+    def run(self) -> PlannedRun:
+        return PlannedRun(self.variant, self.stage, self.lr, self.seed, self.tuned, self.gain)
 
 
 @dataclass
@@ -62,7 +68,7 @@ class StudyRecord:
     checks: bool = False  # whether the cells after the first are checks of it
     all_pairs: bool = False
     carried_lr: list[str] = field(default_factory=list)  # arms that take their LR from the rung below
-    changed_late: list[str] = field(default_factory=list)  # what was changed by hand after results had been seen
+    half_lr: dict[str, str] = field(default_factory=dict)  # each arm of that check, with the arm whose LR it halves
     precision: str | None = None  # what precision=auto means in this study
     reuse: str = "same_code"
     tuning: str = "bracket"  # the search that chose the LRs
@@ -111,14 +117,23 @@ def measured(folder: RunFolder, score: Score, split: str) -> float | None:
     return folder.scores.get(score) if not score.is_loss else result[f"{split}_loss"]
 
 
-def for_design(folder: RunFolder, stage: str, split: str, metric: Score) -> float:
-    """A run's result with the sign of a loss. Tuning is on validation loss, unless the metric is a score."""
-    status, metric = folder.status, metric.for_tuning if stage == "tune" else metric
+def for_design(run: PlannedRun, folder: RunFolder, split: str, metric: Score) -> Results:
+    """A run's result, and for a confirming run also its result as tuning measures it."""
+    results = {run: _as_loss(folder, metric.for_tuning, "val")}
+    if run.stage == "confirm":
+        results[run.validation] = results[run]
+    if run.stage != "tune":
+        results[run] = _as_loss(folder, metric, split)
+    return results
+
+
+def _as_loss(folder: RunFolder, metric: Score, split: str) -> float:
+    status = folder.status
     if status not in ("finished", "diverged"):
-        return FAILED
+        return RAISED if folder.raised else FAILED
     if status == "finished" and not metric.is_loss and metric not in folder.scores:  # its scorer raised an error
         return FAILED
-    if (value := measured(folder, metric, "val" if stage == "tune" else split)) is None:
+    if (value := measured(folder, metric, split)) is None:
         return DIVERGED
     return -value if metric.higher_is_better else value
 

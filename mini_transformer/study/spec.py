@@ -9,13 +9,24 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from mini_transformer.config.compose import build, kept_from_file, presets
-from mini_transformer.config.schema import Config, Count, Positive, Settings, Whole, flatten, schema_defaults, validated
+from mini_transformer.config.schema import (
+    Config,
+    Count,
+    FFNConfig,
+    Positive,
+    Settings,
+    Whole,
+    flatten,
+    schema_defaults,
+    validated,
+)
 from mini_transformer.config.values import COMMAND_KEYS, TEXT_KEYS, expanded, listed_words, literal, read_yaml
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.formats import REMOVED_STUDY_KEYS
 from mini_transformer.stats.compare import MAX_ARMS
 from mini_transformer.storage.code import Code
 from mini_transformer.study.arms import (
+    HALF_LR,
     MAIN,
     ArmConfig,
     Point,
@@ -104,7 +115,7 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
         file = _read(str(overrides["study"]), config_dir, typed.get("trust_code") is True)
     if file.stored.presets and not config_dir:
         config_dir = str(file.folder / COPIES / file.stored.presets)
-    study = _study_config(file.own, typed_study)
+    study = _study_config(_without_unwanted_gains(file.own, typed_study, typed), typed_study)
     if "run_dir" in typed or typed.get("overwrite"):
         raise InputError("A study names its runs' folders itself. Set study.dir, to a new folder to start afresh.")
     if "optim.lr" in typed and study.lrs is not None:
@@ -135,8 +146,13 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
     if study.checks:
         cells = [MAIN]
 
+    options = flatten(study.tune or {})
+    gains = [validated(FFNConfig, {"gain": gain}, "study.tune.ffn.").gain for gain in options.pop("ffn.gain", [])]
+    if gains and shared_config.ffn.gain != 1:
+        raise InputError("ffn.gain is both set and in study.tune. Remove one of them.")
+
     def arms_in(cells: list[Point]) -> list[ArmConfig]:
-        return make_arms(variants, points(study.grid), cells, points(study.tune), shared, config_dir)
+        return make_arms(variants, points(study.grid), cells, points(options), shared, config_dir)
 
     arms, random_start = arms_in(cells), None
     checks = read_checks(study.checks, shared_config)
@@ -159,7 +175,7 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
                 notes.append(f"The check {check.name} also starts at random, since {reason}.")
         shared_config, arms = build(shared, config_dir), arms_in(cells)
     for check in checks:
-        if [arm.config for arm in arms_in([check])] == [arm.config for arm in arms]:
+        if check != HALF_LR and [arm.config for arm in arms_in([check])] == [arm.config for arm in arms]:
             notes.append(f"The check {check.name} is left out, since it would change nothing.")
         else:
             cells.append(check)
@@ -167,6 +183,7 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
         arms = arms_in(cells)
     arms = choose_ffns(arms, shared, modules)
     arms = [replace(arm, lrs=arm.starting_lrs(arm.config.optim.lr, study.lrs)) for arm in arms]
+    arms = [replace(arm, gains=arm.starting_gains(gains, study.lrs)) for arm in arms]
     notes += _overridden_settings(arms, shared_config, typed)
     labels = {name: arm.label for arm in arms for name in (arm.label, arm.name)}
     study.baseline = _baseline(study, labels, typed_study)
@@ -254,6 +271,15 @@ def _read(name: str, config_dir: str | None, trust_code: bool) -> StudyFile:
     own = {"name": path.stem} | {key: value for key, value in own.items() if key not in REMOVED_STUDY_KEYS}
     own = {key: literal(value) if f"study.{key}" in TEXT_KEYS else value for key, value in own.items()}
     return StudyFile(own, shared, path.parent, stored)
+
+
+def _without_unwanted_gains(own: Settings, typed_study: Settings, typed: Settings) -> Settings:
+    """Typing one LR, a gain or another trainer's command turns the file's search for the gain off."""
+    lrs = typed_study.get("lrs")
+    has_one_lr = lrs is not None and (not isinstance(lrs, list) or len(lrs) == 1)
+    if not (has_one_lr or "ffn.gain" in typed or "command" in typed_study) or not isinstance(own.get("tune"), dict):
+        return own
+    return own | {"tune": {key: values for key, values in flatten(own["tune"]).items() if key != "ffn.gain"} or None}
 
 
 def _study_config(own: Settings, typed: Settings) -> StudyConfig:

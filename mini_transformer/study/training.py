@@ -52,7 +52,8 @@ class Training(RunSpec):
     def for_run(self, run: PlannedRun) -> "Training":
         steps = self.config.train.steps
         steps = max(steps // 2, 1) if run.stage == "halve" else steps
-        config = changed(self.config, {"optim.lr": run.lr, "seed": run.seed, "train.steps": steps})
+        gain = self.config.ffn.gain * run.gain
+        config = changed(self.config, {"optim.lr": run.lr, "seed": run.seed, "train.steps": steps, "ffn.gain": gain})
         scores = [found for found in self.scores if run.stage in JUDGED or found.score == self.metric]
         return replace(self, config=config, scores=scores)
 

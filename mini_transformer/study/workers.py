@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from mini_transformer.console import console, warned
-from mini_transformer.errors import InputError, first_line
+from mini_transformer.errors import Crashed, InputError, first_line, machine_failed
 from mini_transformer.stats.search import PlannedRun
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.reuse import WantedRun
@@ -71,7 +71,8 @@ class Job:
 
     def __str__(self) -> str:
         run = self.run
-        details = filter(None, [run.stage, run.tuned, run.lr and f"lr {run.lr:g}", f"seed {run.seed}"])
+        settings = run.tuned, run.lr and f"lr {run.lr:g}", run.gain != 1 and f"gain {run.gain:g}"
+        details = filter(None, [run.stage, *settings, f"seed {run.seed}"])
         return f"{run.arm} ({', '.join(map(str, details))})"
 
 
@@ -87,6 +88,7 @@ class Share(NamedTuple):
 class Ended(NamedTuple):
     error: str | None = None  # if the run failed
     warnings: tuple[str, ...] = ()
+    raised: bool = False  # whether the error was the run's own
 
 
 # Each second or so: the runs that have ended, and those that are running.
@@ -94,15 +96,16 @@ Progress = Iterator[tuple[list[tuple[Job, Ended]], list[Job]]]
 
 
 def run_job(job: Job, threads: int | None = None, gpu: int | None = None) -> Ended:
-    failure = None
+    failure, raised = None, False
     warned.clear()
     try:
         job.task.run(job.folder, threads, gpu)
     except InputError as error:
-        failure = str(error)
+        failure, raised = str(error), isinstance(error, Crashed) and not machine_failed(error)
     except Exception as error:
         failure = f"{type(error).__name__}: {first_line(error)}\n{traceback.format_exc(limit=-3)}"
-    return Ended(failure, tuple(warned))
+        raised = not machine_failed(error)
+    return Ended(failure, tuple(warned), raised)
 
 
 def _serve(pipe: Connection, lifeline: Connection, threads: int, gpu: int | None, environment: dict[str, str]) -> None:

@@ -17,9 +17,10 @@ from mini_transformer.data.text import Encoding, decode
 from mini_transformer.errors import InputError, Note, unknown
 from mini_transformer.report.arms import ResultRow, result_row
 from mini_transformer.report.tables import grid, verdict_columns
+from mini_transformer.stats.arm import Arm
 from mini_transformer.stats.compare import compare_by_seed
-from mini_transformer.stats.design import Arm, withhold
 from mini_transformer.stats.verdicts import Difference, Losses
+from mini_transformer.stats.withheld import withhold
 from mini_transformer.study.output import NUMBER, Found, compile_pattern, last_number
 
 BLANK = ("", "na", "n/a", "#n/a", "null", "none", "-")

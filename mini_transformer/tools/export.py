@@ -3,6 +3,7 @@
 import base64
 import json
 import pprint
+import re
 import runpy
 import tempfile
 from dataclasses import asdict
@@ -189,6 +190,11 @@ def convert(model: GPT) -> Exported:
     if convert_as is None:
         raise _refusal(f"arch.norm={arch.norm} with arch.position={arch.position}")
     settings, tensors = convert_as(model)
+    for name in tensors:  # the gain is folded into the FFN's weights
+        if re.search(r"mlp\.(c_fc|up_proj|gate_proj)\.weight", name):
+            tensors[name] = tensors[name] * ffn.gain
+        elif re.search(r"mlp\.(c_proj|down_proj)\.", name):
+            tensors[name] = tensors[name] / ffn.gain
     for name in tensors.keys() & {"model.norm.weight", "transformer.ln_f.weight", "transformer.ln_f.bias"}:
         tensors[name] = tensors[name] * model.shape.logit_scale  # muP's, folded into the last norm
     if model.head is not None:

@@ -10,8 +10,10 @@ from scipy import stats
 
 import simulated_studies as simulated
 from mini_transformer import InputError, compare, run_custom_study
-from mini_transformer.stats.design import Arm, Design
+from mini_transformer.stats.arm import Arm
+from mini_transformer.stats.design import Design
 from mini_transformer.stats.search import FAILED, Search
+from simulated_studies import drive
 
 slow = pytest.mark.slow
 
@@ -173,13 +175,6 @@ def test_a_win_stands_only_if_it_repeats_on_fresh_seeds(lasts, verdict):
     assert {(name, seed) for name, _, seed in train.calls[15:]} == {(n, s) for n in "ab" for s in range(6, 11)}
     assert (found.first.verdict, found.verdict) == ("better", verdict)
     assert found.diff == pytest.approx(np.mean([train("b", 0, s) - train("a", 0, s) for s in range(6, 11)]))
-
-
-def drive(design, loss):
-    results = {}
-    while runs := design.next_runs(results):
-        results |= {run: loss(run) for run in reversed(runs)}
-    return results
 
 
 def test_options_are_searched_with_the_lr_and_one_is_confirmed():

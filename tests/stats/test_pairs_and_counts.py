@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mini_transformer.stats.design import Arm, Design
+from mini_transformer.stats.arm import Arm
+from mini_transformer.stats.design import Design
 from mini_transformer.stats.search import Search
 from mini_transformer.stats.verdicts import change_in_gap, judge
-from simulated_studies import COUNTS, count_verdicts, false_pairs
+from simulated_studies import COUNTS, count_verdicts, drive, false_pairs
 
 
 @pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
@@ -18,9 +19,8 @@ def test_arms_go_on_while_any_of_their_pairs_is_open_whichever_is_the_baseline()
 
     def conduct(baseline, all_pairs):
         arms = [Arm(name, baseline, Search({"": [0.1]})) for name in means]
-        design, results = Design(arms, [4, 6, 9], all_pairs=all_pairs), {}
-        while runs := design.next_runs(results):
-            results |= {run: means[run.arm] + luck[list(means).index(run.arm), run.seed] for run in runs}
+        design = Design(arms, [4, 6, 9], all_pairs=all_pairs)
+        results = drive(design, lambda run: means[run.arm] + luck[list(means).index(run.arm), run.seed])
         return design.gaps(results), [sum(run.arm == name for run in results) for name in means]
 
     assert conduct("base", False)[1] == [4, 4, 4, 4]
