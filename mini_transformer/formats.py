@@ -18,6 +18,7 @@ Record = dict[str, Any]
 ADDED_KEYS = {
     "ffn.layers": None,
     "ffn.hidden_dropout": 0.0,
+    "ffn.gain": 1.0,
     "ffn.init": "standard",
     "arch.attention": "standard",
     "arch.macaron": False,

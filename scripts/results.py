@@ -43,13 +43,14 @@ def _files_to_keep(trial: Trial) -> dict[str, str]:
     config = yaml.safe_load(files["config.yaml"]) | {"run_dir": None}
     config["ffn"]["module"] = config["ffn"]["module"] and Path(config["ffn"]["module"]).name
     config["data"] |= {"cache_dir": None, "path": config["data"]["path"] and Path(config["data"]["path"]).name}
+    result = json.loads(files["result.json"]) | {"run_dir": trial.run_dir, "tokens_per_second": trial.speed}
     about = json.loads(files["run.json"])
     if code := about.get("code"):
         code |= {key: {name: name for name in code[key]} for key in ("entries", "places")}
     return files | {
         "run.json": json.dumps(about),
         "config.yaml": yaml.safe_dump(config),
-        "result.json": json.dumps(json.loads(files["result.json"]) | {"run_dir": trial.run_dir}),
+        "result.json": json.dumps(result),
         "metrics.jsonl": json.dumps(trial.metrics[0]) + "\n",
     }
 
@@ -61,6 +62,7 @@ def unpack(archive: Path, folder: Path) -> Comparison:
     study = load_study(folder)
     for trial in study.trials:
         trial.metrics = trial.folder.metrics  # which would otherwise be refused as cut short
+        trial.speed = trial.result.tokens_per_second
     return study
 
 

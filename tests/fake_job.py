@@ -13,6 +13,10 @@ SIZES = {}
 def loss_of(config, key):
     """A parabola about an LR of 0.02, with some luck that the arms share and some that they do not."""
     tuning = min(0.02 * math.log2(config.optim.lr / 0.02) ** 2, 2)
+    if config.ffn.name == "silu":  # which is as good as GELU at a gain of 3
+        tuning += 0.014 * math.log2(config.ffn.gain / 3) ** 2
+    if config.ffn.name == "gelu":
+        tuning += 0.014 * math.log2(config.ffn.gain) ** 2
     luck = random.Random(config.seed).gauss(0, 0.02) + random.Random(key).gauss(0, 0.002)
     return 3 + QUALITY.get(config.ffn.name, 0) + tuning + luck
 
@@ -28,7 +32,14 @@ def run(task, folder, threads, gpu):
     folder.rewrite("metrics.jsonl", rows)
     data = {"fingerprint": spec.inputs.data, "tokenizer": spec.inputs.tokenizer, "vocab_size": spec.vocab_size}
     data |= {"eval_fingerprint": spec.eval_fingerprint, "eval_tokens": {"val": 1, "test": 1}, "train_tokens": 10**6}
-    result = {"status": "finished", "steps": len(rows), "val_loss": loss, "test_loss": loss, "data": data, "events": {}}
+    result = {
+        "status": "finished",
+        "steps": len(rows),
+        "val_loss": loss,
+        "test_loss": loss + 1,
+        "data": data,
+        "events": {},
+    }
     result |= {"tokens_per_second": 1, "precision": config.precision, "hardware": {"name": "fake", "device": "cpu"}}
     result["versions"] = {"mini_transformer": "0", "code": spec.trainer_hash, "torch": "0"}
     folder.write_record("result.json", result | SIZES[task.arm_key])

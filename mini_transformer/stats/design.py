@@ -226,10 +226,8 @@ class Design:
         further_looks = {arm.name: arm.further_looks for arm in self.arms if stage == "confirm"}
         arms = {arm.name: arm for arm in self.arms}
         misled = {run.arm for run in self._lucky_runs(results)}
-        faults = {
-            name: list(faults_of_search(results, arms[name].tuned_as, choice.tuned, misled))
-            for name, choice in choices.items()
-        }
+        tuned = {name: choice.tuned for name, choice in choices.items()}
+        faults = {name: list(faults_of_search(results, arms[name].tuned_as, tuned.get(name), misled)) for name in arms}
 
         def regret_of(name: str, noise: float) -> Regret:
             source, factor = arms[name].tuned_as, arms[name].lr_factor
@@ -250,7 +248,7 @@ class Design:
                 for name, gap in gaps.items():
                     # A count may well be the same on every seed, or in two arms.
                     gap.same_as = None if self.counts else twins.get(name)
-                    further = [*too_short, *faults.get(name, []), *faults.get(against, [])]
+                    further = [*too_short, *faults[name], *faults[against]]
                     withhold(gap, arms[name], arms[against], {} if self.counts else losses, further)
                 found |= {(name, against): gaps[name] for name in cell[place + 1 :]}
         return found

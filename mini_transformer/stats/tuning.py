@@ -22,7 +22,7 @@ REFINE = 0.7  # doublings from the fitted LR, at which the last of those runs ar
 TOO_CLOSE = 0.12  # doublings, within which a run would mostly repeat the luck of another
 CLIFF = 8  # a loss is over a cliff if it rises this many times as steeply as on the other side of the best
 ERRATIC = 0.25  # runs within a doubling of the best are erratic if they rise by this share of the rise far below it
-LEVEL = 0.1  # a curve has levelled off if its best run leads by less than this share of its whole height
+LEVEL = 0.03  # a curve has levelled off if its best run leads by less than this share of its whole height
 
 MISFIT = 0.1  # a real curve may miss a candidate by this share of a run's height above the best
 # A candidate curve has two halves, of which the one above the best LR is so many times as steep.

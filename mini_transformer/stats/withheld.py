@@ -1,6 +1,5 @@
 """The reasons for which an arm gets no verdict."""
 
-import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from mini_transformer.config.schema import MATCH_TOLERANCE
@@ -15,10 +14,9 @@ def withhold(
     gap: Difference, arm: Arm, against: Arm, losses: Mapping[str, Losses], further: Iterable[Note] = ()
 ) -> None:
     """Takes the verdict away if there is a reason to. The figures stay, as a description of the runs."""
-    reasons = itertools.chain(
-        arm.faults, against.faults, _sizes(arm, against), _results(gap, arm, against, losses), further
-    )
-    if note := next(reasons, None):
+    reasons = [*arm.faults, *against.faults, *_sizes(arm, against), *_results(gap, arm, against, losses), *further]
+    # A search that failed is the cause of other reasons, such as too few seeds.
+    if note := min(reasons, key=lambda note: note.code != "search_failed", default=None):
         gap.verdict, gap.note = NO_VERDICT, note
 
 
@@ -57,11 +55,13 @@ def control_not_beaten(gaps: dict[str, Difference], arms: dict[str, Arm], baseli
             yield Note("too_short", fact, "Train for longer, or on more seeds, before ranking FFNs.")
 
 
-def faults_of_search(results: Results, name: str, tuned: str, misled: Collection[str]) -> Iterator[Note]:
-    """`tuned` is the combination of options that was chosen, and `misled` are the arms with a lucky tuning run."""
+def faults_of_search(results: Results, name: str, tuned: str | None, misled: Collection[str]) -> Iterator[Note]:
+    """`tuned` is the combination of options that was chosen, if any. `misled` are the arms with a lucky tuning run."""
     if name in failed_searches(results):
         fact = f"A tuning run of {name} failed, so its search is not complete."
         yield Note("search_failed", fact, "Mend the cause, and repeat the command to try that run again.")
+    if tuned is None:
+        return
     if side := open_side(tuning_curves(results)[name].get(tuned, {})):
         fact = f"The best LR of {name} is the {side} that was tried, so a better one may lie beyond."
         yield Note("lr_at_edge", fact, "Move study.lrs that way, or raise study.extend.")

@@ -18,7 +18,6 @@ from mini_transformer.stats.design import Design
 from mini_transformer.stats.search import PlannedRun
 from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.storage.records import Score
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.records import StudyRecord
 from mini_transformer.study.workers import Task
@@ -44,6 +43,7 @@ class Look:
     margin: float | None
     replicate_from: int | None
     replicated_on: list[int]
+    pattern: str | None = None  # which says what is measured, if another trainer makes the runs
 
 
 class Ledger:
@@ -95,23 +95,24 @@ class Ledger:
         first_seed: int,
         replicated_on: list[int],
     ) -> None:
-        metric = self._metric(record.metric)
-        method = first_seed, record.schedule, *metric, record.margin, record.replicate_from
+        metric, pattern = record.metric, self.plan.study.pattern
+        method = first_seed, record.schedule, metric.name, metric.higher_is_better, record.margin, record.replicate_from
         line = Look(
             folder=self.name,
             arms=digest(sorted(record.arms)),
-            table=digest(self.name, design, method, record.place(name).cell),
+            table=digest(self.name, design, method, record.place(name).cell, *filter(None, [pattern])),
             name=name,
             key=arm_id[0],
             code_hash=arm_id[1],
             first_seed=first_seed,
             looks=record.schedule,
             further_looks=record.further_looks.get(name, 0),
-            metric=metric[0],
-            higher_is_better=metric[1],
+            metric=metric.name,
+            higher_is_better=metric.higher_is_better,
             margin=record.margin,
             replicate_from=record.replicate_from,
             replicated_on=replicated_on,
+            pattern=pattern,
         )
         if line not in self.lines:
             self.lines.append(line)
@@ -141,13 +142,11 @@ class Ledger:
         is_required = self.plan.study.replicate or any(arm.replicated_on for arm in arms)
         return replace(design, arms=arms, replicate_from=self._replicate_from(design, is_required))
 
-    def _metric(self, score: Score) -> tuple[str, bool]:
-        """What is measured, and its direction. For another trainer, the pattern says what is measured."""
-        return self.plan.study.pattern or score.name, score.higher_is_better
-
     def _has_our_metric(self, line: Look) -> bool:
         """On another metric an arm is another challenger, since the metric may have been chosen to suit it."""
-        return (line.metric, line.higher_is_better) == self._metric(self.plan.metric)
+        metric = self.plan.metric
+        has_our_pattern = line.pattern in (None, self.plan.study.pattern)
+        return has_our_pattern and (line.metric, line.higher_is_better) == (metric.name, metric.higher_is_better)
 
     def _is_arm(self, line: Look, name: str, any_code: bool = False) -> bool:
         any_code = any_code or self.plan.any_code

@@ -43,3 +43,11 @@ def test_the_figures_equal_a_calculation_by_hand(make):
         "update_ratio": torch.tensor(0.25),
     }
     assert {key: found[key] for key in expected} == pytest.approx({k: v.item() for k, v in expected.items()}, rel=1e-3)
+
+
+@pytest.mark.parametrize("position", ["pre", "post"])
+def test_the_output_ratio_of_a_relu_does_not_depend_on_its_gain(make, position):
+    models = [GPT(make("ffn=relu", f"arch.norm_position={position}", f"ffn.gain={gain}"), 257) for gain in (1, 4)]
+    plain, scaled = (probed(model, [snapshot(block.ffn) for block in model.blocks])[0] for model in models)
+    assert scaled["output_ratio"] == pytest.approx(plain["output_ratio"], rel=1e-4)
+    assert scaled["max_activation"] == pytest.approx(4 * plain["max_activation"], rel=1e-4)

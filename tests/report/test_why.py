@@ -98,7 +98,8 @@ def test_a_report_explains_a_variant_that_it_has_never_seen(study, cli):
     assert all(draw(found) for draw in (figures.activations, figures.gap_by_token, figures.loss_option))
     assert figures.loss_flops(found) is None
     assert "The learning rate was not tuned for gelu (0.01), et al. Leaky (0.01)." in prose.table_notes(found)
-    assert "Add the arm" in " ".join(found.cautions) and "Add the arm" not in Path("s/table.tex").read_text()
+    assert "holds only at" in " ".join(found.cautions) and "holds only at" not in Path("s/table.tex").read_text()
+    assert "control" not in " ".join(found.cautions)
     out = cli("report", "s", "--baseline=et al. Leaky", "--out=other")[1]
     assert "mini-transformer report s '--baseline=et al. Leaky' --out=other" in out
     assert "the values tried were k=1, k=2" in (page := Path("other/report.html").read_text())

@@ -35,9 +35,14 @@ def test_that_check_fails_the_best_point_of_a_grid_with_no_allowance_for_tuning(
 
 @slow
 @pytest.mark.parametrize("seeds", [5, 12, 30])
-@pytest.mark.parametrize("curve", simulated.CURVES)
-def test_false_verdicts(curve, seeds):
-    assert simulated.false_verdicts(1000, 3, curve=curve, seeds=seeds) <= 0.07
+@pytest.mark.parametrize("curve", simulated.CURVES | simulated.ERRATIC)
+@pytest.mark.parametrize("gains", [False, True])
+def test_false_verdicts(curve, seeds, gains):
+    assert simulated.false_verdicts(1000, 3, curve=curve, seeds=seeds, gains=gains) <= 0.07
+
+
+def test_nor_do_lucky_tuning_runs_and_other_scales_give_verdicts():
+    assert simulated.false_verdicts(100, 3, curve="one in six escapes a step up", gains=True) <= 0.07
 
 
 def test_three_seeds_with_shared_luck():
@@ -128,6 +133,63 @@ def test_an_error_at_the_highest_lrs_alone_is_a_cliff():
     for fails in lambda lr, _: lr == 0.04, lambda lr, _: lr < 0.01, lambda *_: True, lambda _, seed: seed == 2:
         with pytest.raises(ZeroDivisionError):
             run_custom_study(raising(fails), ["a", "b"], [0.02, 0.04, 0.08])
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(28, "No space left"), subprocess.CalledProcessError(-9, "x")])
+def test_an_error_of_the_machines_is_never_a_cliff(error):
+    def train(name, lr, seed):
+        if lr > 0.07:
+            raise error
+        return bowl(name, lr, seed)
+
+    with pytest.raises(type(error)):
+        run_custom_study(train, ["a", "b"], [0.02, 0.04, 0.08])
+
+
+def test_a_search_that_settles_on_a_lucky_run_is_fitted_again():
+    """The curve is GELU's in GPT-2's blocks under AdamW, where one run at 0.025 gave 4.832."""
+    curve = {0.00078: 5.158, 0.00156: 4.924, 0.0028: 4.86, 0.00442: 4.932, 0.0125: 5.2, 0.05: 5.319, 0.1: 5.356}
+
+    def train(name, lr, seed):
+        usual = np.interp(math.log(lr), np.log(list(curve)), list(curve.values()))
+        return 4.832 if (name, lr, seed) == ("b", 0.025, 0) else usual + 0.03 * math.sin(seed * ord(name))
+
+    found = run_custom_study(train, ["a", "b"], [0.025, 0.05, 0.1])["b"]
+    assert found.verdict == "inconclusive" and 0.002 < found.lr < 0.004
+
+
+def test_a_search_that_its_seeds_keep_refuting_gets_no_verdict():
+    def train(name, lr, seed):
+        return bowl("a", lr, seed) + 0.5 * (name == "b" and seed > 0)
+
+    found = run_custom_study(train, ["a", "b"], [0.01, 0.02, 0.04])["b"]
+    assert found.verdict == "no verdict" and "seeds of b did clearly worse" in found.reason
+
+
+def gain_study(of_gain):
+    design = Design([Arm(name, "a", Search({"": [0.01, 0.02, 0.04]}, gains=[0.4, 2.5, 6.25])) for name in "ab"], [4])
+
+    def loss(run):
+        return bowl("a", run.lr, 0) + 0.002 * math.sin(run.seed * ord(run.arm)) + of_gain(math.log2(run.gain))
+
+    results = drive(design, loss)
+    tried = [run for run in results if (run.arm, run.stage) == ("b", "tune") and run.gain != 1]
+    assert len({run.lr for run in tried}) == 1  # it is not on a grid with the LR
+    (chosen,) = {run.gain for run in results if run.stage == "confirm"}
+    return sorted(run.gain for run in tried), chosen, design.verdicts(results)["b"]
+
+
+def test_the_gain_is_followed_past_its_grid_until_the_loss_turns_or_levels_off():
+    assert gain_study(lambda x: 0.01 * (x - 1) ** 2)[:2] == ([0.4, 2.5, 6.25], 2)
+    assert gain_study(lambda x: 0.01 * (x - 4) ** 2)[:2] == ([0.4, 2.5, 6.25, 15.6, 38.9], 16)
+    tried, chosen, found = gain_study(lambda x: 0.001 * 4**x)
+    assert (tried, chosen, found.verdict) == ([0.4, 2.5, 6.25], 0.4, "inconclusive")
+    tried, _, found = gain_study(lambda x: -0.01 * x)
+    assert len(tried) == 7 and found.verdict == "no verdict" and "still falling" in found.reason
+
+
+def test_the_regret_of_the_gain_widens_the_interval():
+    assert gain_study(lambda x: 0.05 * abs(x - 0.7))[2].tuning_error > 2 * gain_study(lambda x: 0)[2].tuning_error
 
 
 def test_while_tuning_holds_the_interval_open_a_tuning_run_comes_before_more_seeds():

@@ -23,6 +23,7 @@ echo "$1|$2|$3" >> "$PWD.calls"
 echo "val loss 9.9"
 [ -e "crash-$1-$3" ] && { echo "CUDA is on fire"; exit 7; }
 [ -e "crash-$2" ] && exit 7
+[ -e "do-$1-$2" ] && . "./do-$1-$2"
 [ -e "lucky-$1" ] && [ "$3" -le 3 ] && { echo "val loss 1.00$3"; exit 0; }
 [ -e "nan-$1-$3" ] && { echo "val loss nan"; exit 0; }
 [ -e "mute-$1-$3" ] && { echo "all is well"; exit 0; }
@@ -219,12 +220,35 @@ def test_a_command_that_ignores_its_seed_gets_no_verdict_with_one_reason_everywh
 
 def test_a_trainer_that_fails_only_at_the_highest_lr_has_found_a_cliff(cli):
     Path("crash-0.08").touch()
-    for _ in range(2):
-        status, out, _ = cli("study", *STUDY, "study.lrs=[0.02,0.04,0.08]", "study.report=true", "--json")
+    for is_first in True, False:
+        status, out, said = cli("study", *STUDY, "study.lrs=[0.02,0.04,0.08]", "--json")
+        assert ("newer|0.08|0" in calls()) == is_first != ("No run needs training" in said)
         row = json.loads(out)["results"][1]
         assert (status, row["verdict"], row["lr_at_edge"]) == (0, "better", False)
         assert row["lr"] == pytest.approx(0.025, rel=0.01)
     assert cli("study", *STUDY, "study.lrs=[0.02,0.08,0.16]", "study.dir=not highest")[0] == 2
+
+
+@pytest.mark.parametrize(
+    "end", ["kill -9 $$", "exit 137", "echo 'No space left on device'; exit 1", "echo 'CUDA out of memory'; exit 1"]
+)
+def test_a_run_that_the_machine_ends_is_no_cliff_and_is_tried_again(cli, end):
+    Path("do-newer-0.04").write_text(end)
+    command = "study", *STUDY, "study.lrs=[0.01,0.02,0.04]", "--json"
+    status, out, _ = cli(*command)
+    row = json.loads(out)["results"][1]
+    assert (status, row["verdict"]) == (2, "no verdict") and "A tuning run of newer failed" in row["reason"]
+    Path("do-newer-0.04").unlink()
+    status, out, _ = cli(*command)
+    row = json.loads(out)["results"][1]
+    assert (status, row["verdict"], row["lr"]) == (0, "better", pytest.approx(0.025, rel=0.01))
+
+
+@pytest.mark.parametrize("late", ["study.higher_is_better=false", r"study.pattern=loss (\S+)"])
+def test_a_win_under_a_direction_or_pattern_that_was_chosen_late_is_repeated_on_fresh_seeds(late):
+    first = [*STUDY, "study.higher_is_better=true"] if "higher" in late else STUDY
+    assert not replicated_on(run_study(first))
+    assert replicated_on(run_study([*first, late])) == {4, 5, 6}
 
 
 def attempt(name, *more):

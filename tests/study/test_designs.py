@@ -11,6 +11,7 @@ import pytest
 from helpers import WRITTEN, rows
 from mini_transformer import InputError, PlainFFN, compare, load_study, register_ffn
 from mini_transformer.report import figures, prose, tables
+from mini_transformer.report.derived import Ladder
 from mini_transformer.report.methods import methods as write_methods
 
 OWN = """from mini_transformer import PlainFFN, register_ffn
@@ -34,7 +35,8 @@ def test_only_undecided_arms_get_more_seeds_and_the_table_adds_up(fake_study):
     assert [arm.difference.verdict for arm in first.arms] == ["baseline", "worse", "no verdict", "inconclusive"]
     assert seeds_of(first) == {"gelu": 6, "frozen": 3, "twin": 3, "narrow": 6}
     assert (
-        "any gain is under" in " ".join(prose.findings(first)) and "same result as gelu" in first.results[2]["reason"]
+        "any benefit is under" in " ".join(prose.findings(first))
+        and "same result as gelu" in first.results[2]["reason"]
     )
     header, (_, frozen, *_) = tables.main_table(first)
     cells = dict(zip(header, frozen))
@@ -98,7 +100,11 @@ def test_a_ladder_and_a_further_rung(study, capsys):
         [below.row["lr"] * k for k in (0.5, 1, 2)], rel=0.01
     )
     assert all(arm.tokens == found.baselines[arm.cell].tokens for arm in found.arms)
-    table = rows(found.folder / "ladder.csv")
+    withheld = [row for row in rows(found.folder / "ladder.csv") if row["verdict"] == "no verdict"]
+    assert withheld and not any(value for row in withheld for key, value in row.items() if "multiplier" in key)
+    for arm in found.arms:  # the multipliers, had the control been beaten
+        arm.difference.verdict = arm.difference.verdict.replace("no verdict", "inconclusive")
+    table = Ladder(found).rows
     base, arm = (
         [[float(row[key]) for key in ("flops", "loss_mean", "multiplier")] for row in part]
         for part in (table[:4], table[4:])

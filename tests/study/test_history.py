@@ -96,11 +96,17 @@ def test_what_was_seen_is_inherited_when_an_arm_is_dropped_or_renamed(fake_study
     for arms in "study.variants=[relu,gelu]", "study=study.yaml":
         later = study(arms, "study.seeds=3", "study.margin=0.5")
         assert later.folder != first.folder
-        assert later.record.changed_late == ["the margin was set to 0.5"] and list(
-            later.record.further_looks.values()
-        ) == [1]
-    assert not study("study.variants=[relu,gelu,silu]").record.changed_late
-    assert not study("study.variants=[relu,glu]", "study.margin=0.9").record.changed_late  # no gap had been seen
+        assert list(later.record.further_looks.values()) == [1]
+    assert not study("study.variants=[relu,gelu,silu]").record.further_looks
+
+
+def test_a_late_margin_has_no_caution_and_an_equivalent_arm_says_if_it_also_differs(fake_study):
+    arms = "study.variants=[gelu,swiglu,relu]", "study.seeds=4", "study.report=false"
+    first, late = fake_study(*arms), fake_study(*arms, "study.margin=0.5")
+    assert late.cautions == first.cautions and late.record.replicate_from is None
+    assert [row["verdict"] for row in late.results] == ["baseline", "equivalent", "equivalent"]
+    swiglu, relu = prose.findings(late)
+    assert swiglu.endswith("margin of 0.5, though it is shown to be lower.") and relu.endswith("margin of 0.5.")
 
 
 def test_looks_and_challengers_are_read_from_the_ledger_alone(fake_study):

@@ -184,7 +184,17 @@ def test_a_score_where_higher_is_better_carries_the_verdict_through_early_stoppi
         ("loss", "secondary"),
     ]
     assert "On width: Better than swiglu: gelu." in (found.folder / "report.html").read_text()
-    assert "metric was changed from width to loss" in " ".join(study(*settings, "study.metric=loss").cautions)
+
+
+def test_a_win_on_a_metric_that_was_chosen_late_is_repeated_on_fresh_seeds(study):
+    register_score("width", higher_is_better=True)(lambda run: run.model.widths[0] + run.result.test_loss)
+    settings = "study.variants=[swiglu,gelu]", "train.steps=1", "study.report=false"
+    first, late = study(*settings), study(*settings, "study.metric=width")
+    assert {(run["variant"], run["seed"]) for run in late.runs if run["stage"] == "replicate"} == {
+        (arm, seed) for arm in ("swiglu", "gelu") for seed in (3, 4)
+    }
+    assert late.results[1]["first_diff"] and late.cautions == first.cautions
+    assert study(*settings).record.replicate_from is None  # the first metric was not chosen late
 
 
 def test_a_metric_that_sounds_like_accuracy_needs_its_direction(study):
