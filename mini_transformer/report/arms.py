@@ -10,7 +10,7 @@ from typing import Any
 from mini_transformer.config.schema import PART_KEYS, Config, flatten
 from mini_transformer.errors import Note
 from mini_transformer.stats.arm import Arm
-from mini_transformer.stats.search import PlannedRun, Results, gain_curves, tuning_curves
+from mini_transformer.stats.search import GainCurve, PlannedRun, Results, gain_curves, tuning_curves
 from mini_transformer.stats.tuning import lr_sensitivity, open_side
 from mini_transformer.stats.verdicts import Difference, Losses
 from mini_transformer.storage.folder import RunFolder
@@ -138,9 +138,9 @@ class StoredArm(Arm):
         return bool(self.stage("confirm") and open_side(curves.get(self.example.tuned, {})))
 
     @property
-    def gain_search(self) -> dict[float, float]:
-        """The tuning result at each gain, with the sign of a loss. It is empty if the gain was not searched."""
-        return gain_curves(self.results)[self.name].losses
+    def gain_search(self) -> GainCurve:
+        """The tuning result at each gain, with the sign of a loss."""
+        return gain_curves(self.results)[self.name]
 
     @property
     def speed(self) -> float:

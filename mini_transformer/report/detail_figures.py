@@ -164,14 +164,14 @@ def gap_by_token(study: Comparison) -> Figure | None:
 
 def loss_gain(study: Comparison) -> Figure | None:
     """The search for each arm's gain, at one learning rate. A dotted line marks the gain that was chosen."""
-    if not (arms := [arm for arm in few_arms(study) if arm.gain_search]):
+    if not (arms := [arm for arm in few_arms(study) if arm.gain_search.losses]):
         return None
     metric = study.record.metric.for_tuning
     name, sign = "Validation loss" if metric.is_loss else metric.name, -1 if metric.higher_is_better else 1
     figure, axes = canvas(xlabel="Gain", ylabel=name, xscale="log")
     for arm in arms:
-        gains = sorted(arm.gain_search)
-        axes.plot(gains, [sign * arm.gain_search[gain] for gain in gains], **arm_style(arm), linewidth=1.2)
+        gains, losses = np.array(sorted(arm.gain_search.losses.items())).T
+        axes.plot(gains, sign * losses, **arm_style(arm), linewidth=1.2)
         axes.axvline(arm.config.ffn.gain, color=arm_style(arm)["color"], linewidth=0.8, linestyle=":")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")

@@ -179,8 +179,8 @@ def _tuning(study: Comparison) -> Iterator[str]:
 def _gains(study: Comparison) -> Iterator[str]:
     if others := [f"{arm.name} {arm.config.ffn.gain:g}" for arm in study.arms if arm.config.ffn.gain != 1]:
         yield f"A block computes ffn(g x) / g. The gain g was 1, except for {', '.join(others)}."
-    if searched := [arm for arm in study.arms if arm.gain_search]:
-        tried = [gain for arm in searched for gain in arm.gain_search]
+    if searched := [arm for arm in study.arms if arm.gain_search.losses]:
+        tried = [gain for arm in searched for gain in arm.gain_search.losses]
         yield (
             f"The FFN's gain was then chosen in the same way ({min(tried):g} to {max(tried):g} were tried), "
             f"for {', '.join(arm.name for arm in searched)}."

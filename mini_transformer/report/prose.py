@@ -223,11 +223,10 @@ def _finding(arm: StoredArm, study: Comparison) -> str:
 
 def _cost_of_gain_1(arm: StoredArm, gap: Difference) -> str | None:
     """What tuning the gain saved the arm, if that is more than twice the gap's standard error."""
-    by_gain = arm.gain_search
-    saved = by_gain[1.0] - min(by_gain.values()) if by_gain else 0
-    if math.isinf(saved):
+    saving = arm.gain_search.saving
+    if math.isinf(saving):  # it diverged
         return "far"
-    return f"{saved:.2g}" if saved > 2 * gap.error and not arm.metric.is_count else None
+    return f"{saving:.2g}" if saving > 2 * gap.error and not arm.metric.is_count else None
 
 
 def _what_it_would_take(found: Difference) -> str:

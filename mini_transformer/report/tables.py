@@ -85,7 +85,7 @@ def main_table(study: Comparison) -> Grid:
             "FLOPs/token": lambda row: f"{row['flops_per_token']:,}",
         }
     columns |= {"LR": lambda row: ", ".join(filter(None, [number(row["lr"], "g"), row["tuned"]]))}
-    if study.is_ours and any(arm.gain_search or arm.config.ffn.gain != 1 for arm in study.arms):
+    if study.is_ours and any(arm.gain_search.losses or arm.config.ffn.gain != 1 for arm in study.arms):
         columns["Gain"] = lambda row: f"{row['gain']:g}"
     columns["Seeds"] = _seeds
     for kind in "spike", "plateau":

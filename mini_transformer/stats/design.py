@@ -38,7 +38,7 @@ from mini_transformer.stats.verdicts import (
 from mini_transformer.stats.withheld import control_not_beaten, faults_of_search, withhold
 
 FIRST_SEEDS = 3  # after which the design says how small a gap it will find
-MOST_REFITS = 3  # times that an arm's search is redone, if its seeds show it to be wrong
+MOST_REFITS = 2  # times that an arm's search is redone, if its seeds show it to be wrong
 Gaps = dict[tuple[str, str], Difference]  # by an arm, and the arm that it is compared with
 
 

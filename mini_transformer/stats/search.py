@@ -21,6 +21,7 @@ MORE_OPTIONS = 4  # how many combinations it may add to those of study.tune
 MORE_GAINS = 4  # the same for gains
 FAR = 0.9  # doublings from the chosen LR, past which a tuning run is a rival to it
 CLEARLY = 1.5  # standard errors, by which a rival must beat their mean
+NOISY = 0.05  # training is erratic if a run's sd is over this share of the whole height of its LR's curve
 LEAST_SEEDS = 3  # that can show a search to be wrong
 CurvesByOptions = dict[str, LossByLR]  # an arm's, by combination of options
 
@@ -54,6 +55,11 @@ class GainCurve:
 
     lr: float = 0.0
     losses: dict[float, float] = field(default_factory=dict)  # by gain; it is empty if no gain was tried
+
+    @property
+    def saving(self) -> float:
+        """How far the best run is below that at gain 1."""
+        return self.losses[1.0] - min(self.losses.values()) if self.losses else 0.0
 
 
 def has_ended(result: float) -> bool:
@@ -174,35 +180,40 @@ def gain_curves(results: Results) -> dict[str, GainCurve]:
 
 def regret(curves: CurvesByOptions, by_gain: GainCurve, choice: Choice, noise: float, lr_factor: float = 1) -> Regret:
     """Estimates what the choice has cost a run at `lr_factor` times its LR. An LR that was given costs nothing."""
+    by_lr = curves.get(choice.tuned, {})
     parts = [tuning.option_regret([min(curve.values()) for curve in curves.values()], noise)]
+    if len(by_lr) > 1:
+        parts.append(tuning.lr_regret(by_lr, choice.lr, noise, lr_factor))
     if by_gain.losses:
         parts.append(tuning.lr_regret(by_gain.losses, choice.gain, noise))
-    if len(curves.get(choice.tuned, {})) > 1:
-        parts.append(tuning.lr_regret(curves[choice.tuned], choice.lr, noise, lr_factor))
+    if by_gain.losses and noise > NOISY * tuning.height(by_lr):  # the gain's curve may then have a second dip
+        best = tuning.best_lr(by_gain.losses)
+        rivals = [loss for gain, loss in by_gain.losses.items() if tuning.doublings(gain, best) > FAR]
+        parts.append(tuning.option_regret([by_gain.losses[best], *rivals], noise))
     return Regret(sum(part.mean for part in parts), sum(part.variance for part in parts))
 
 
 def lucky_runs(results: Results, arms: Collection[str]) -> Results:
-    """Returns the tuning runs that misled the searches of one cell's arms, each with the mean loss of its arm's seeds.
+    """Returns the tuning runs that misled the searches of one cell's arms, each with the loss that its seeds gave.
 
-    A search was misled if a run at a rival LR clearly beats those seeds. Its best run is then the lucky one.
+    A search was misled if a run at a rival LR clearly beats the arm's seeds. Its best run is then the lucky one.
     """
-    losses, choices = defaultdict[str, list[float]](list), {}
+    losses, confirmed = defaultdict[str, list[float]](list), {}
     for run, result in results.items():
         if run.stage == "confirm" and run.arm in arms and math.isfinite(loss := results.get(run.validation, result)):
             losses[run.arm].append(loss)
-            choices[run.arm] = run
+            confirmed[run.arm] = run
     variances = {arm: float(np.var(seeds, ddof=1)) for arm, seeds in losses.items() if len(seeds) >= LEAST_SEEDS}
-    found, curves = {}, tuning_curves(results)
+
+    found, curves, by_gain = {}, tuning_curves(results), gain_curves(results)
+    tuning_seed = next((run.seed for run in results if run.stage == "tune"), 0)
     for arm, variance in variances.items():
-        chosen, mean = choices[arm], fmean(losses[arm])
-        curve = curves[arm].get(chosen.tuned, {})
-        rival = min((loss for lr, loss in curve.items() if abs(math.log2(lr / chosen.lr)) > FAR), default=math.inf)
+        chosen, curve = confirmed[arm], curves[arm].get(confirmed[arm].tuned, {})
+        rival = min((loss for lr, loss in curve.items() if tuning.doublings(lr, chosen.lr) > FAR), default=math.inf)
         # Seeds are noisy at too high an LR, so the other arms may say better how noisy the rival is.
         error = math.sqrt(variance / len(losses[arm]) + min(variance, median_low(variances.values())))
+        # The curve is at gain 1, so the seeds give back what their gain has clearly saved them.
+        mean = fmean(losses[arm]) + max(by_gain[arm].saving - error, 0)
         if mean - rival > CLEARLY * error:
-            tried = (
-                run for run in results if (run.arm, run.stage, run.tuned, run.gain) == (arm, "tune", chosen.tuned, 1)
-            )
-            found[next(run for run in tried if run.lr == tuning.best_lr(curve))] = mean
+            found[PlannedRun(arm, "tune", tuning.best_lr(curve), tuning_seed, chosen.tuned)] = mean
     return found

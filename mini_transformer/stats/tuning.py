@@ -50,7 +50,13 @@ def best_lr(curve: LossByLR) -> float:
 
 def nearest_lr(curve: LossByLR, lr: float) -> float:
     """Returns the LR that was tried nearest to `lr`, among those that did not diverge."""
-    return min(curve, key=lambda tried: (math.isinf(curve[tried]), _doublings(tried, lr)))
+    return min(curve, key=lambda tried: (math.isinf(curve[tried]), doublings(tried, lr)))
+
+
+def height(curve: LossByLR) -> float:
+    """Returns the range of the losses that are finite."""
+    losses = list(filter(math.isfinite, curve.values()))
+    return max(losses) - min(losses) if losses else 0.0
 
 
 def open_side(curve: LossByLR) -> str | None:
@@ -67,8 +73,8 @@ def next_gain(curve: LossByLR) -> float | None:
         return None
     best = best_lr(curve)
     rises = {gain: loss - curve[best] for gain, loss in curve.items() if gain != best}
-    if min(rises.values()) > LEVEL * max(filter(math.isfinite, rises.values()), default=0):
-        return rounded(best * best / min(rises, key=lambda gain: _doublings(gain, best)))
+    if min(rises.values()) > LEVEL * height(curve):
+        return rounded(best * best / min(rises, key=lambda gain: doublings(gain, best)))
     return None
 
 
@@ -76,7 +82,7 @@ def next_lrs(curve: LossByLR) -> list[float]:
     """The search brackets each minimum, looks well below the best, and then refines the fit. Empty when it is over."""
     best = best_lr(curve)
     lrs = list(_to_bracket(curve))
-    if _doublings(best, min(curve)) < LOOK_BELOW - 1:
+    if doublings(best, min(curve)) < LOOK_BELOW - 1:
         lrs.append(best / 2**LOOK_BELOW)
     lrs = lrs or _to_refine(curve) or list(_to_fill_in(curve))
     return [lr for lr in dict.fromkeys(map(rounded, lrs)) if lr not in curve]
@@ -92,14 +98,14 @@ def _to_bracket(curve: LossByLR) -> Iterator[float]:
         for neighbour, step in (lower, 0.5), (higher, 2):
             if neighbour is None:
                 yield lr * step
-            elif _doublings(lr, neighbour) > BRACKET:
+            elif doublings(lr, neighbour) > BRACKET:
                 yield math.sqrt(lr * neighbour)
 
 
 def _to_refine(curve: LossByLR) -> list[float]:
     """Picks an LR on each side of the fitted one, the less explored side first, at most halfway to a cliff."""
     best, fitted, (_, cliff) = best_lr(curve), fitted_lr(curve), _near_the_best(curve)
-    missing = NEAR_RUNS - sum(_doublings(lr, best) <= NEAR for lr in curve)
+    missing = NEAR_RUNS - sum(doublings(lr, best) <= NEAR for lr in curve)
     sides = [fitted / 2**REFINE, min(fitted * 2**REFINE, math.sqrt(fitted * cliff))]
     sides = [lr if _room(lr, curve) > TOO_CLOSE else math.sqrt(lr * fitted) for lr in sides]
     return sorted(sides, key=lambda lr: -_room(lr, curve))[: max(missing, 0)]
@@ -108,9 +114,9 @@ def _to_refine(curve: LossByLR) -> list[float]:
 def _to_fill_in(curve: LossByLR) -> Iterator[float]:
     """Runs past the best LR are erratic. If those by the best one look so, a wide gap below may hide the true best."""
     best, lrs = best_lr(curve), sorted(curve)
-    rise = max(loss for lr, loss in curve.items() if _doublings(lr, best) <= 1.1) - curve[best]
+    rise = max(loss for lr, loss in curve.items() if doublings(lr, best) <= 1.1) - curve[best]
     for lower, higher in itertools.pairwise(lrs):
-        if higher < best and _doublings(lower, higher) > NEAR and rise > ERRATIC * (curve[lower] - curve[best]):
+        if higher < best and doublings(lower, higher) > NEAR and rise > ERRATIC * (curve[lower] - curve[best]):
             yield math.sqrt(lower * higher)
 
 
@@ -122,7 +128,7 @@ def beside(curve: LossByLR, chosen: float) -> float | None:
 
 
 def _room(lr: float, curve: LossByLR) -> float:
-    return min(_doublings(lr, tried) for tried in curve)
+    return min(doublings(lr, tried) for tried in curve)
 
 
 def fitted_lr(curve: LossByLR) -> float:
@@ -141,7 +147,7 @@ def rounded(lr: float) -> float:
     return float(f"{lr:.3g}")
 
 
-def _doublings(first: float, second: float) -> float:
+def doublings(first: float, second: float) -> float:
     return abs(math.log2(first / second))
 
 
@@ -153,12 +159,12 @@ def _near_the_best(curve: LossByLR) -> tuple[LossByLR, float]:
     def is_over_a_cliff(lr: float) -> bool:
         if math.isinf(curve[lr]) or len(up_to_best) < 2:
             return math.isinf(curve[lr])
-        mirrored = math.log2(best) - max(_doublings(lr, best), 1)
+        mirrored = math.log2(best) - max(doublings(lr, best), 1)
         loss_below = float(np.interp(mirrored, np.log2(up_to_best), [curve[lower] for lower in up_to_best]))
         return curve[lr] - curve[best] > CLIFF * (loss_below - curve[best])
 
     cliff = min((lr for lr in curve if lr > best and is_over_a_cliff(lr)), default=math.inf)
-    near = [lr for lr in sorted(curve) if lr < cliff and _doublings(lr, best) <= NEAR and math.isfinite(curve[lr])]
+    near = [lr for lr in sorted(curve) if lr < cliff and doublings(lr, best) <= NEAR and math.isfinite(curve[lr])]
     return {lr: curve[lr] for lr in near}, cliff
 
 
@@ -178,19 +184,19 @@ def _lr_regret(runs: tuple[tuple[float, float], ...], chosen: float, noise: floa
         near = {lr: loss for lr, loss in curve.items() if lr < cliff and math.isfinite(loss)}
     if not near or (len(set(near.values())) == 1 and not noise):  # nothing gives the curve a scale
         return Regret()
-    lrs = sorted(near, key=lambda lr: _doublings(lr, best))
+    lrs = sorted(near, key=lambda lr: doublings(lr, best))
     x, rise = np.log2(np.divide(lrs, best)), np.array([near[lr] - near[best] for lr in lrs])
     scales = SCALES * (rise[abs(x) <= max(1.1, *abs(x[:3]))].max() + noise or rise.max())
     precision = 1 / (noise**2 + (MISFIT * rise) ** 2 + (scales[0] / 3) ** 2)
     place, steepness, power, prior = CANDIDATES.T[..., None]
     place = place * max(2, *abs(x[:2]))
 
-    def height(at: np.ndarray | float) -> np.ndarray:
+    def above_best(at: np.ndarray | float) -> np.ndarray:
         """Returns the height of each candidate curve at scale 1, as (candidates, LRs)."""
         return abs(at - place) ** power * np.where(at > place, steepness, 1)
 
     # Weighted squares of the misses, (candidates, scales), once each candidate has been moved up or down to fit.
-    shape = height(x)
+    shape = above_best(x)
     shape, seen = shape - np.average(shape, 1, precision)[:, None], rise - np.average(rise, None, precision)
     misses = np.outer(shape**2 @ precision, scales**2) - 2 * np.outer(shape @ (precision * seen), scales)
     misses += seen**2 @ precision
@@ -199,8 +205,10 @@ def _lr_regret(runs: tuple[tuple[float, float], ...], chosen: float, noise: floa
     weight = prior * np.exp((misses.min() - misses) / 2 / excess)
 
     highest_usable = x.max() + math.log2(cliff / max(lrs)) / 3  # training is taken to be safe for a third of the way
-    regrets = (height(math.log2(chosen / best) + shift) - height(np.minimum(place, highest_usable) + shift)) * scales
-    regrets = np.minimum(regrets, rise.max() + 3 * noise)  # two runs would otherwise allow any depth between them
+    regrets = above_best(math.log2(chosen / best) + shift) - above_best(np.minimum(place, highest_usable) + shift)
+    regrets = np.minimum(
+        regrets * scales, rise.max() + 3 * noise
+    )  # two runs would otherwise allow any depth between them
     mean = float(np.average(regrets, weights=weight))
     return Regret(mean, float(np.average((regrets - mean) ** 2, weights=weight)))
 

@@ -59,7 +59,7 @@ def test_false_verdicts_with_sweeps_and_unequal_noise(world, lrs):
 @pytest.mark.parametrize("count", [200, pytest.param(1000, marks=slow)])
 def test_power(count):
     found, runs = simulated.power(count, 3)
-    assert found >= 0.7 and runs <= 34
+    assert found >= 0.7 and runs <= 35  # 33, and the searches that are redone
 
 
 @slow
@@ -164,6 +164,16 @@ def test_a_search_that_its_seeds_keep_refuting_gets_no_verdict():
 
     found = run_custom_study(train, ["a", "b"], [0.01, 0.02, 0.04])["b"]
     assert found.verdict == "no verdict" and "seeds of b did clearly worse" in found.reason
+
+
+def test_a_large_saving_by_the_gain_does_not_hide_a_lucky_run():
+    def loss(run):
+        usual = 2.9 if (run.arm, run.lr, run.seed, run.gain) == ("b", 0.16, 0, 1) else bowl("a", run.lr, run.seed)
+        return usual - 0.5 * (run.gain > 2) + 0.002 * math.sin(run.seed * ord(run.arm))
+
+    design = Design([Arm(name, "a", Search({"": [0.04, 0.08, 0.16]}, gains=[0.4, 2.5, 6.25])) for name in "ab"], [4])
+    found = design.verdicts(drive(design, loss))["b"]
+    assert (found.verdict, found.lr) == ("inconclusive", pytest.approx(0.024, rel=0.1))
 
 
 def gain_study(of_gain):
