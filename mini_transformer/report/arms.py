@@ -156,7 +156,7 @@ class StoredArm(Arm):
     @property
     def example(self) -> Trial:
         """Returns one run, from which to read what all of the arm's runs have in common."""
-        return (self.stage("confirm") or self.stage("tune"))[0]
+        return (self.stage("confirm") or self.stage("tune") or self.stage("discarded"))[0]
 
     @property
     def config(self) -> Config:

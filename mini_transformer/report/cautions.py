@@ -70,7 +70,7 @@ def _about_arm(study: JudgedStudy, arm: StoredArm, base: StoredArm) -> Iterator[
         if note.code not in ("ignores_width", "not_matched"):  # those are reasons for no verdict
             yield replace(note, fact=f"{arm.label}: {note.fact}")
     if any(trial.result.get("mixes_positions") for trial in arm.trials):
-        advice = "A gain may come from that alone, since it does part of attention's work."
+        advice = "A lead may come from that alone, since it does part of attention's work."
         yield Note("mixes_positions", f"{arm.label} reads other positions, so it is not position-wise.", advice)
     for score in study.record.scores:
         if missing := sum(score not in trial.folder.scores for trial in arm.finished):
@@ -132,7 +132,7 @@ def _about_conditions(study: JudgedStudy) -> Iterator[Note]:
     pairs = [(arm, study.baselines[arm.cell]) for arm in study.arms]
     compares_ffns = any(arm.config.ffn != base.config.ffn and not arm.parts_unlike(base) for arm, base in pairs)
     if compares_ffns and all(arm.config.arch.local_mixing for arm in study.arms):
-        advice = "Before you claim a gain for a plain GPT, confirm it without mixing."
+        advice = "Before you claim a win for a plain GPT, confirm it without mixing."
         yield Note("local_mixing", "Local mixing can favour gated FFNs.", advice)
 
 

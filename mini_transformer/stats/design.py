@@ -35,7 +35,7 @@ from mini_transformer.stats.verdicts import (
     look_shares,
     sidak,
 )
-from mini_transformer.stats.withheld import control_not_beaten, faults_of_search, withhold
+from mini_transformer.stats.withheld import control_not_beaten, faults_of_searches, withhold
 
 FIRST_SEEDS = 3  # after which the design says how small a gap it will find
 MOST_REFITS = 2  # times that an arm's search is redone, if its seeds show it to be wrong
@@ -87,9 +87,8 @@ class Design:
                 if missing := [run for run in wave if run not in results]:
                     return Course(missing, seen, lucky)
                 refits = Counter(run.arm for run in lucky)
-                if found := {
-                    run: loss for run, loss in self._lucky_runs(seen).items() if refits[run.arm] < MOST_REFITS
-                }:
+                found = {run: loss for run, loss in self._lucky_runs(seen).items() if refits[run.arm] < MOST_REFITS}
+                if found:
                     lucky |= found
                     break
             else:
@@ -225,9 +224,7 @@ class Design:
         twins, timing_variances = self._twins(losses), self._timing_variances(results)
         further_looks = {arm.name: arm.further_looks for arm in self.arms if stage == "confirm"}
         arms = {arm.name: arm for arm in self.arms}
-        misled = {run.arm for run in self._lucky_runs(results)}
-        tuned = {name: choice.tuned for name, choice in choices.items()}
-        faults = {name: list(faults_of_search(results, arms[name].tuned_as, tuned.get(name), misled)) for name in arms}
+        faults = faults_of_searches(results, self._lucky_runs(results))
 
         def regret_of(name: str, noise: float) -> Regret:
             source, factor = arms[name].tuned_as, arms[name].lr_factor
@@ -248,7 +245,7 @@ class Design:
                 for name, gap in gaps.items():
                     # A count may well be the same on every seed, or in two arms.
                     gap.same_as = None if self.counts else twins.get(name)
-                    further = [*too_short, *faults[name], *faults[against]]
+                    further = [*too_short, *faults[arms[name].tuned_as], *faults[arms[against].tuned_as]]
                     withhold(gap, arms[name], arms[against], {} if self.counts else losses, further)
                 found |= {(name, against): gaps[name] for name in cell[place + 1 :]}
         return found

@@ -204,7 +204,8 @@ def lucky_runs(results: Results, arms: Collection[str]) -> Results:
             losses[run.arm].append(loss)
             confirmed[run.arm] = run
     variances = {arm: float(np.var(seeds, ddof=1)) for arm, seeds in losses.items() if len(seeds) >= LEAST_SEEDS}
-
+    if not variances:
+        return {}
     found, curves, by_gain = {}, tuning_curves(results), gain_curves(results)
     tuning_seed = next((run.seed for run in results if run.stage == "tune"), 0)
     for arm, variance in variances.items():

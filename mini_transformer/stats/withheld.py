@@ -1,6 +1,7 @@
 """The reasons for which an arm gets no verdict."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 from mini_transformer.config.schema import MATCH_TOLERANCE
 from mini_transformer.errors import Note
@@ -55,19 +56,21 @@ def control_not_beaten(gaps: dict[str, Difference], arms: dict[str, Arm], baseli
             yield Note("too_short", fact, "Train for longer, or on more seeds, before ranking FFNs.")
 
 
-def faults_of_search(results: Results, name: str, tuned: str | None, misled: Collection[str]) -> Iterator[Note]:
-    """`tuned` is the combination of options that was chosen, if any. `misled` are the arms with a lucky tuning run."""
-    if name in failed_searches(results):
+def faults_of_searches(results: Results, lucky: Results) -> dict[str, list[Note]]:
+    """Returns each arm's reasons. `lucky` has the tuning runs that misled a search, and still do."""
+    faults = defaultdict(list)
+    for name in failed_searches(results):
         fact = f"A tuning run of {name} failed, so its search is not complete."
-        yield Note("search_failed", fact, "Mend the cause, and repeat the command to try that run again.")
-    if tuned is None:
-        return
-    if side := open_side(tuning_curves(results)[name].get(tuned, {})):
-        fact = f"The best LR of {name} is the {side} that was tried, so a better one may lie beyond."
-        yield Note("lr_at_edge", fact, "Move study.lrs that way, or raise study.extend.")
-    if beyond := next_gain(gain_curves(results)[name].losses):
-        fact = f"The loss of {name} was still falling at the last gain that was tried."
-        yield Note("gain_at_edge", fact, f"Add {beyond:g} to study.tune.ffn.gain.")
-    if name in misled:
-        fact = f"The seeds of {name} did clearly worse than a tuning run at another LR, so its LR may not be its best."
-        yield Note("lucky_tuning", fact, "Give study.lrs lower values, or tune on another seed.")
+        faults[name].append(Note("search_failed", fact, "Mend the cause, and repeat the command to try it again."))
+    curves, by_gain = tuning_curves(results), gain_curves(results)
+    for name, tuned in {run.arm: run.tuned for run in results if run.stage == "confirm"}.items():
+        if side := open_side(curves[name].get(tuned, {})):
+            fact = f"The best LR of {name} is the {side} that was tried, so a better one may lie beyond."
+            faults[name].append(Note("lr_at_edge", fact, "Move study.lrs that way, or raise study.extend."))
+        if beyond := next_gain(by_gain[name].losses):
+            fact = f"The loss of {name} was still falling at the last gain that was tried."
+            faults[name].append(Note("gain_at_edge", fact, f"Add {beyond:g} to study.tune.ffn.gain."))
+    for run in lucky:
+        fact = f"The seeds of {run.arm} did clearly worse than a tuning run at another LR, so its LR is in doubt."
+        faults[run.arm].append(Note("lucky_tuning", fact, "Start from lower study.lrs, or tune on another seed."))
+    return faults
