@@ -73,7 +73,8 @@ def machine_failed(error: BaseException | None) -> bool:
     """Whether the memory, the disk or a kill caused an error, which then says nothing about a run's settings."""
     if error is None:
         return False
-    signs = "No space left", "quota exceeded", "MemoryError", "SIGKILL"  # as another process or a library reports them
+    # As a shell, another process or a library reports them.
+    signs = "No space left", "quota exceeded", "MemoryError", "Out of memory", "Killed", "SIGKILL"
     is_cause = isinstance(error, OSError) or out_of_memory(error) or any(sign in str(error) for sign in signs)
     return is_cause or machine_failed(error.__context__)
 

@@ -182,8 +182,8 @@ def _gains(study: Comparison) -> Iterator[str]:
     if searched := [arm for arm in study.arms if arm.gain_search.losses]:
         tried = [gain for arm in searched for gain in arm.gain_search.losses]
         yield (
-            f"The FFN's gain was then chosen in the same way ({min(tried):g} to {max(tried):g} were tried), "
-            f"for {', '.join(arm.name for arm in searched)}."
+            f"The FFN's gain was tuned after the learning rate, with one seed, by the same search "
+            f"({min(tried):g} to {max(tried):g} were tried), for {', '.join(arm.name for arm in searched)}."
         )
 
 

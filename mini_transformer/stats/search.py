@@ -20,7 +20,7 @@ EXTEND = 12  # how many LRs a search may add to its grid, unless study.extend sa
 MORE_OPTIONS = 4  # how many combinations it may add to those of study.tune
 MORE_GAINS = 4  # the same for gains
 FAR = 0.9  # doublings from the chosen LR, past which a tuning run is a rival to it
-CLEARLY = 1.5  # standard errors, by which a rival must beat their mean
+CLEARLY = 1.5  # standard errors, by which a rival must beat the mean of the seeds
 NOISY = 0.05  # training is erratic if a run's sd is over this share of the whole height of its LR's curve
 LEAST_SEEDS = 3  # that can show a search to be wrong
 CurvesByOptions = dict[str, LossByLR]  # an arm's, by combination of options
@@ -104,11 +104,12 @@ class Search:
         """Returns the choices to try next. There are none once the search is over."""
         if trials := self._next_lrs(curves):
             return trials
-        gains = [gain for gain in self.gains if gain not in by_gain.losses]
-        if not gains and 0 < len(by_gain.losses) <= self._gain_budget:
-            gains = list(filter(None, [tuning.next_gain(by_gain.losses)]))
+        gains = list(self.gains)
+        if len(by_gain.losses) <= self._gain_budget and (beyond := tuning.next_gain(by_gain.losses)):
+            gains.append(beyond)
         lr, tuned, _ = self.choice(curves, by_gain)
-        return [Choice(tuning.nearest_lr(curves[tuned], lr), tuned, gain) for gain in gains]
+        lr = tuning.nearest_lr(curves[tuned], lr)
+        return [Choice(lr, tuned, gain) for gain in gains if gain not in by_gain.losses]
 
     def _next_lrs(self, curves: CurvesByOptions) -> list[Choice]:
         if not curves:
@@ -133,9 +134,8 @@ class Search:
 
     def choice(self, curves: CurvesByOptions, by_gain: GainCurve) -> Choice:
         tuned = min(curves, key=lambda tuned: min(curves[tuned].values()))
-        return Choice(
-            tuning.fitted_lr(curves[tuned]), tuned, tuning.fitted_lr(by_gain.losses) if by_gain.losses else 1.0
-        )
+        gain = tuning.fitted_lr(by_gain.losses) if by_gain.losses else 1.0
+        return Choice(tuning.fitted_lr(curves[tuned]), tuned, gain)
 
 
 def cliffs(results: Results) -> set[PlannedRun]:

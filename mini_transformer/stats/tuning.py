@@ -206,9 +206,7 @@ def _lr_regret(runs: tuple[tuple[float, float], ...], chosen: float, noise: floa
 
     highest_usable = x.max() + math.log2(cliff / max(lrs)) / 3  # training is taken to be safe for a third of the way
     regrets = above_best(math.log2(chosen / best) + shift) - above_best(np.minimum(place, highest_usable) + shift)
-    regrets = np.minimum(
-        regrets * scales, rise.max() + 3 * noise
-    )  # two runs would otherwise allow any depth between them
+    regrets = np.minimum(regrets * scales, rise.max() + 3 * noise)  # two runs would allow any depth between them
     mean = float(np.average(regrets, weights=weight))
     return Regret(mean, float(np.average((regrets - mean) ** 2, weights=weight)))
 

@@ -12,7 +12,7 @@ import simulated_studies as simulated
 from mini_transformer import InputError, compare, run_custom_study
 from mini_transformer.stats.arm import Arm
 from mini_transformer.stats.design import Design
-from mini_transformer.stats.search import FAILED, Search
+from mini_transformer.stats.search import FAILED, RAISED, Search
 from simulated_studies import drive
 
 slow = pytest.mark.slow
@@ -196,6 +196,12 @@ def test_the_gain_is_followed_past_its_grid_until_the_loss_turns_or_levels_off()
     assert (tried, chosen, found.verdict) == ([0.4, 2.5, 6.25], 0.4, "inconclusive")
     tried, _, found = gain_study(lambda x: -0.01 * x)
     assert len(tried) == 7 and found.verdict == "no verdict" and "still falling" in found.reason
+
+
+@pytest.mark.parametrize("lost", [DIVERGED, RAISED])
+def test_a_gain_at_which_training_breaks_is_a_cliff(lost):
+    _, chosen, found = gain_study(lambda x: lost if x else 0)
+    assert (chosen, found.verdict) == (1, "inconclusive")
 
 
 def test_the_regret_of_the_gain_widens_the_interval():

@@ -230,7 +230,14 @@ def test_a_trainer_that_fails_only_at_the_highest_lr_has_found_a_cliff(cli):
 
 
 @pytest.mark.parametrize(
-    "end", ["kill -9 $$", "exit 137", "echo 'No space left on device'; exit 1", "echo 'CUDA out of memory'; exit 1"]
+    "end",
+    [
+        "kill -9 $$",
+        "exit 137",
+        "echo Killed; exit 1",
+        "echo 'No space left on device'; exit 1",
+        "echo 'CUDA out of memory'; exit 1",
+    ],
 )
 def test_a_run_that_the_machine_ends_is_no_cliff_and_is_tried_again(cli, end):
     Path("do-newer-0.04").write_text(end)
