@@ -115,6 +115,7 @@ def ladder_multiplier(study: Comparison) -> Figure | None:
     draw_intervals(axes, intervals, upright=True)
     ticks = [rung.d_model for rung in study.ladder.rungs[study.baseline.label]]
     axes.set_xticks(ticks, map(str, ticks))
+    axes.set_xlim(ticks[0] / 1.1, ticks[-1] * 1.1)  # a rung without a verdict has no marks to make room for it
     axes.xaxis.set_minor_locator(NullLocator())
     return with_legend(figure, _first_of_each(study))
 

@@ -12,7 +12,7 @@ import simulated_studies as simulated
 from mini_transformer import InputError, compare, run_custom_study
 from mini_transformer.stats.arm import Arm
 from mini_transformer.stats.design import Design
-from mini_transformer.stats.search import FAILED, RAISED, Search
+from mini_transformer.stats.search import DIVERGED, FAILED, RAISED, Search
 from simulated_studies import drive
 
 slow = pytest.mark.slow
