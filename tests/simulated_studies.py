@@ -38,12 +38,14 @@ ERRATIC = {
         min(0.1 * (d + 3) ** 2, 0.4) if d < -1.5 or u > 1 / 6 else -0.05
     ),
     "noisier with the LR": lambda d, u: 0.05 * (d + 2) ** 2 if d < -2 else (d + 2) * (0.1 + 0.06 * ndtri(u)),
-    # These took no part in setting the method.
     "one in six escapes a parabola": lambda d, u: CURVATURE * (d + 2) ** 2 if d < -1 or u > 1 / 6 else -0.01,
     "one in three escapes a shelf": lambda d, u: (
         CURVATURE * (d + 1.5) ** 2 if d < -0.3 else 0.25 if u > 1 / 3 else -0.01
     ),
     "escapes of any depth": lambda d, u: CURVATURE * (d + 3) ** 2 * (1 if d < -2 or u > 1 / 6 else 12 * u - 1),
+    # These took no part in setting the method.
+    "one in six escapes a wall": lambda d, u: CURVATURE * (d + 1) ** 2 if d < 0 else 1 if u > 1 / 6 else -0.02,
+    "one in six escapes a V": lambda d, u: 0.06 * abs(d + 2.5) if d < -1.5 or u > 1 / 6 else -0.03,
 }
 # GELU's loss above its best in study=quick, by the log2 of its gain. Each is the mean of eight seeds.
 GAIN_CURVE = {-1.32: 0.073, -0.66: 0.0235, 0: 0.0041, 0.66: 0, 1.32: 0.0045, 1.98: 0.0092, 2.64: 0.0139, 3.97: 0.0179}
@@ -82,7 +84,7 @@ class World:
 
 def studies(count, means, lrs=LRS, curve="parabola", sds=None, draws=None, gains=False, **options):
     """The verdicts of each study, and the runs that it took. `means` are in sds of a run."""
-    random = np.random.default_rng([5, count, zlib.crc32(repr((means, lrs, curve, sds, draws, options)).encode())])
+    random = np.random.default_rng([6, count, zlib.crc32(repr((means, lrs, curve, sds, draws, options)).encode())])
     for _ in range(count):
         world = World(random, means, curve, sds, draws, scaled=gains)
         if np.isscalar(lrs):  # the verdict is then about that LR, so the arms are made equal there

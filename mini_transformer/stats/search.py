@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, median_low
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -206,13 +206,14 @@ def lucky_runs(results: Results, arms: Collection[str]) -> Results:
     variances = {arm: float(np.var(seeds, ddof=1)) for arm, seeds in losses.items() if len(seeds) >= LEAST_SEEDS}
     if not variances:
         return {}
+    # Seeds are noisy at too high an LR, so the quieter arms say better how noisy a rival is.
+    quiet = sorted(variances.values())[(len(variances) - 1) // 4]
     found, curves, by_gain = {}, tuning_curves(results), gain_curves(results)
     tuning_seed = next((run.seed for run in results if run.stage == "tune"), 0)
     for arm, variance in variances.items():
         chosen, curve = confirmed[arm], curves[arm].get(confirmed[arm].tuned, {})
         rival = min((loss for lr, loss in curve.items() if tuning.doublings(lr, chosen.lr) > FAR), default=math.inf)
-        # Seeds are noisy at too high an LR, so the other arms may say better how noisy the rival is.
-        error = math.sqrt(variance / len(losses[arm]) + min(variance, median_low(variances.values())))
+        error = math.sqrt(variance / len(losses[arm]) + min(variance, quiet))
         # The curve is at gain 1, so the seeds give back what their gain has clearly saved them.
         mean = fmean(losses[arm]) + max(by_gain[arm].saving - error, 0)
         if mean - rival > CLEARLY * error:
