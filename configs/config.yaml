@@ -15,8 +15,3 @@ hydra:
     root: {level: WARNING}
     loggers:
       hydra_plugins: {level: INFO}
-  help:
-    app_name: mini-transformer
-    header: |
-      Is this feed-forward design really better? Give overrides such as ffn=swiglu train.steps=1e3.
-      -m sweeps, --cfg job prints the config, --config-dir adds presets, and --trust-code lets a run folder's code run.

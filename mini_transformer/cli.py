@@ -8,36 +8,64 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mini_transformer import __version__
-from mini_transformer.config.app import Done, run_app
+from mini_transformer.config.app import Done, EndedSweep, run_app
+from mini_transformer.config.help import study_help
 from mini_transformer.config.schema import Config, changed
-from mini_transformer.console import refuse, say, warn
+from mini_transformer.console import console, is_brief, refuse, say, warn
 from mini_transformer.data.text import given_encoding
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted
+from mini_transformer.run.summary import show_intent, show_sample
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import to_json
+from mini_transformer.storage.folder import DIAGNOSIS
+from mini_transformer.training.launch import launched_rank
 
 Args = argparse.Namespace
+SAMPLE_TOKENS = 100
 
 
 def train(argv: list[str]) -> int:
     """Train one run; with -m, every combination of the swept values."""
     modules: dict[str, Code] = {}  # so that saving a file midway changes no job of a sweep
+    console.quiet = console.quiet or launched_rank() > 0
 
     def job(config: Config, shares_run_dir: bool) -> Done:
+        show_intent(config)
         from mini_transformer.run import train as run
 
         parent = run.RUNS
         if shares_run_dir and config.run_dir:  # the jobs get a folder each inside it
             parent, config = os.path.expanduser(config.run_dir), changed(config, {"run_dir": None})
-        loss = run.train(config, parent=parent, modules=modules).val_loss
-        return Done(DIVERGED) if loss is None else Done(0, loss)
+        result = run.train(config, parent=parent, modules=modules)
+        run_dir = os.path.abspath(result.run_dir)
+        if result.val_loss is None:
+            return Done(DIVERGED, run_dir=run_dir)
+        if not is_brief.get() and launched_rank() == 0:
+            _show_sample(result.run_dir, config.trust_code)
+        return Done(0, result.val_loss, run_dir)
 
-    return run_app(job, argv)
+    return run_app(job, argv, _report_sweep)
+
+
+def _show_sample(run_dir: str, trust_code: bool) -> None:
+    from mini_transformer.run.load import load_run
+
+    try:
+        show_sample(load_run(run_dir, trust_code).generate(tokens=SAMPLE_TOKENS), run_dir)
+    except InputError as error:  # the run itself is sound
+        warn(f"There is no sample of its text. {error}")
+
+
+def _report_sweep(sweep: EndedSweep) -> None:
+    from mini_transformer.report.runs import record_sweep
+    from mini_transformer.report.write import write_report
+
+    if launched_rank() == 0 and record_sweep(sweep):
+        write_report([sweep.folder])
 
 
 def params(argv: list[str]) -> int:
@@ -143,7 +171,7 @@ def evaluate(args: Args) -> int:
 
 
 def report(args: Args) -> int:
-    """Write the report of a study folder, or of any run folders."""
+    """Write the report of a study's or a sweep's folder, or of any run folders."""
     from mini_transformer.report.write import write_report
 
     write_report(args.folders, args.out, args.baseline)
@@ -159,8 +187,8 @@ def diagnose(args: Args) -> int:
     pattern = compile_log_pattern(args.pattern) if args.pattern else None
     columns = args.step_column, args.loss_column, args.val_column, args.lr_column
     curve = read_curve(args.source, Asked(*columns, pattern, args.run, given_encoding(args.encoding)))
-    remark = partial(print, file=sys.stderr if args.json else sys.stdout)
-    remark("\n".join(curve.notes))
+    with _only_json(args):
+        say("\n".join(curve.notes))
     if args.json:
         print(to_json(curve.events, 2))
     else:
@@ -168,12 +196,13 @@ def diagnose(args: Args) -> int:
     if args.plot or not args.json:
         from mini_transformer.monitor.plots import draw_curve
 
-        path = args.plot or Path()
-        path = path / f"{args.source.resolve().name}.diagnosis.png" if path.is_dir() else path
+        path = args.plot or (args.source / DIAGNOSIS if (args.source / "run.json").is_file() else Path())
+        path = path / f"{args.source.resolve().name}.{DIAGNOSIS}" if path.is_dir() else path
         if path.resolve() == args.source.resolve():
             raise InputError(f"--plot {path} would replace the log itself. Give another name.")
         draw_curve(curve, path)
-        remark(f"Plot: {path}")
+        with _only_json(args):
+            say(f"Plot: {path}")
     return 0
 
 
@@ -232,8 +261,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for app in HYDRA_APPS.values():
         add(app)
     parser = add(study)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as study=quick train.steps=1e3")
-    parser.add_argument("--config-dir", "-cd", type=os.path.expanduser, help="a folder of your own presets")
+    parser.epilog, parser.formatter_class = study_help(), argparse.RawDescriptionHelpFormatter
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="presets and keys, as below")
+    parser.add_argument(
+        "--config-dir", "-cd", metavar="DIR", type=os.path.expanduser, help="a folder of your own presets"
+    )
     parser.add_argument("--dry-run", action="store_true", help="show the plan and estimate its time")
     parser.add_argument("--json", action="store_true", help="print one object, with results and cautions")
     parser = add(compare)
@@ -261,7 +293,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser = add(diagnose)
     parser.add_argument("source", type=_path, metavar="FILE_OR_RUN")
     parser.add_argument("--json", action="store_true", help="print a list of events, and plot only if asked")
-    parser.add_argument("--plot", type=_path, help="default: NAME.diagnosis.png in the working folder")
+    parser.add_argument("--plot", type=_path, help="default: in the run's folder, or else the working folder")
     for name in "step", "loss", "val", "lr":
         parser.add_argument(f"--{name}-column", metavar="NAME")
     parser.add_argument("--pattern", metavar="REGEX", help="for each line, with groups named loss, step, val_loss, lr")

@@ -1,50 +1,161 @@
-"""What the user sees. Markup is off, so a name or a path is printed as it is."""
+"""What the user sees. Markup is off, so a name or a path is printed as it is, and no line ends inside one."""
 
+import os
+import shlex
+import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Column, Table
 
 from mini_transformer.errors import Note
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 warned: list[str] = []  # so that a study's worker can pass its warnings on
+is_brief = ContextVar("is_brief", default=False)
 LINE_SECONDS = 10  # between progress lines when the output is not a terminal
+GAP = "  "  # between two columns
+
+
+def _width() -> int:
+    """A file or a pipe has room for any line."""
+    return console.width if console.is_terminal else sys.maxsize
+
+
+def _wrapped(text: str, width: int) -> str:
+    """Breaks each line between words."""
+    lines = []
+    for line in text.split("\n"):
+        indent = line[: len(line) - len(line.lstrip())]
+        options = {"subsequent_indent": indent, "break_long_words": False, "break_on_hyphens": False}
+        lines.append(line if len(line) <= width else textwrap.fill(line, width, **options))  # type: ignore[arg-type]
+    return "\n".join(lines)
 
 
 def say(text: str, style: str | None = None) -> None:
-    console.print(text, style=style)
+    console.print(_wrapped(text, _width()), style=style)
+
+
+def say_detail(text: str) -> None:
+    """Says what would be a repetition inside `briefly`."""
+    if not is_brief.get():
+        say(text)
+
+
+@contextmanager
+def briefly() -> Iterator[None]:
+    token = is_brief.set(True)
+    try:
+        yield
+    finally:
+        is_brief.reset(token)
 
 
 def warn(text: str | Note) -> None:
-    warned.append(str(text))
-    say(f"Warning: {text}", "yellow")
+    """Inside `briefly`, a warning is given only once."""
+    if not (is_brief.get() and str(text) in warned):
+        warned.append(str(text))
+        say(f"Warning: {text}", "yellow")
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    columns = (Column(name, justify="right" if i else "left", overflow="fold") for i, name in enumerate(header))
-    table = Table(*columns, box=box.SIMPLE_HEAD)
-    for row in rows:
-        table.add_row(*row)
-    page = console if console.is_terminal else Console(markup=False, emoji=False, width=200, quiet=console.quiet)
-    page.print(table)
+def refuse(error: Exception) -> None:
+    if not console.quiet:  # under torchrun, the first process speaks for all
+        text = f"Error: {error}"
+        print(_wrapped(text, console.width) if sys.stderr.isatty() else text, file=sys.stderr)
+
+
+def say_command(purpose: str, arguments: Sequence[str]) -> None:
+    """Prints a command of this program that can be pasted into the shell, even if `make` left it off the PATH."""
+    python = sys.executable.removeprefix(os.getcwd() + os.sep)
+    program = ["mini-transformer"] if shutil.which("mini-transformer") else [python, "-m", "mini_transformer"]
+    words = [shlex.quote(word) for word in (*program, *arguments)]
+    if len(whole := f"{purpose}: {' '.join(words)}") <= _width():
+        say(whole)
+        return
+    lines = [f"  {words[0]}"]
+    for word in words[1:]:
+        if len(f"{lines[-1]} {word} \\") <= _width():
+            lines[-1] += f" {word}"
+        else:
+            lines.append(f"    {word}")
+    say(f"{purpose}:")
+    console.print(" \\\n".join(lines))
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], optional: Sequence[str] = ()) -> list[str]:
+    """The `optional` columns are added in that order, as far as the width allows. Returns those that it does not.
+
+    No cell is broken. If the other columns are too wide by themselves, each row becomes a list of its cells.
+    """
+    columns = {name: cells for name, *cells in zip(header, *rows) if any(cells)}
+    widths = {name: max(map(cell_len, [*name.split(), *cells])) for name, cells in columns.items()}
+
+    def fits(names: list[str]) -> bool:
+        return sum(widths[name] + len(GAP) for name in names) - len(GAP) <= _width()
+
+    shown = [name for name in columns if name not in optional]
+    for name in optional:
+        if name in columns and fits([*shown, name]):
+            shown.append(name)
+    table = {name: cells for name, cells in columns.items() if name in shown}
+    if table:
+        say("")
+        if fits(shown):
+            _print_columns(table, widths)
+        else:
+            _print_lists(table)
+        say("")
+    return [name for name in columns if name not in shown]
+
+
+def _print_columns(table: dict[str, list[str]], widths: dict[str, int]) -> None:
+    def line(cells: Iterable[str]) -> str:
+        padded = [(cell, " " * (widths[name] - cell_len(cell))) for name, cell in zip(table, cells)]
+        return GAP.join(space + cell if i else cell + space for i, (cell, space) in enumerate(padded)).rstrip()
+
+    headings = [_wrapped(name, widths[name]).split("\n") for name in table]
+    height = max(map(len, headings))
+    for cells in zip(*([""] * (height - len(heading)) + heading for heading in headings)):
+        console.print(line(cells), style="bold")
+    for cells in zip(*table.values()):
+        console.print(line(cells))
+
+
+def _print_lists(table: dict[str, list[str]]) -> None:
+    for title, *cells in zip(*table.values()):
+        say(title, "bold")
+        for name, cell in zip(list(table)[1:], cells):
+            if cell:
+                say(f"  {name}: {cell}")
 
 
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 100 * 3600 else f"{seconds / 86400:,.0f} days"
+
+
+def amount(count: float) -> str:
+    """A count to three figures, such as 115k or 1.43M."""
+    count = float(f"{count:.3g}")
+    for unit, suffix in (1e9, "B"), (1e6, "M"), (1e3, "k"):
+        if count >= unit:
+            return f"{count / unit:g}{suffix}"
+    return f"{count:g}"
 
 
 @contextmanager
 def progress(label: str, total: int | None, start: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields `update(done, detail)`, which moves a bar on a terminal and elsewhere prints a line when there is news."""
-    columns = TextColumn(label, markup=False), BarColumn(24), TextColumn("{task.description}", markup=False)
+    columns = TextColumn(label, markup=False), BarColumn(16), TextColumn("{task.description}", markup=False)
     began = printed_at = time.monotonic()
     printed = ""
     with Progress(
@@ -63,8 +174,3 @@ def progress(label: str, total: int | None, start: int = 0) -> Iterator[Callable
                 say(f"{label} {detail}{time_left}")
 
         yield update
-
-
-def refuse(error: Exception) -> None:
-    if not console.quiet:  # under torchrun, the first process speaks for all
-        print(f"Error: {error}", file=sys.stderr)

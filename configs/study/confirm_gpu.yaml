@@ -1,4 +1,5 @@
-# Does a laptop's verdict hold in a plain GPT of 10M parameters that starts at random? It is sized for one H100.
+# Does a laptop's verdict hold at 10M parameters? It needs a GPU.
+# The model is a plain GPT that starts at random, and the study is sized for one H100.
 # Each run makes two passes over the built-in text. Stop it at any time, and the same command resumes it.
 variants: [gelu, relu, silu, glu, reglu, swiglu, relu2, linear]
 baseline: gelu

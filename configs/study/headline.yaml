@@ -1,4 +1,4 @@
-# What are ReLU and SwiGLU worth against GELU, and does that last as the model grows?
+# What are ReLU and SwiGLU worth in compute, as the model grows?
 variants: [gelu, relu, swiglu, none]
 ladder: [32, 48, 64]
 tokens_per_param: 8

@@ -1,4 +1,4 @@
-# What is SwiGLU worth in compute, and does that last as the model grows? It is a short form of study=headline.
+# What is SwiGLU worth in compute? A short form of headline.
 variants: [gelu, swiglu]
 ladder: [32, 48, 64]
 tokens_per_param: 5

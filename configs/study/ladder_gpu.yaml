@@ -1,4 +1,5 @@
-# The same question up to the shape of GPT-2 small, whose runs take 2.2 billion tokens each.
+# What is SwiGLU worth in compute, up to GPT-2's size? For GPUs.
+# The runs of the top rung take 2.2 billion tokens each.
 variants: [gelu, swiglu]
 ladder: [256, 384, 512, 768]
 tokens_per_param: 20

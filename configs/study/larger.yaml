@@ -1,4 +1,5 @@
-# The question of study=quick, in a plain GPT that starts at random. Each run takes over 100 times the FLOPs.
+# Do the verdicts of quick hold with 100 times the compute?
+# The model is a plain GPT that starts at random.
 variants: [relu, gelu, swiglu, linear]
 baseline: gelu
 lrs: [0.005, 0.01, 0.02]

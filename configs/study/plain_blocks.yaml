@@ -1,4 +1,5 @@
-# Do five of the FFNs of study=shazeer2020 keep their order in a larger model that starts at random?
+# Do five FFNs of shazeer2020 keep their order in a larger model?
+# It starts at random.
 variants: [relu, gelu, silu, reglu, swiglu]
 baseline: relu
 lrs: [0.01, 0.02, 0.04]

@@ -1,4 +1,5 @@
-# Is SwiGLU better than ReLU and GELU? `linear` is the control, which has no nonlinearity.
+# Is SwiGLU better than ReLU and GELU? Start with this one.
+# `linear` is the control, which has no nonlinearity.
 # The local start and the short context leave attention little to learn, and so take most of its luck out of the loss.
 variants: [relu, gelu, swiglu, linear]
 baseline: gelu

@@ -1,4 +1,5 @@
-# Why 4x? A narrower FFN costs less for each token, so it trains on more of them: all arms spend the same FLOPs.
+# Why is an FFN four times as wide as the model?
+# A narrower FFN costs less for each token, so it trains on more of them: all arms spend the same FLOPs.
 variants:
   ratio 4: {ffn.ratio: 4}
   ratio 1: {ffn.ratio: 1}

@@ -1,4 +1,5 @@
-# Do the eight FFNs of Shazeer (2020) rank as in his table? With two controls: no nonlinearity, and no FFN.
+# Do the eight FFNs of Shazeer (2020) rank as in his table?
+# It has two controls: no nonlinearity, and no FFN.
 variants: [relu, gelu, silu, glu, bilinear, reglu, geglu, swiglu, linear, none]
 baseline: relu
 lrs: [0.015, 0.03, 0.06]

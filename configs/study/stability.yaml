@@ -1,4 +1,5 @@
-# Which FFN spikes most? GPT-2's blocks have no QK-norm, and the LR keeps rising after the model has begun to learn.
+# Which FFN spikes most?
+# GPT-2's blocks have no QK-norm, and the LR keeps rising after the model has begun to learn.
 # Each peak LR is a cell. They were chosen from trials of GELU alone, on other seeds.
 variants:
   gelu:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -39,6 +39,7 @@ from mini_transformer.config.compose import (
     split,
     unquoted,
 )
+from mini_transformer.config.help import run_help
 from mini_transformer.config.schema import (
     GROUPS,
     MISSING,
@@ -50,8 +51,8 @@ from mini_transformer.config.schema import (
     unflatten,
 )
 from mini_transformer.config.values import TEXT_KEYS, as_text, read_yaml, to_config
-from mini_transformer.console import refuse, say
-from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, first_line, unknown
+from mini_transformer.console import briefly, refuse, say
+from mini_transformer.errors import BAD_INPUT, InputError, first_line, unknown
 
 MAX_JOBS = 10_000
 FOR_HYDRA = re.compile(r"[~+]*hydra[./]")
@@ -166,21 +167,39 @@ class Done(NamedTuple):
 
     status: int
     val_loss: float = math.inf
+    run_dir: str | None = None
+
+
+class SweptJob(NamedTuple):
+    values: dict[str, str]  # of the keys that were swept, as they were typed
+    status: int
+    run_dir: str | None
+    sweep_dir: str
+
+
+class EndedSweep(NamedTuple):
+    folder: Path
+    jobs: list[SweptJob]
+    shared: list[str]  # the arguments that all the jobs had
 
 
 # Takes a job's config, and whether its run_dir is shared by the jobs of a sweep.
 JobFunction = Callable[[Config, bool], Done]
 
 
-def run_app(task: JobFunction, argv: list[str]) -> int:
+def run_app(task: JobFunction, argv: list[str], sum_up: Callable[[EndedSweep], None] | None = None) -> int:
+    """Returns the lowest status that is not 0. With `sum_up`, a sweep's jobs say less, and it is called after them."""
     parser = get_args_parser()
     parser.add_argument("--trust-code", action="store_true")
     args = parser.parse_intermixed_args(argv)
     config_dir = args.config_dir and os.path.expanduser(args.config_dir)
     flags = [arg for arg in argv if arg not in (*args.overrides, "--trust-code")]
-    flags += ["--config-dir", config_dir] if config_dir else []
+    dir_flags = ["--config-dir", config_dir] if config_dir else []
     if args.shell_completion:
-        _call_hydra(lambda _: None, [*args.overrides, *flags], set())
+        _call_hydra(lambda _: None, [*args.overrides, *flags, *dir_flags], set())
+        return 0
+    if args.help:
+        say(run_help(config_dir))
         return 0
     if args.config_name or args.config_path:
         raise InputError("The config always starts from the shipped presets. Give your own as experiment=FILE.yaml.")
@@ -188,9 +207,18 @@ def run_app(task: JobFunction, argv: list[str]) -> int:
     overrides = [*args.overrides, *(["trust_code=true"] if args.trust_code else [])]
     with _own_store(), tempfile.TemporaryDirectory(dir=_shared_disk(multirun)) as outcomes:
         sweep = to_hydra_overrides(overrides, config_dir, multirun)
-        job = _Job(task, sweep.swept, Path(outcomes).absolute())
-        _call_hydra(lambda composed: job(composed), [*sweep.overrides, *flags], sweep.required)
-        return job.sum_up()
+        job = _Job(task, sweep.swept, Path(outcomes).absolute(), is_brief=sum_up is not None)
+        _call_hydra(lambda composed: job(composed), [*sweep.overrides, *flags, *dir_flags], sweep.required)
+        jobs = [SweptJob(*json.loads(path.read_text())) for path in sorted(Path(outcomes).iterdir())]
+    if sum_up and jobs and jobs[0].values:
+        not_shared = *jobs[0].values, "run_dir", "overwrite"
+        shared = [item for item in overrides if not FOR_HYDRA.match(item) and _key(item) not in not_shared]
+        sum_up(EndedSweep(Path(jobs[0].sweep_dir), jobs, [*shared, *dir_flags]))
+    return min((job.status for job in jobs if job.status), default=0)
+
+
+def _key(override: str) -> str:
+    return override.lstrip("+").partition("=")[0]
 
 
 def _shared_disk(multirun: bool) -> Path | None:
@@ -233,46 +261,32 @@ def _call_hydra(function: Callable[[DictConfig], object], argv: list[str], requi
 
 @dataclass
 class _Job:
-    """Says how each job ends, and leaves a note of it, since a job that raised or exited would end the sweep."""
+    """Leaves a note of how each job ends, since a job that raised or exited would end the sweep."""
 
     task: JobFunction
     swept: list[str]
     outcomes: Path
+    is_brief: bool  # in a sweep
 
     def __call__(self, composed: DictConfig) -> float:
         """Returns the validation loss, for a sweeper. It is inf for a run that has none."""
         context = HydraConfig.get()
-        searched = [key.lstrip("+") for key in context.sweeper.get("params") or ()]
-        several = context.mode == RunMode.MULTIRUN and bool(self.swept or searched)
+        varied = {*self.swept, *map(_key, context.sweeper.get("params") or ())}
+        several = context.mode == RunMode.MULTIRUN and bool(varied)
         overrides = cast(list[str], OmegaConf.to_container(context.overrides.task))  # with nothing expanded
-        pairs = [item.lstrip("+").partition("=") for item in overrides]
-        label = " ".join(
-            f"{key}={unquoted(text)}"
-            for key, _, text in pairs
-            if {key, key.removesuffix(".name")} & {*self.swept, *searched}
-        )
+        typed = {_key(item): unquoted(item.partition("=")[2]) for item in overrides}
+        swept = {key: text for key, text in typed.items() if several and {key, key.removesuffix(".name")} & varied}
         number = context.job.num + 1 if several else 0
         if several:
-            say(f"\nJob {number}: {label}", "bold")
+            say(f"\nJob {number}: {' '.join(map('='.join, swept.items()))}", "bold")
         try:
             values = flatten(cast(Settings, OmegaConf.to_container(composed)))
             names_its_own_folder = OmegaConf.is_interpolation(OmegaConf.create([values.get("run_dir")]), 0)
-            done = self.task(to_config(values), several and not names_its_own_folder)
+            with briefly() if several and self.is_brief else nullcontext():
+                done = self.task(to_config(values), several and not names_its_own_folder)
         except InputError as error:
             refuse(error)
             done = Done(BAD_INPUT)
-        (self.outcomes / f"{number:09d}-{uuid.uuid4().hex}").write_text(json.dumps([*done, label]))
+        ended = SweptJob(swept, done.status, done.run_dir, context.sweep.dir if several else "")
+        (self.outcomes / f"{number:09d}-{uuid.uuid4().hex}").write_text(json.dumps(ended))
         return done.val_loss
-
-    def sum_up(self) -> int:
-        """The exit status: the lowest that is not 0."""
-        ended = [json.loads(path.read_text()) for path in sorted(self.outcomes.iterdir())]
-        words = {BAD_INPUT: "refused", DIVERGED: "diverged"}
-        lines = [
-            f"  {words.get(status, f'{loss:.4f}'):>8}  {label}"
-            for status, loss, label in ended
-            if status or loss < math.inf
-        ]
-        if len(ended) > 1 and lines:
-            say("\n".join(["\nValidation losses:", *lines]))
-        return min((status for status, _, _ in ended if status), default=0)

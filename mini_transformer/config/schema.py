@@ -8,6 +8,7 @@ import json
 from copy import deepcopy
 from dataclasses import MISSING as NO_DEFAULT
 from dataclasses import dataclass, field, fields, is_dataclass
+from difflib import SequenceMatcher
 from fractions import Fraction
 from functools import cache, reduce
 from operator import attrgetter
@@ -19,6 +20,7 @@ from mini_transformer.errors import InputError, unknown
 
 MAX_VOCAB = 2**20
 MATCH_TOLERANCE = 0.05  # an FFN whose size is further from its target than this is not matched
+NEAR = 0.7  # how like a key an unknown one must be, for that key to be suggested
 MISSING = "???"  # in a preset, a value that the user must give
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
@@ -279,9 +281,19 @@ def from_settings(settings: Settings) -> Config:
 
 
 def require_key(key: str, schema: type, prefix: str = "") -> None:
-    keys = schema_defaults(schema)
-    if key not in keys and not key.startswith("ffn.options."):
-        raise unknown("key", prefix + key, [prefix + known for known in keys] + [*GROUPS, "ffn"] * (schema is Config))
+    """A key's last part says most about what was meant: `lr` and `train.lr` are both taken for `optim.lr`."""
+    if key in schema_defaults(schema) or key.startswith("ffn.options."):
+        return
+    keys = [*schema_defaults(schema), *[*GROUPS, "ffn"] * (schema is Config)]
+
+    def likeness(known: str) -> tuple[float, float]:
+        last_parts = SequenceMatcher(None, key.rpartition(".")[2], known.rpartition(".")[2]).ratio()
+        whole = SequenceMatcher(None, key, known).ratio()
+        return max(last_parts, whole), whole
+
+    nearest = max(keys, key=likeness)
+    hint = f"Did you mean '{prefix}{nearest}'?" if likeness(nearest)[0] >= NEAR else "--help lists the main ones."
+    raise InputError(f"Unknown key '{prefix}{key}'. {hint}")
 
 
 def validated(schema: type[T], settings: Settings, prefix: str = "") -> T:

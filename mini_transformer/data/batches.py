@@ -5,8 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from mini_transformer.config.schema import Config, derive_seed
+from mini_transformer.config.schema import Config, derive_seed, digest
 from mini_transformer.data.cache import Corpus
+from mini_transformer.storage.folder import RunFolder
 
 Rows = tuple[np.ndarray, np.ndarray]
 EVAL_BLOCK, EVAL_TOKENS = 256, 32_768
@@ -19,13 +20,28 @@ def _epoch(seed: int, epoch: int, windows: int, context: int) -> np.ndarray:
     return random.permutation(windows) * context + (random.randint(context) if epoch else 0)
 
 
-def training_batch(tokens: np.ndarray, config: Config, step: int) -> np.ndarray:
-    """The global batch of a step (from 1), as (batch_size, context + 1): a function of (seed, step) alone."""
+def training_batch(tokens: np.ndarray, config: Config, step: int, skip: int = 0) -> np.ndarray:
+    """The global batch of a step (from 1), as (batch_size, context + 1): a function of (seed, step) alone.
+
+    `skip` is the number of windows in this order that earlier runs have trained the same weights on.
+    """
     size, context = config.train.batch_size, config.model.context
     windows = (len(tokens) - 1) // context
-    numbers = range((step - 1) * size, step * size)
+    numbers = range(skip + (step - 1) * size, skip + step * size)
     starts = np.array([_epoch(config.seed, n // windows, windows, context)[n % windows] for n in numbers])
     return tokens[(starts[:, None] + np.arange(context + 1)) % len(tokens)].astype(np.int64)
+
+
+def order_key(config: Config, fingerprint: str) -> str:
+    """The same for runs that draw the same windows in the same order. `fingerprint` is that of the tokens."""
+    return digest(fingerprint, config.model.context, config.seed)
+
+
+def windows_drawn(run: RunFolder) -> dict[str, int]:
+    """Counts the windows of each order that a run's last weights were trained on, in it and in the runs before it."""
+    result, key = run.result, order_key(run.config, run.inputs.data)
+    steps = result.steps if result and result.status == "finished" else max(run.checkpoints, default=0)
+    return run.drawn_before | {key: run.drawn_before.get(key, 0) + steps * run.config.train.batch_size}
 
 
 def evaluation_rows(tokens: np.ndarray, config: Config) -> Rows:

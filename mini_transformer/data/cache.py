@@ -18,7 +18,7 @@ from filelock import FileLock
 from tokenizers import Tokenizer
 
 from mini_transformer.config.schema import Config, TokenizerConfig, digest
-from mini_transformer.console import progress, say, warn
+from mini_transformer.console import progress, say, say_detail, warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.sources import Source, local_source, training_source
 from mini_transformer.data.splits import Spool
@@ -100,14 +100,14 @@ def prepare(config: Config) -> Corpus:
 
 def _describe(corpus: Corpus, sources: dict[str, Source]) -> None:
     meta, counts = corpus.meta, corpus.meta["tokens"]
-    say(
-        f"Data: {sources['train'].name}. Documents: {meta['documents']:,}. Tokens: {counts['train']:,} train, "
-        f"{counts['val']:,} validation, {counts['test']:,} test; vocabulary {meta['vocab_size']:,}."
+    say_detail(
+        f"Data: {sources['train'].name}. Documents: {meta['documents']:,}. Vocabulary: {meta['vocab_size']:,}.\n"
+        f"Tokens: {counts['train']:,} train, {counts['val']:,} validation, {counts['test']:,} test."
     )
     if meta["skipped_rows"]:
-        say(f"Empty rows or files skipped: {meta['skipped_rows']:,}.")
+        say_detail(f"Empty rows or files skipped: {meta['skipped_rows']:,}.")
     if skipped := [path.name for source in sources.values() for path in source.skipped_files]:
-        say(f"Files of other kinds skipped: {len(skipped):,} ({textwrap.shorten(', '.join(skipped), 200)}).")
+        warn(f"Files of other kinds skipped: {len(skipped):,} ({textwrap.shorten(', '.join(skipped), 200)}).")
     if meta["leaked_documents"]:
         warn(
             f"Held-out documents that also occur in the training split: {meta['leaked_documents']:,}. "

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from mini_transformer.config.schema import MATCH_TOLERANCE, Config, FFNConfig
-from mini_transformer.console import say, show_table
+from mini_transformer.console import is_brief, say, say_detail, show_table
 from mini_transformer.errors import InputError, Note
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.init import inner_names
@@ -80,7 +80,9 @@ def show_roles(model: GPT) -> None:
         shape = " x ".join(map(str, weight.shape))
         rows[re.sub(r"(blocks|experts)\.\d+", r"\1.*", name), shape, *_role_cells(model.roles[name], own)] += 1
     header = "Tensor", "Shape", "Role", "Fan-in", "Initial sd", "Optimiser", "LR multiple", "Count"
-    show_table(header, [(*row, str(count)) for row, count in rows.items()])
+    cells = [(*row, str(count)) for row, count in rows.items()]
+    if left_out := show_table(header, cells, optional=("Shape", "LR multiple", "Initial sd", "Fan-in", "Count")):
+        say(f"A wider terminal, or a pipe, also shows: {', '.join(left_out)}.")
     for spec in model.own_specs.values():
         say(f"In {spec.title}, a tensor is drawn like that only if its constructor gives it a plain random draw.")
     if names := own_init_names(model):
@@ -118,11 +120,13 @@ def show_sizes(ffn: FFNConfig, sizes: Sizes) -> None:
     rows.append(("Non-embedding", f"{params['non_embedding']:,}", "", ""))
     if params["active"] != params["total"]:
         rows.append(("Active for a token", f"{params['active']:,}", "", ""))
-    show_table(("Component", "Parameters", "Share", "Forward FLOPs/token"), rows)
-    say(
+    if not is_brief.get():
+        show_table(("Component", "Parameters", "Share", "Forward FLOPs/token"), rows)
+    unit, excess = "FLOPs" if ffn.match == "flops" else "parameters", round(sizes.ffn_match_error, 4)
+    against = f"{abs(excess):.2%} {'more' if excess > 0 else 'fewer'} {unit} than" if excess else f"the same {unit} as"
+    say_detail(
         f"FFN {ffn.label}: width {sizes.ffn_hidden}, {sizes.ffn_share:.2%} of all parameters and "
-        f"{sizes.ffn_share_non_embedding:.2%} of non-embedding. Matching error: {sizes.ffn_match_error:+.2%} "
-        f"{'FLOPs' if ffn.match == 'flops' else 'parameters'} against a plain FFN of ratio {ffn.ratio}."
+        f"{sizes.ffn_share_non_embedding:.2%} of non-embedding.\nIt has {against} a plain FFN of ratio {ffn.ratio}."
     )
 
 

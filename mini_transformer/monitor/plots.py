@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mini_transformer.console import amount
 from mini_transformer.monitor.events import Curve, column
 from mini_transformer.storage.files import write_atomic
 from mini_transformer.storage.folder import RunFolder
@@ -37,6 +38,7 @@ PROBES = {
     "update_ratio": "Update / weight",
     "expert_load": "Busiest expert's load",
 }
+SHARES = ("dead_units", "sparsity", "gate_saturation")
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -85,8 +87,12 @@ def draw_curve(curve: Curve, path: Path) -> None:
 
 
 def draw_run(folder: RunFolder, result: Result) -> None:
-    rows, figure = folder.metrics, Figure((13, 4))
-    spacing = {"left": 0.04, "right": 0.98, "bottom": 0.13, "top": 0.92, "wspace": 0.33}
+    rows, figure, config = folder.metrics, Figure((13, 4.3)), folder.config
+    title = (
+        f"FFN {config.ffn.label}, of width {result.ffn_hidden}, in a GPT of {amount(result.params['total'])} parameters"
+    )
+    figure.suptitle(title, parse_math=False, wrap=True)
+    spacing = {"left": 0.04, "right": 0.98, "bottom": 0.12, "top": 0.85, "wspace": 0.33}
     loss, norm, shares = figure.subplots(1, 3, width_ratios=[5, 3, 2], gridspec_kw=spacing)
     _draw_loss(loss, Curve.of_run(folder))
     norm.plot(column(rows, "step"), column(rows, "grad_norm"), color=BLUE, linewidth=0.6)
@@ -117,7 +123,11 @@ def draw_probes(probes: Sequence[Probe], path: Path) -> None:
         for layer in range(layers):
             rows = [row for row in probes if row["layer"] == layer]
             colour = colormaps["viridis"](0.9 * layer / max(layers - 1, 1))
-            axes.plot(column(rows, "step"), column(rows, key), ".-", color=colour, linewidth=1)
+            axes.plot(column(rows, "step"), column(rows, key), ".-", color=colour, linewidth=1, clip_on=False)
+        axes.set_ylim(bottom=0)
+        if key in SHARES:
+            axes.set_ylim(top=np.clip(1.05 * np.nanmax(column(probes, key)), 0.01, 1))
+            axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     if keys:
         figure.legend(axes.lines, map(str, range(layers)), title="Layer", loc="center right", frameon=False)
     save_figure(figure, path)

@@ -24,7 +24,7 @@ COLUMNS = (
     *("ffn_hidden", "ffn_share", "ffn_share_non_embedding", "flops_per_token", "tokens", "tokens_per_second"),
     *("low", "high", "p", "cell", "failed", "tuned", "tuning_runs", "tuning_error", "holds_over_cells", "first_diff"),
     *("metric", "metric_mean", "metric_sd", "reason", "pairs", "paired_mean", "paired_sd", "baseline_mean"),
-    "gain",
+    *("gain", "val_loss_mean"),
 )
 
 
@@ -83,6 +83,11 @@ class StoredArm(Arm):
     @property
     def losses(self) -> Losses:
         return {trial.seed: trial.result[f"{self.split}_loss"] for trial in self.stage("confirm")}
+
+    @property
+    def val_loss(self) -> float | None:
+        """The mean over the confirming runs that finished."""
+        return mean_and_sd({trial.seed: trial.result.val_loss for trial in self.finished})[0]
 
     def values(self, score: Score, stage: str = "confirm") -> Losses:
         return {trial.seed: measured(trial.folder, score, self.split) for trial in self.stage(stage)}
@@ -216,6 +221,7 @@ class StoredArm(Arm):
             "tokens": self.tokens,
             "tokens_per_second": self.speed,
             "gain": self.config.ffn.gain,
+            "val_loss_mean": self.val_loss,
         }
 
 

@@ -11,10 +11,11 @@ from mini_transformer.storage.records import Result
 from mini_transformer.study.records import JUDGED
 
 SIZE_TOLERANCE = 0.01
+ABOUT_VERDICTS = ("size", "untuned", "diverged", "no_test_split", "speed")  # a ranking shows these, or need not
 
 
 def cautions(study: JudgedStudy) -> list[Note]:
-    found = [_why_absent(arm) for arm in study.absent]
+    found = [_why_absent(arm, study) for arm in study.absent]
     found += [Note("setting", fact) for fact in study.record.notes]
     for arm in study.arms:
         found += _about_runs(study, arm)
@@ -26,12 +27,14 @@ def cautions(study: JudgedStudy) -> list[Note]:
         fact = "Another trainer made these runs, so the arms' sizes were not matched or checked here."
         found.append(Note("another_trainer", fact))
     found += _about_tuning(study)
-    return list(dict.fromkeys(found))
+    return [note for note in dict.fromkeys(found) if not (study.is_ranking and note.code in ABOUT_VERDICTS)]
 
 
-def _why_absent(arm: StoredArm) -> Note:
+def _why_absent(arm: StoredArm, study: JudgedStudy) -> Note:
     if arm.refusal:
         return Note("refused", f"{arm.name} gets no verdict: a run of it was refused.", arm.refusal)
+    if study.record.swept and any(trial.ended for trial in arm.trials):
+        return Note("absent", f"{arm.name} is left out, since it was evaluated on other tokens than the baseline.")
     fact = f"{arm.name} has no run that ended, or its baseline has none, and is left out."
     return Note("absent", fact, _first_failure(arm.trials))
 

@@ -1,7 +1,10 @@
 """The figures that go beyond the main result: cells, ladders, and why an arm won or lost."""
 
 import math
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -9,9 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from mini_transformer.monitor.events import column
-from mini_transformer.monitor.plots import PROBES
+from mini_transformer.monitor.plots import PROBES, SHARES
 from mini_transformer.report.arms import StoredArm
 from mini_transformer.report.canvas import (
+    COLOURS,
     MOST_LINES,
     WIDTH,
     IntervalBar,
@@ -30,7 +34,6 @@ from mini_transformer.stats.verdicts import DECIDED
 from mini_transformer.study.records import measured
 
 BY_TOKEN = {"frequency": "How common the target is", "position": "Its position"}
-SHARES = ("dead_units", "sparsity", "gate_saturation")
 NEGLIGIBLE = 0.005  # of a share
 
 
@@ -200,6 +203,42 @@ def loss_option(study: Comparison) -> Figure | None:
         axes.set_xlabel(key)
     all_axes[0].set_ylabel("Validation loss" if metric.is_loss else metric.name)
     return with_legend(figure, list({arm.name: arm for arm, _, _ in searches}.values()))
+
+
+def _as_number(value: object) -> float | None:
+    with suppress(ValueError, ZeroDivisionError):
+        return float(Fraction(str(value)))
+    return None
+
+
+def loss_swept(study: Comparison) -> Figure | None:
+    """The final loss against each number that was swept. A line joins the runs that differ in nothing else."""
+    swept = {arm.name: study.record.swept.get(arm.name, {}) for arm in study.arms}
+    numbers = {
+        key: {name: _as_number(values.get(key)) for name, values in swept.items()} for key in swept[study.baseline.name]
+    }
+    numbers = {key: at for key, at in numbers.items() if None not in at.values() and len(set(at.values())) > 1}
+    if not numbers:
+        return None
+    figure, all_axes = panels(len(numbers), height=3.6, width=WIDTH * min(len(numbers), 2) ** 0.7, sharey=True)
+    for axes, (key, at) in zip(all_axes, numbers.items()):
+        lines = defaultdict(list)
+        for arm in study.arms:
+            others = [f"{other}={value}" for other, value in swept[arm.name].items() if other != key]
+            loss = arm.val_loss if study.is_ranking else arm.row["loss_mean"]
+            lines[" ".join(others).removeprefix("ffn=")].append((at[arm.name], math.nan if loss is None else loss))
+        for index, (label, points) in enumerate(lines.items()):
+            style = arm_style(replace(study.baseline, index=index, cell_index=0), markersize=5)
+            axes.plot(*zip(*sorted(points)), **style, linewidth=1.2, label=shorten(label))
+        ticks = sorted(value for value in set(at.values()) if value is not None)
+        axes.set(xlabel=key, xscale="log" if ticks[-1] >= 8 * ticks[0] > 0 else "linear")
+        axes.xaxis.set_major_formatter("{x:.3g}")
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.set_xticks(ticks[:: math.ceil(len(ticks) / 6)])
+        if 1 < len(lines) <= len(COLOURS):
+            axes.legend(frameon=False, fontsize=8)
+    all_axes[0].set_ylabel(study.loss_name.capitalize())
+    return figure
 
 
 def _last_probes(arm: StoredArm, key: str) -> list[float]:

@@ -36,6 +36,7 @@ from mini_transformer.report.detail_figures import (
     ladder_multiplier,
     loss_gain,
     loss_option,
+    loss_swept,
     probes,
 )
 from mini_transformer.report.load import Comparison
@@ -205,7 +206,9 @@ def loss_share(study: Comparison) -> Figure | None:
 FIGURES = (
     *(forest, gap_by_cell, ladder_loss, ladder_multiplier, checks, activations, gap_by_token, loss_option),
     *(loss_tokens, loss_flops, loss_time, loss_lr, loss_gain, paired_curves, parameter_share, loss_share, probes),
+    loss_swept,
 )
+ON_TEST_LOSS = (forest, gap_by_cell, loss_share)  # a ranking is on validation loss
 CAPTIONS = {draw.__name__: " ".join((draw.__doc__ or "").split()) for draw in FIGURES}
 
 
@@ -213,7 +216,8 @@ def draw_all(study: Comparison) -> dict[str, Figure]:
     """Draws every figure that this comparison has the data for, and returns them by name."""
     with matplotlib.rc_context(STYLE):
         possible = FIGURES if study.is_ours else (forest, loss_lr)
-        return {draw.__name__: figure for draw in possible if (figure := draw(study))}
+        wanted = [draw for draw in possible if not (study.is_ranking and draw in ON_TEST_LOSS)]
+        return {draw.__name__: figure for draw in wanted if (figure := draw(study))}
 
 
 def page_files(study: Comparison, repeat: str | None) -> dict[str, bytes]:

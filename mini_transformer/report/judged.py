@@ -36,6 +36,8 @@ class JudgedStudy:
         if self.is_ours:
             for cell in self.baselines:
                 _require_same_evaluation([trial for arm in self.in_cell(cell) for trial in arm.trials if trial.ended])
+        # Runs that no study made are only ranked if there is one seed, or nothing to compare.
+        self.is_ranking = bool(record.swept) and (record.seeds == 1 or len(self.arms) == len(self.baselines))
         self._judge()
 
     def _judge(self) -> None:
@@ -109,6 +111,8 @@ class JudgedStudy:
         sign = -1 if self.record.metric.higher_is_better else 1
 
         def rank(arm: StoredArm) -> tuple[int, bool, float]:
+            if self.is_ranking:  # which is a choice, so the test split stays out of it
+                return arm.cell_index, bool(arm.row["diverged"]) or arm.val_loss is None, arm.val_loss or 0
             is_unknown = arm.difference.diff is None and arm.difference.verdict != "baseline"
             return arm.cell_index, is_unknown, sign * (arm.difference.diff or 0)
 
@@ -118,7 +122,7 @@ class JudgedStudy:
     def loss_name(self) -> str:
         if not self.is_ours:
             return "result"
-        return "test loss" if self.split == "test" else "validation loss"
+        return "test loss" if self.split == "test" and not self.is_ranking else "validation loss"
 
     @property
     def metric_name(self) -> str:
@@ -141,7 +145,7 @@ class JudgedStudy:
         """Each reason for withholding a verdict, with the arms that it applies to."""
         found = defaultdict(list)
         for arm in self.arms:
-            if arm.difference.note:
+            if arm.difference.note and not self.is_ranking:
                 found[arm.difference.note].append(arm.name)
         return found
 

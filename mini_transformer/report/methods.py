@@ -28,7 +28,7 @@ def methods(study: Comparison) -> str:
     runs = [*_baseline(study.baseline), *_arms(study), *_pairing(study)] if study.is_ours else _commands(study)
     if "any_code" in (study.record.reuse, *(trial.result.get("reuse") for trial in study.ended)):
         runs = [*runs, "Stored runs were accepted whatever code had made them (reuse=any_code)."]
-    return " ".join([*runs, *_tuning(study), *_statistics(study)])
+    return " ".join([*runs, *_tuning(study), *([] if study.is_ranking else _statistics(study)), *_software(study)])
 
 
 def _commands(study: Comparison) -> Iterator[str]:
@@ -45,7 +45,7 @@ def _pairing(study: Comparison) -> Iterator[str]:
         yield "Each arm got the steps that take the baseline's time, as measured with the two taking turns."
     if study.record.timing_errors:
         yield "The intervals include the error of that timing."
-    tokens = study.baseline.example.result.data["eval_tokens"][study.split]
+    tokens = study.baseline.example.result.data["eval_tokens"]["val" if study.is_ranking else study.split]
     yield (
         "With one seed, arms of the same shape shared their batches and their initial weights outside the FFN. "
         f"The {study.loss_name} is in nats per token, on {tokens:,} fixed tokens."
@@ -188,7 +188,7 @@ def _gains(study: Comparison) -> Iterator[str]:
 
 
 def _statistics(study: Comparison) -> Iterator[str]:
-    result, record = study.baseline.example.result, study.record
+    record = study.record
     seeds = {trial.seed for arm in study.arms for trial in arm.stage("confirm")}
     yield (
         f"Differences in {study.metric_name} are paired by seed, on up to {len(seeds)} seeds, with 95% t intervals. "
@@ -223,6 +223,9 @@ def _statistics(study: Comparison) -> Iterator[str]:
             "A multiplier is the training compute at which a power law, fitted to the baseline's losses, reaches the "
             "arm's loss, over the arm's own compute. Its interval carries the uncertainty of the gap and of that fit."
         )
+
+
+def _software(study: Comparison) -> Iterator[str]:
     if study.is_ours:
-        versions = result.versions
+        versions = study.baseline.example.result.versions
         yield f"Software: mini-transformer {versions['mini_transformer']} and PyTorch {versions['torch']}."

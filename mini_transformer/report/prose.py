@@ -4,12 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from decimal import ROUND_CEILING, Context
+from operator import attrgetter
 
+from mini_transformer.console import amount
 from mini_transformer.report.arms import StoredArm
 from mini_transformer.report.derived import Ladder, Pair, compared_pairs
 from mini_transformer.report.judged import JudgedStudy
 from mini_transformer.report.load import Comparison
 from mini_transformer.stats.verdicts import DECIDED, MOST_SEEDS, NO_VERDICT, Difference
+from mini_transformer.study.arms import built_in_checks
 
 FEW_ARMS = 4
 PHRASES = {
@@ -19,24 +22,75 @@ PHRASES = {
     "inconclusive": "Not shown to differ from",
     NO_VERDICT: "No verdict against",
 }
+CHECKS = {
+    "adamw": "AdamW",
+    "longer": "4 times the steps",
+    "wider": "twice the width",
+    "deeper": "twice the layers",
+    "random_start": "a random start",
+    "half_lr": "half the LR",
+}
 
 
 def headline(study: Comparison) -> str:
+    if study.is_ranking:
+        return " ".join([*_lowest(study), ranking_caveat(study)])
     if study.reasons and all(arm.difference.verdict in (NO_VERDICT, "baseline") for arm in study.arms):
         reason = next(iter(study.reasons))
-        return str(reason) if reason.code == "too_short" else f"No verdict: {reason}"
-    if study.ladder:
-        answer = _ladder_headline(study.ladder)
-    elif len(study.baselines) > 1 and study.baseline.cell == study.main_cell:
-        answer = "\n".join(_checked(*cells) for cells in compared_pairs(study).values() if len(cells) > 1)
-    elif len(study.baselines) > 1:
-        challengers = [arms for label, arms in study.by_label.items() if label != study.baseline.label]
-        answer = " ".join(_across(arms, study) for arms in challengers)
+        answer = str(reason) if reason.code == "too_short" else f"No verdict: {reason}"
+    elif study.ladder:
+        return ladder_headline(study.ladder)  # which says the size itself
     else:
-        answer = " ".join(_by_verdict(study))
-    if not answer:
-        answer = f"No verdict: that takes an arm beside {study.baseline.label}."
-    return f"On {study.metric_name}: {answer}" if not study.record.metric.is_loss else answer
+        answer = " ".join(_verdicts(study)) or f"No verdict: that takes an arm beside {study.baseline.label}."
+        answer = answer if study.record.metric.is_loss else f"On {study.metric_name}: {answer}"
+    return f"{answer} That is at {_size(_baselines(study))}." if study.is_ours else answer
+
+
+def title(study: Comparison) -> str:
+    """What the table of verdicts is about."""
+    name = study.metric_name.capitalize() if study.record.metric.is_loss else f"The score {study.metric_name}"
+    return f"{name} against {study.baseline.label}" + (f", at {_size(_baselines(study))}" if study.is_ours else "")
+
+
+def _baselines(study: JudgedStudy) -> list[StoredArm]:
+    return [arm for arm in study.featured if arm.name == arm.baseline]
+
+
+def _size(arms: list[StoredArm]) -> str:
+    return f"{_span(arm.params['total'] for arm in arms)} parameters and {_span(arm.tokens for arm in arms)} tokens"
+
+
+def _span(counts: Iterable[int]) -> str:
+    ordered = sorted(counts)
+    return " to ".join(dict.fromkeys([amount(ordered[0]), amount(ordered[-1])]))
+
+
+def ranking_title(study: Comparison) -> str:
+    apart = f", within each of {len(study.baselines)} sets of held-out tokens" if len(study.baselines) > 1 else ""
+    return f"Ranked by {study.loss_name} after {_span(arm.tokens for arm in study.arms)} tokens{apart}"
+
+
+def _lowest(study: Comparison) -> Iterator[str]:
+    for cell in study.baselines:
+        if (best := next(arm for arm in study.best_first if arm.cell == cell)).val_loss is not None:
+            yield f"{best.name} has the lowest validation loss, {best.val_loss:.4f}, at {_size([best])}."
+
+
+def ranking_caveat(study: Comparison) -> str:
+    if len(study.arms) == len(study.baselines):
+        return "This is no verdict, which takes two settings that are evaluated on the same tokens."
+    return "This is no verdict: on one seed, luck or the learning rate can change the order."
+
+
+def _verdicts(study: Comparison) -> Iterator[str]:
+    if len(study.baselines) == 1:
+        yield from _by_verdict(study)
+    elif has_checks(study):
+        for main, *checks in compared_pairs(study).values():
+            yield f"{main.variant} {_stands(main.gap.verdict)} {main.against}."
+            yield from _checked(study, main, checks)
+    else:
+        yield from (_across(arms, study) for label, arms in study.by_label.items() if label != study.baseline.label)
 
 
 def _by_verdict(study: Comparison) -> Iterator[str]:
@@ -48,23 +102,43 @@ def _by_verdict(study: Comparison) -> Iterator[str]:
                 yield f"{phrase} {against}: {', '.join(names)}."
 
 
-def _checked(main: Pair, *checks: Pair) -> str:
-    """Where the main cell's verdict holds, reverses or is open, and where the gap is of another size."""
-    verdict, cells = main.gap.verdict, defaultdict(list)
+def has_checks(study: JudgedStudy) -> bool:
+    return len(study.baselines) > 1 and study.baseline.cell == study.main_cell
+
+
+def check_findings(study: Comparison) -> list[str]:
+    """A paragraph for each pair."""
+    pairs = compared_pairs(study).values() if has_checks(study) else []
+    return [" ".join(_checked(study, main, checks)) for main, *checks in pairs if checks]
+
+
+def _stands(verdict: str, still: bool = False) -> str:
+    return "has no verdict against" if verdict == NO_VERDICT else f"is {'still ' * still}{PHRASES[verdict].lower()}"
+
+
+def _checked(study: Comparison, main: Pair, checks: list[Pair]) -> Iterator[str]:
+    """Gives each check's verdict with its gap, and says where the gap is of another size."""
+    spec = "+" + digits([main.gap.mean], [(main.gap.low, main.gap.high)])
+    by_verdict: dict[str, list[str]] = defaultdict(list, {main.gap.verdict: []})
     for check in checks:
-        found = check.gap.verdict
-        if found not in DECIDED:
-            cells["is open" if found == "inconclusive" else "is withheld"].append(check.cell)
-        elif {found, verdict} == {"better", "worse"}:
-            cells["reverses"].append(check.cell)
-        else:
-            cells["holds" if found == verdict else f"becomes {found}"].append(check.cell)
-    opening = "has no verdict against" if verdict == NO_VERDICT else f"is {PHRASES[verdict].lower()}"
-    holding_first = sorted(cells.items(), key=lambda found: found[0] != "holds")
-    outcomes = "; ".join(f"{how} in {_listed(names)}" for how, names in holding_first)
-    differing = [check.cell for check in checks if check.differs_from_main]
-    size = f"differs from the main one in {_listed(differing)}" if differing else "is not shown to differ between cells"
-    return f"{main.variant} {opening} {main.against}: that {outcomes}; and the gap {size}."
+        gap = "" if check.gap.diff is None else f" ({check.gap.diff:{spec}})"
+        by_verdict[check.gap.verdict].append(_check_name(study, check.cell) + gap)
+    subject = main.variant
+    for verdict, names in by_verdict.items():
+        if names:
+            yield f"{subject} {_stands(verdict, verdict == main.gap.verdict)} {main.against} with {_listed(names)}."
+            subject = "It"
+    if main.gap.diff is not None and checks:
+        differing = [_check_name(study, check.cell) for check in checks if check.differs_from_main]
+        change = f"it changes with {_listed(differing)}" if differing else "no check is shown to change it"
+        yield f"The main gap is {main.gap.diff:{spec}}, and {change}."
+
+
+def _check_name(study: JudgedStudy, cell: str) -> str:
+    """A check of the user's own may have the name of a built-in one."""
+    settings, config = built_in_checks(study.baseline.config).get(cell), study.baselines[cell].config
+    is_built_in = settings is not None and all(attrgetter(key)(config) == value for key, value in settings.items())
+    return CHECKS[cell] if is_built_in and (settings or study.record.half_lr) else f"the check {cell}"
 
 
 def _listed(names: list[str]) -> str:
@@ -74,7 +148,7 @@ def _listed(names: list[str]) -> str:
 def table_notes(study: Comparison) -> list[str]:
     """The fact of each reason and caution. Their advice is for the author, and not for the paper."""
     reasons = [f"No verdict on {', '.join(arms)}. {reason.fact}" for reason, arms in study.reasons.items()]
-    return reasons + [note.fact for note in study.notes]
+    return [ranking_caveat(study)] * study.is_ranking + reasons + [note.fact for note in study.notes]
 
 
 def withheld(study: JudgedStudy) -> list[str]:
@@ -88,12 +162,12 @@ def over_all_cells(study: Comparison) -> list[str]:
     if not decided:
         return []
     cells = f"all {len(study.baselines)} {'rungs' if study.record.ladder else 'cells'}"
-    holding = [f"{arm.name} is {arm.difference.verdict}" for arm in decided if arm.difference.holds_over_cells]
+    holding = [arm.name for arm in decided if arm.difference.holds_over_cells]
     if not holding:
         return [f"None of these verdicts holds at 5% over {cells} together."]
     if len(holding) == len(decided):
         return [f"Every verdict also holds at 5% over {cells} together."]
-    return [f"Only these verdicts hold at 5% over {cells} together: {'; '.join(holding)}."]
+    return [f"Only the verdicts on these hold at 5% over {cells} together: {'; '.join(holding)}."]
 
 
 def _across(arms: list[StoredArm], study: Comparison) -> str:
@@ -120,7 +194,7 @@ def times(value: float | None, low: float | None, high: float | None) -> str:
     return ends if value is None else f"{value:.2f}x ({ends})"
 
 
-def _ladder_headline(ladder: Ladder) -> str:
+def ladder_headline(ladder: Ladder) -> str:
     base = ladder.study.baseline.label
     if not ladder.in_flops.falls:
         return f"No multiplier can be given: the loss of {base} does not fall clearly from each rung to the next."
@@ -131,18 +205,17 @@ def _worth(label: str, ladder: Ladder) -> str:
     top, trend = ladder.rungs[label][-1], ladder.trends[label]
     if top.multiplier_low is None:
         return f"{label} has no verdict at the largest size."
-    size = "the largest size" if top.d_model == ladder.bases[-1].config.model.d_model else f"width {top.d_model}"
-    amount = times(top.multiplier, top.multiplier_low, top.multiplier_high)
-    worth = amount.replace(" (", " the compute (") if top.multiplier else f"{amount} times the compute"
+    size = _size([base for base in ladder.bases if base.config.model.d_model == top.d_model])
+    factor = times(top.multiplier, top.multiplier_low, top.multiplier_high)
+    worth = factor.replace(" (", " the compute (") if top.multiplier else f"{factor} times the compute"
     if trend is None or trend[0] == "unclear":
         return f"{label} is worth {worth} at {size}, and its trend with size is unclear."
     gains = any((rung.multiplier_low or 0) > 1 for rung in ladder.rungs[label])
-    return f"{label} is worth {worth} at {size}, and its {'gain' if gains else 'multiplier'} {trend[0]} with size."
+    return f"{label} is worth {worth} at {size}, and its {'lead' if gains else 'multiplier'} {trend[0]} with size."
 
 
 def ladder_findings(ladder: Ladder) -> Iterator[str]:
     base = ladder.study.baseline.label
-    yield from withheld(ladder.study)
     for label, rungs in ladder.rungs.items():
         if trend := ladder.trends[label]:
             yield f"{label}: for each tenfold compute, its multiplier changes by {times(*trend[1])}."
@@ -163,16 +236,46 @@ def ladder_findings(ladder: Ladder) -> Iterator[str]:
 
 
 def findings(study: Comparison) -> list[str]:
-    """A sentence or two for each arm but the baseline, best first within each cell."""
-    arms = [arm for arm in study.best_first if arm.difference.verdict not in ("baseline", NO_VERDICT)]
-    return [*(_finding(arm, study) + _first_estimate(arm.difference) for arm in arms), *withheld(study)]
+    """What the table does not show, best arm first."""
+    if study.is_ranking:
+        return []
+    arms = [arm for arm in study.best_first if arm.difference.verdict != NO_VERDICT]
+    remarks = {arm.name: " ".join([*_about_gap(arm, study), *_about_gain(arm, study)]) for arm in arms}
+    within = [arm.name for arm in arms if arm.difference.verdict == "equivalent"]
+    margin = (
+        [f"For {_listed(within)}, the whole interval is within the margin of {study.record.margin:g}."]
+        if within
+        else []
+    )
+    return [*(f"{name}: {remark}" for name, remark in remarks.items() if remark), *margin, *withheld(study)]
 
 
-def _first_estimate(found: Difference) -> str:
-    if not found.first:
-        return ""
-    first = format(abs(found.first.diff or 0), digits([found.mean], [(found.low, found.high)]))
-    return f" That is on fresh seeds, free of a winner's luck. It had first won by {first}."
+def _about_gap(arm: StoredArm, study: Comparison) -> Iterator[str]:
+    found = arm.difference
+    if found.low is None or found.high is None:
+        return
+    if not found.error:
+        yield "The difference is the same on every seed."
+    elif math.isinf(found.high - found.low):
+        yield "The difference leaves out seeds that one arm did not finish."
+    elif found.verdict == "inconclusive":
+        benefit, harm = (_rounded_up(bound) for bound in (-found.low, found.high))
+        if study.record.metric.higher_is_better:
+            benefit, harm = harm, benefit
+        yield f"Any benefit is under {benefit:g}, and any cost under {harm:g}. {_what_it_would_take(found)}"
+    if found.first:
+        first = format(abs(found.first.diff or 0), digits([found.mean], [(found.low, found.high)]))
+        yield f"It had first won by {first}. The fresh seeds are free of a winner's luck."
+
+
+def _about_gain(arm: StoredArm, study: Comparison) -> Iterator[str]:
+    """Says what tuning the gain saved, if that is more than twice the standard error of a gap that the arm is in."""
+    errors = [gap.error for pair, gap in study.gaps.items() if arm.name in pair and gap.error]
+    saving = arm.gain_search.saving
+    if math.isinf(saving):
+        yield f"It is judged at gain {arm.config.ffn.gain:g}. At gain 1 it diverged in tuning."
+    elif errors and saving > 2 * min(errors) and not arm.metric.is_count:
+        yield f"It is judged at gain {arm.config.ffn.gain:g}. Gain 1 cost it {saving:.2g} in tuning."
 
 
 def without_probes(study: Comparison) -> list[str]:
@@ -190,43 +293,6 @@ def without_probes(study: Comparison) -> list[str]:
 def _rounded_up(bound: float) -> float:
     """Rounds up to two significant figures."""
     return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(float(bound))))
-
-
-def _finding(arm: StoredArm, study: Comparison) -> str:
-    found = arm.difference
-    assert found.diff is not None and found.low is not None and found.high is not None
-    spec = digits([found.mean], [(found.low, found.high)])
-    subject = f"mean count of {study.metric_name}" if study.record.metric.is_count else study.metric_name
-    side = "lower" if found.diff < 0 else "higher"
-    change = f"{subject} is {abs(found.diff):{spec}} {side}"
-    if not found.error:
-        return f"{arm.name} is {found.verdict}: the difference is {found.diff:+{spec}} on every seed."
-    if math.isinf(found.high - found.low):
-        return f"{arm.name} is {found.verdict}: its {change}, but that leaves out seeds that one did not finish."
-    base, text = study.baselines[arm.cell], f"{arm.name} is {found.verdict}: its"
-    if cost := _cost_of_gain_1(arm, found):
-        verdict = f"{arm.name} is {PHRASES[found.verdict].lower()} {base.name} at gain {arm.config.ffn.gain:g}."
-        text = f"{verdict} At gain 1 it was {cost} worse in tuning. At its best gain, its"
-    text += f" {change} (95% interval {found.low:+{spec}} to {found.high:+{spec}})."
-    if found.verdict == "equivalent":
-        shown = "" if found.low <= 0 <= found.high else f", though it is shown to be {side}"
-        text += f" That is within the margin of {study.record.margin:g}{shown}."
-    if found.verdict == "inconclusive":
-        benefit, harm = (_rounded_up(bound) for bound in (-found.low, found.high))
-        if study.record.metric.higher_is_better:
-            benefit, harm = harm, benefit
-        text += f" So any benefit is under {benefit:g}, and any cost under {harm:g}. {_what_it_would_take(found)}"
-    if cost := _cost_of_gain_1(base, found):
-        text += f" {base.name} had gain {base.config.ffn.gain:g}, and at gain 1 it was {cost} worse in tuning."
-    return text
-
-
-def _cost_of_gain_1(arm: StoredArm, gap: Difference) -> str | None:
-    """What tuning the gain saved the arm, if that is more than twice the gap's standard error."""
-    saving = arm.gain_search.saving
-    if math.isinf(saving):  # it diverged
-        return "far"
-    return f"{saving:.2g}" if saving > 2 * gap.error and not arm.metric.is_count else None
 
 
 def _what_it_would_take(found: Difference) -> str:

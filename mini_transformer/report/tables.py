@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from mini_transformer.report.arms import ResultRow
+from mini_transformer.report.arms import ResultRow, StoredArm
 from mini_transformer.report.derived import Ladder, Pair, Rung, ScoreRow, compared_pairs, learned_rows, score_rows
 from mini_transformer.report.load import Comparison
 from mini_transformer.report.prose import digits, times
@@ -74,7 +74,8 @@ def verdict_columns(name: str, rows: list[ResultRow]) -> dict[str, Callable[[Res
     }
 
 
-def main_table(study: Comparison) -> Grid:
+def main_table(study: Comparison, arms: list[StoredArm] | None = None) -> Grid:
+    """It has all the arms in the study's order, unless `arms` are given."""
     columns: dict[str, Callable[[ResultRow], str]] = {"Variant": lambda row: row["variant"]}
     if study.is_ours:
         parts = {arm.name: ", ".join(arm.parts_unlike(study.baselines[arm.cell])) for arm in study.arms}
@@ -92,15 +93,38 @@ def main_table(study: Comparison) -> Grid:
         counts = {arm.name: arm.events(kind) for arm in study.arms}
         if any(map(any, counts.values())):
             columns[f"{kind.capitalize()}s"] = partial(_events, counts)
-    rows = [arm.row for arm in study.arms]
+    rows = [arm.row for arm in arms or study.arms]
     columns |= verdict_columns(
         study.metric_name if not study.record.metric.is_loss else study.loss_name.capitalize(), rows
     )
     return grid(columns, rows)
 
 
-def score_table(study: Comparison) -> Grid:
-    rows = score_rows(study)
+def ranking_table(study: Comparison) -> Grid:
+    def loss(arm: StoredArm) -> str:
+        mean = arm.val_loss if study.is_ranking else arm.row["loss_mean"]
+        return "diverged" if mean is None else f"{mean:.4f}"
+
+    def events(kind: str, arm: StoredArm) -> str:
+        return str(sum(counts)) if (counts := arm.events(kind)) else "not recorded"
+
+    columns: dict[str, Callable[[StoredArm], str]] = {
+        "Variant": lambda arm: arm.name,
+        "Parameters": lambda arm: f"{arm.params['total']:,}",
+        "FFN share": lambda arm: f"{arm.row['ffn_share']:.1%}",
+    }
+    if study.record.seeds > 1:
+        columns["Seeds"] = lambda arm: _seeds(arm.row)
+    columns |= {
+        study.loss_name.capitalize(): loss,
+        "Spikes": partial(events, "spike"),
+        "Plateaus": partial(events, "plateau"),
+    }
+    return grid(columns, study.best_first)
+
+
+def score_table(study: Comparison, rows: list[ScoreRow] | None = None) -> Grid:
+    rows = score_rows(study) if rows is None else rows
 
     def spec(row: ScoreRow) -> str:
         alike = [other for other in rows if other.score == row.score]
@@ -118,8 +142,8 @@ def score_table(study: Comparison) -> Grid:
     return grid(columns, rows)
 
 
-def pair_table(study: Comparison) -> Grid:
-    pairs = [pair for cells in compared_pairs(study).values() for pair in cells]
+def pair_table(study: Comparison, pairs: list[Pair] | None = None) -> Grid:
+    pairs = pairs or [pair for cells in compared_pairs(study).values() for pair in cells]
     spec = digits((pair.gap.mean for pair in pairs), [(pair.gap.low, pair.gap.high) for pair in pairs])
     columns: dict[str, Callable[[Pair], str]] = {"Variant": lambda row: row.variant, "Against": lambda row: row.against}
     if len(study.baselines) > 1:
@@ -153,7 +177,7 @@ def learned_table(study: Comparison) -> Grid:
 
 def for_a_paper(study: Comparison) -> dict[str, Grid]:
     """Returns the tables that are written as files, by the files' names."""
-    found = {"table": main_table(study)}
+    found = {"table": ranking_table(study) if study.is_ranking else main_table(study)}
     if study.ladder:
         found["ladder"] = ladder_table(study.ladder)
     if study.gaps and (study.record.checks or study.record.all_pairs):

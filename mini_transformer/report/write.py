@@ -4,10 +4,13 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from mini_transformer.console import say, show_table, warn
+from mini_transformer.console import say
 from mini_transformer.report import prose, tables
+from mini_transformer.report.answer import show_answer
 from mini_transformer.report.derived import learned_rows
-from mini_transformer.report.load import Comparison, load_runs, load_study
+from mini_transformer.report.load import Comparison, load_study
+from mini_transformer.report.runs import load_runs
+from mini_transformer.stats.compare import MAX_ARMS
 from mini_transformer.study.records import claim_report, replace_report
 from mini_transformer.study.store import STUDY_FILE
 
@@ -29,6 +32,7 @@ def write_report(
     elif is_study and (study.folder / STUDY_FILE).is_file():
         repeat = shlex.join(["mini-transformer", "study", f"study={study.folder / STUDY_FILE}"])
     files = _table_files(study)
+    page = page and len(study.arms) <= MAX_ARMS  # which only a sweep can pass
     if page:
         from mini_transformer.report.figures import page_files  # matplotlib is slow to import
 
@@ -37,15 +41,7 @@ def write_report(
     if aside := replace_report(out, files):
         say(f"The last report was different, and is now in {aside}.")
 
-    for name, table in tables.for_a_paper(study).items():
-        if name != "learned":  # which has rows for every layer
-            show_table(*table)
-    findings = prose.ladder_findings(study.ladder) if study.ladder else prose.findings(study)
-    say("\n".join([prose.headline(study), *prose.over_all_cells(study), *findings]))
-    for caution in study.cautions:
-        warn(caution)
-    if repeat:
-        say(f"To repeat it: {repeat}")
+    show_answer(study)
     say(f"Report: {out / 'report.html'}" if page else f"Results: {out / 'results.csv'}")
     return study
 

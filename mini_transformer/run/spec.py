@@ -120,6 +120,11 @@ class RunSpec:
     def run_flops(self) -> int:
         return self.step_flops * self.config.train.steps
 
+    @property
+    def passes(self) -> float:
+        """How often it reads its training split."""
+        return self.config.tokens_per_run / self.corpus.meta["tokens"]["train"]
+
 
 def require_memory(config: Config, variants: Variants) -> None:
     """Refuses a model that cannot fit, before any text is read."""

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from mini_transformer import __version__
 from mini_transformer.config.schema import Config, changed, checked
-from mini_transformer.console import console, say, warn
+from mini_transformer.console import console, say, say_detail, warn
+from mini_transformer.data.batches import order_key, windows_drawn
 from mini_transformer.data.cache import prepare
 from mini_transformer.errors import (
     BAD_INPUT,
@@ -36,6 +37,7 @@ from mini_transformer.plugins.lookup import Variants, find_variants, registered_
 from mini_transformer.plugins.reads import Reads, recording_reads
 from mini_transformer.run.load import load_model, some_logits, start_from
 from mini_transformer.run.spec import RunSpec, require_memory, resolve, warn_of_unused_settings
+from mini_transformer.run.summary import show_result
 from mini_transformer.source import trainer_hash
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import locked, to_json, write_atomic
@@ -43,14 +45,14 @@ from mini_transformer.storage.folder import DETAILS, LOGITS, READS, REPLACED, Ru
 from mini_transformer.storage.records import Result, steady_speed
 from mini_transformer.storage.reuse import find_run, new_folder
 from mini_transformer.training import checkpoint
-from mini_transformer.training.device import Hardware, Processes
+from mini_transformer.training.device import Hardware
+from mini_transformer.training.launch import launched_rank
 from mini_transformer.training.loop import Loop
 from mini_transformer.training.step import Trainer
 from mini_transformer.training.watcher import Watcher
 
 RUNS = "runs"
 EXIT_CODES = {"finished": 0, "diverged": DIVERGED, "refused": BAD_INPUT}
-ALWAYS_SHOWN = ("spike", "outlier", "plateau")
 
 
 def train(
@@ -61,7 +63,7 @@ def train(
     Without `config.run_dir` the folder is made under `parent`. `modules` keeps the user's code for the next call.
     """
     config, parent = checked(config), Path(parent)
-    console.quiet = console.quiet or Processes(config.train).rank > 0
+    console.quiet = console.quiet or launched_rank() > 0
     modules = {} if modules is None else modules
     registered_by(config.ffn.modules, modules)  # so that a file that patches is refused, and not passed over
     variants = find_variants(config, modules)
@@ -85,7 +87,8 @@ def _claim(folder: RunFolder, spec: RunSpec) -> bool:
     """Makes this the run's folder, or refuses. Returns whether other code made the run that it holds."""
     config, change = spec.config, None
     if folder.make_room(config.overwrite):
-        folder.begin(spec.inputs, spec.code_hash, spec.variants.code)
+        drawn = windows_drawn(RunFolder(config.init_from)) if config.init_from else {}
+        folder.begin(spec.inputs, spec.code_hash, spec.variants.code, drawn)
     elif found := spec.differences(folder):
         raise InputError(
             f"{folder.path} holds a different run: {'; '.join(found)}. Choose another run_dir, where "
@@ -180,10 +183,12 @@ def _train(
     model = _new_model(spec, variants, folder)
     sizes = sizes_of(model)
     show_sizes(config.ffn, sizes)
-    if (epochs := config.tokens_per_run / corpus.meta["tokens"]["train"]) > 1:
-        warn(f"This run will repeat its data: {epochs:.2f} passes over the training split.")
+    skip = folder.drawn_before.get(order_key(config, spec.inputs.data), 0)
+    if (epochs := spec.passes + skip * config.model.context / corpus.meta["tokens"]["train"]) > 1:
+        together = ", with those of init_from" if skip else ""
+        warn(f"This run will repeat its data: {epochs:.2f} passes over the training split{together}.")
 
-    trainer = Trainer(config, hardware, corpus.tokens("train"), model)
+    trainer = Trainer(config, hardware, corpus.tokens("train"), model, skip)
     loop = Loop(trainer, Watcher(trainer, corpus), folder)
     if variants.code:
         require_causal(model, trained=False)
@@ -194,7 +199,7 @@ def _train(
     if has_other_code:  # only now, when the checkpoint is known to fit
         on_main(lambda: folder.add_code(spec.code_hash, variants.code))
     mode = ("compiled" if hardware.compiled else "eager") + (", as a CUDA graph" if trainer.replay else "")
-    say(f"Device: {hardware.device}, {hardware.precision}, {mode}. Run: {folder.path}")
+    say_detail(f"Device: {hardware.device}, {hardware.precision}, {mode}. Run: {folder.path}")
     on_main(lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes()))
     tracker = Tracker(config, folder, asdict(sizes), enabled=hardware.processes.rank == 0)
     result, exit_code = Result(), 1
@@ -327,21 +332,3 @@ def _versions() -> dict[str, Any]:
         "python": platform.python_version(),
         **{name: version(name) for name in ("torch", "tokenizers", "numpy")},
     }
-
-
-def show_result(result: Result) -> None:
-    if result.status == "diverged":
-        say(f"The run diverged at step {result.steps:,}. Try a lower optim.lr.", "red")
-    else:
-        test = "" if result.test_loss is None else f", test loss {result.test_loss:.4f}"
-        mfu = "" if result.mfu is None else f", MFU {result.mfu:.1%}"
-        loss = f"validation loss {result.val_loss:.4f} ({result.val_bpb:.3f} bits per byte)"
-        say(f"Finished {result.steps:,} steps: {loss}{test}")
-        say(f"Speed: {result.tokens_per_second:,.0f} tokens/s{mfu}, {result.peak_memory_bytes / 1e9:.2f} GB")
-    counts = [f"{kind} {count}" for kind, count in result.events.items() if count or kind in ALWAYS_SHOWN]
-    if "spike" not in result.events:
-        counts.append("spikes and plateaus were not recorded, since train.diagnostics was off")
-    say(f"Events: {', '.join(counts)}")
-    say(f"Run folder: {result.run_dir}")
-    if (curves := Path(result.run_dir, "curves.png")).exists():
-        say(f"Curves: {curves}")

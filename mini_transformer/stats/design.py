@@ -38,6 +38,7 @@ from mini_transformer.stats.verdicts import (
 from mini_transformer.stats.withheld import control_not_beaten, faults_of_searches, withhold
 
 FIRST_SEEDS = 3  # after which the design says how small a gap it will find
+USUAL_EXTENSION = 2  # the runs that a search usually takes beyond its least
 MOST_REFITS = 2  # times that an arm's search is redone, if its seeds show it to be wrong
 Gaps = dict[tuple[str, str], Difference]  # by an arm, and the arm that it is compared with
 
@@ -71,6 +72,11 @@ class Design:
     def most_runs(self, arm: Arm) -> int:
         """Counts the most runs that an arm can have, before any replication."""
         return arm.is_searched * arm.search.runs_at_most() + bool(arm.timing_error) + self.looks[-1]
+
+    def likely_runs(self, arm: Arm) -> int:
+        """An arm may stop at its first look or at its last, so it counts as halfway between."""
+        further = USUAL_EXTENSION * arm.is_searched + (self.looks[-1] - self.looks[0]) // 2
+        return min(self.least_runs(arm) + further, self.most_runs(arm))
 
     def follow(self, results: Results) -> Course:
         """The course follows from the results alone, so a study that was stopped ends the same.

@@ -25,12 +25,13 @@ READS = "reads.json"  # the files that a user's variant read
 SCORES = "scores.json"
 LOGITS = "logits.json"  # a few logits of the final model, by which other code is noticed
 DETAILS = "details.json"
+DIAGNOSIS = "diagnosis.png"  # what `diagnose` drew
 OUTPUT = "output.log"  # what another trainer printed
 # All that a run writes, in the order in which it is removed.
 OWN_FILES = (
     *(FAILURE, "result.json", "checkpoint-????????.safetensors", "model.safetensors", "metrics.jsonl", "events.jsonl"),
     *("probes.jsonl", "curves.png", "probes.png", "tokenizer.json", "config.yaml", "witness.json", LOGITS, READS),
-    *(SCORES, DETAILS, RAISED_MARK, CODE_FOLDER, f"{CODE_FOLDER}.[0-9]*"),
+    *(SCORES, DETAILS, DIAGNOSIS, RAISED_MARK, CODE_FOLDER, f"{CODE_FOLDER}.[0-9]*"),
 )
 REPLACED = ".replaced"  # holds the run that overwrite=true replaces, until the new one has ended
 # The tables that a report may write. Like the files above, they are never read as a user's text.
@@ -91,6 +92,11 @@ class RunFolder:
     def code_hashes(self) -> list[str]:
         """One for each code that has trained it. There are several only after a resume with reuse=any_code."""
         return self.about["code_hashes"]
+
+    @property
+    def drawn_before(self) -> dict[str, int]:
+        """For each order of batches, the windows that its starting weights had been trained on."""
+        return self.about.get("drawn_before", {})
 
     @property
     def logits(self) -> list[float] | None:
@@ -209,8 +215,8 @@ class RunFolder:
             path.unlink()
         return overwrite or not own
 
-    def begin(self, inputs: Inputs, code_hash: str, code: Code | None) -> None:
-        self._write_about(uuid.uuid4().hex[:12], inputs, [code_hash], code)
+    def begin(self, inputs: Inputs, code_hash: str, code: Code | None, drawn_before: dict[str, int]) -> None:
+        self._write_about({"id": uuid.uuid4().hex[:12], "drawn_before": drawn_before}, inputs, [code_hash], code)
 
     def add_code(self, code_hash: str, code: Code | None) -> None:
         """Records that other code trains the run from here on. The earlier copy of the user's code gets a number."""
@@ -219,10 +225,11 @@ class RunFolder:
                 shutil.copytree(copy, f"{copy}.{len(self.code_hashes)}", dirs_exist_ok=True)
         if code:
             code.write(self.path)
-        self._write_about(self.about["id"], self.inputs, [*self.code_hashes, code_hash], code)
+        lasting = {"id": self.about["id"], "drawn_before": self.drawn_before}
+        self._write_about(lasting, self.inputs, [*self.code_hashes, code_hash], code)
 
-    def _write_about(self, run_id: str, inputs: Inputs, code_hashes: list[str], code: Code | None) -> None:
-        about = {"version": __version__, "id": run_id, **inputs._asdict(), "code_hashes": code_hashes}
+    def _write_about(self, lasting: Settings, inputs: Inputs, code_hashes: list[str], code: Code | None) -> None:
+        about = {"version": __version__, **lasting, **inputs._asdict(), "code_hashes": code_hashes}
         self.write_record("run.json", about | {"code": code.manifest if code else None})
 
     def prepare_to_train(self, config: Config, code: Code | None) -> None:

@@ -212,7 +212,7 @@ MAIN = Point({}, {"": "main"})
 HALF_LR = Point({}, {"": "half_lr"})  # the check that changes no setting, and halves the LR that each arm was tuned to
 
 
-def _built_in(main: Config) -> dict[str, Settings]:
+def built_in_checks(main: Config) -> dict[str, Settings]:
     model = main.model
     return {
         "adamw": {"optim.name": "adamw"},
@@ -239,7 +239,7 @@ def with_setting(checks: Any, typed: str, value: object) -> dict[str, Any]:
 
 
 def read_checks(checks: Any, main: Config) -> list[Point]:
-    built_in, found = _built_in(main), []
+    built_in, found = built_in_checks(main), []
     for name, given in _by_name(checks).items():
         if name == MAIN.name:
             raise InputError(f"A check cannot be named {name}, which is the cell that it checks.")

@@ -11,22 +11,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-from mini_transformer.errors import InputError, Interrupted
+from mini_transformer.config.schema import Settings
+from mini_transformer.errors import InputError, Interrupted, unknown
 from mini_transformer.study.spec import StudyConfig
 from mini_transformer.study.workers import Ended, Job, Progress, run_job
 
 SLURM_DEFAULTS = {"timeout_min": 240, "cpus_per_task": 1}
-SLURM_ONLY = (
-    "partition",
-    "account",
-    "qos",
-    "constraint",
-    "gres",
-    "array_parallelism",
-    "additional_parameters",
-    "setup",
-)
 MAX_REQUEUES = 100
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 QUEUE_SECONDS = 20  # between checks of the queue
@@ -78,27 +70,60 @@ def _outside_any_job() -> Iterator[None]:
         yield
 
 
+def executor_options(study: StudyConfig) -> Settings:
+    """Returns study.slurm as submitit takes it, and refuses a key that it does not know."""
+    try:
+        from submitit import AutoExecutor, LocalExecutor, SlurmExecutor
+    except ImportError:
+        raise InputError('study.launcher needs submitit. In the clone, run: pip install ".[slurm]"') from None
+    general, of_slurm = AutoExecutor._valid_parameters(), SlurmExecutor._valid_parameters()
+    names = {key: f"local_{key}" for key in LocalExecutor._valid_parameters()} | {
+        key: f"slurm_{key}" for key in of_slurm
+    }
+    names |= {
+        name: name
+        for name in (*general, *(f"{kind}_{key}" for kind in ("slurm", "local") for key in (*general, *names)))
+    }
+    options: Settings = {"name": "mini-transformer", **SLURM_DEFAULTS}
+    if study.workers:
+        options["slurm_array_parallelism"] = study.workers
+    for key, value in (study.slurm or {}).items():
+        if key not in names:
+            raise unknown("key of study.slurm", key, sorted(names))
+        options[names[key]] = value
+    return options
+
+
+def _executor(study: StudyConfig, folder: Path) -> Any:
+    options = executor_options(study)
+    from submitit import AutoExecutor
+
+    try:
+        executor = AutoExecutor(
+            folder / "logs", study.launcher.removeprefix("submitit_"), slurm_max_num_timeout=MAX_REQUEUES
+        )
+        executor.update_parameters(**options)
+    except (RuntimeError, NameError, ValueError, TypeError, AssertionError) as error:
+        raise InputError(f"Cannot use study.launcher={study.launcher}: {' '.join(str(error).split())}") from None
+    return executor
+
+
+def submission_script(study: StudyConfig, folder: Path, jobs: int) -> str:
+    """What sbatch would get for an array of so many jobs. submitit has no public way to say, nor one without Slurm."""
+    with patch("submitit.SlurmExecutor.affinity", return_value=1):
+        slurm = _executor(study, folder)._executor
+    slurm.parameters["map_count"] = jobs if jobs > 1 else None
+    return slurm._make_submission_file_text(slurm._submitit_command_str, uid="")
+
+
 class Cluster:
     def __init__(self, study: StudyConfig, folder: Path) -> None:
-        try:
-            import submitit
-        except ImportError:
-            raise InputError('study.launcher needs submitit. In the clone, run: pip install ".[slurm]"') from None
         self.pending: dict[Any, Job] = {}
         self.slurm = study.launcher == "slurm"
         self.missing: set[Any] = set()  # from the queue, at the last check
         self.checked_at = time.monotonic()
-        given = {f"slurm_{key}" if key in SLURM_ONLY else key: value for key, value in (study.slurm or {}).items()}
-        options = {"name": "mini-transformer", **SLURM_DEFAULTS} | given
-        self.task = SlurmTask(not self.slurm and "visible_gpus" not in given, os.environ.get(VISIBLE_GPUS))
-        if study.workers:
-            options.setdefault("slurm_array_parallelism", study.workers)
-        try:
-            cluster = study.launcher.removeprefix("submitit_")
-            self.executor = submitit.AutoExecutor(folder / "logs", cluster, slurm_max_num_timeout=MAX_REQUEUES)
-            self.executor.update_parameters(**options)
-        except (RuntimeError, NameError, ValueError, AssertionError) as error:
-            raise InputError(f"Cannot use study.launcher={study.launcher}: {' '.join(str(error).split())}") from None
+        keeps_gpus = not self.slurm and "local_visible_gpus" not in executor_options(study)
+        self.task, self.executor = SlurmTask(keeps_gpus, os.environ.get(VISIBLE_GPUS)), _executor(study, folder)
         limit = re.search(r"MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config") or "") if self.slurm else None
         self.array_size = max(int(limit[1]), 1) if limit else 1000
         if not self.slurm:  # the local executor starts a whole array at once

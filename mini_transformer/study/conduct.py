@@ -16,7 +16,7 @@ import yaml
 from mini_transformer.config.compose import is_file, kept_from_file, presets, read_experiment
 from mini_transformer.config.schema import GROUPS, Settings, digest
 from mini_transformer.config.values import COMMAND_KEYS
-from mini_transformer.console import progress, say, warn, warned
+from mini_transformer.console import console, progress, say, warn, warned
 from mini_transformer.errors import InputError, Interrupted, on_stop_signal
 from mini_transformer.formats import FORMAT
 from mini_transformer.stats.design import Course
@@ -33,7 +33,7 @@ from mini_transformer.study.store import COPIES, HEADER, STUDY_FILE, Stored, has
 from mini_transformer.study.workers import Ended, Job, Workers
 
 SILENT_SECONDS = 60
-OF_THIS_MACHINE = ("dir", "workers", "launcher", "slurm", "dry_run", "report")
+OF_THIS_MACHINE = ("budget", "dir", "workers", "launcher", "slurm", "dry_run", "report")
 
 
 @contextmanager
@@ -119,7 +119,7 @@ class Conductor:
         self.began: dict[PlannedRun, float] = {}
         self.named_as_silent: set[str] = set()
         self.made = Counter[str]()  # each arm's runs that this process has ended
-        self.not_yet_asked = Counter({arm.name: plan.design.least_runs(arm) for arm in plan.design.arms})
+        self.not_yet_asked = Counter({arm.name: plan.design.likely_runs(arm) for arm in plan.design.arms})
         self.baselines = {arm.name: arm.baseline for arm in plan.design.arms}
         self.cost = {arm.name: plan.tasks[arm].cost for arm in plan.arms}
         self.launched: set[Path] = set()
@@ -205,7 +205,7 @@ class Conductor:
             lines = str(ended.error).strip().splitlines()
             first = self.first_with_error.setdefault((lines[0], lines[-1]), job)
             say(f"{job} failed: {ended.error}" if first is job else f"{job} failed, as {first} did.", "red")
-        else:
+        elif not console.is_terminal:  # which has the progress bar
             say(f"{job}: {job.task.outcome(job.folder)}")
 
     def _name_silent(self, running: list[Job]) -> None:
@@ -230,7 +230,7 @@ class Conductor:
         done = sum(self.cost[arm] for arm in self.made.elements())
         begun = sum(self.cost[job.run.arm] * job.task.fraction_done(job.folder) for job in running)
         share = (done + begun) / sum(self.cost[arm] for arm in planned.elements())
-        self.update(round(1000 * share), f"{self.made.total()}/{planned.total()} runs, {share:.0%}")
+        self.update(round(1000 * share), f"{self.made.total()} of about {planned.total()} runs, {share:.0%}")
 
 
 def write_study_file(plan: Plan) -> None:

@@ -1,6 +1,7 @@
 """A study's plan: each arm's task, and the design that says which runs to make. Nothing here imports torch."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +9,7 @@ from functools import partial
 from mini_transformer.config.schema import Settings
 from mini_transformer.stats.arm import Arm
 from mini_transformer.stats.design import Design
-from mini_transformer.stats.search import EXTEND, PlannedRun, Results, Search, cliffs
+from mini_transformer.stats.search import EXTEND, FAILED, PlannedRun, Results, Search, cliffs
 from mini_transformer.stats.verdicts import look_counts
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.folder import RunFolder
@@ -106,14 +107,17 @@ class Plan:
         return for_design(run, folder, self.split, self.metric)
 
     def stored_runs(self, any_code: bool) -> dict[PlannedRun, RunFolder | None]:
-        """Follows the design as far as the stored runs take it. A run that it asks for in vain has None."""
+        """Follows the design over the stored runs. A run that it asks for in vain has None.
+
+        That run counts as failed here, so that its arm stops and the other arms' later runs are still found.
+        """
         found: dict[PlannedRun, RunFolder | None] = {}
         results: dict[PlannedRun, float] = {}
-        while found.keys() <= results.keys() and (runs := self.design.follow(results).next_runs):
-            found |= {run: self.store.find(self.task(run), any_code) for run in runs}
+        while runs := self.design.follow(results).next_runs:
             for run in runs:
-                if (folder := found[run]) and (folder.ended or folder.failure):
-                    results |= self.results(run, folder)
+                folder = found[run] = self.store.find(self.task(run), any_code)
+                has_result = folder and (folder.ended or folder.failure)
+                results |= self.results(run, folder) if folder and has_result else {run: FAILED}
         return found
 
     def summary(self) -> str:
@@ -125,16 +129,17 @@ class Plan:
         fresh = f" Winners are repeated from seed {design.replicate_from}." if design.replicate_from else ""
         head = (
             f"Plan: {least} runs,{further} {where}. Baseline: {self.study.baseline}. "
-            f"Seeds: {', then '.join(map(str, design.looks))}.{fresh} Folder: {self.folder}"
+            f"Seeds: {', then '.join(map(str, design.looks))}.{fresh}\nFolder: {self.folder}"
         )
-        return "\n".join([head, *self._work_left(least), *self._other_code()])
+        return "\n".join([head, *self._work_left(), *self._other_code()])
 
-    def _work_left(self, least: int) -> Iterator[str]:
+    def _work_left(self) -> Iterator[str]:
         stored = self.stored_runs(self.any_code)
         results = {run: self.results(run, folder)[run] for run, folder in stored.items() if folder}
         ended = {run for run, folder in stored.items() if folder and folder.ended} | cliffs(results)
         if len(ended) < len(stored):
-            left = max(least, len(stored)) - len(ended)
+            asked, done = Counter(run.arm for run in stored), Counter(run.arm for run in ended)
+            left = sum(max(self.design.least_runs(arm), asked[arm.name]) - done[arm.name] for arm in self.design.arms)
             need = "1 run needs" if left == 1 else f"{left} runs need"
             yield f"At least {need} training. Already trained: {len(ended)}."
         elif any(map(math.isnan, results.values())):

@@ -81,6 +81,7 @@ def plan_training(spec: StudySpec) -> Plan:
         "precision": precision,
         "scores": [found.score for found in scores],
         "timed_steps": timed_steps,
+        "budgets": dict(store.earlier.budgets) if store.earlier else {},
     }
     return Plan(
         spec,

@@ -1,25 +1,21 @@
 """What a study is about to do, and how long that may take."""
 
 import itertools
-import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
-import torch
-
 from mini_transformer.config.schema import Settings, changed
-from mini_transformer.console import duration, say, show_table, warn
-from mini_transformer.data.batches import evaluation_rows
+from mini_transformer.console import amount, duration, say, show_table, warn
 from mini_transformer.fairness.accounting import treatment_notes
 from mini_transformer.run.spec import RunSpec, unused_settings
 from mini_transformer.stats.arm import Arm
 from mini_transformer.storage.reuse import deciding_settings
 from mini_transformer.study.arms import HALF_LR, ArmConfig
+from mini_transformer.study.estimate import folder_bytes, likely_seconds, over_all_runs, runs_of
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.plan_training import asks_for_gpus
-from mini_transformer.study.sizing import warmed_up_trainer
+from mini_transformer.study.sizes import SIZE_KEYS
 from mini_transformer.study.training import Training
-from mini_transformer.training.device import Hardware
 
 ONLY_SET_THE_WIDTH = ("ffn.ratio", "ffn.match", "ffn.hidden", "ffn.multiple_of")
 
@@ -33,7 +29,10 @@ def run_of(plan: Plan, arm: ArmConfig) -> RunSpec:
 def show_plan(plan: Plan) -> None:
     searches = {arm.name: arm for arm in plan.design.arms}
     header = "Arm", "FFN", "FFN width", "Non-embedding parameters", "FLOPs/token", "LRs", "Differs by"
-    show_table(header, [_row(plan, arm, searches[arm.name]) for arm in plan.arms])
+    rows = [_row(plan, arm, searches[arm.name]) for arm in plan.arms]
+    show_table(header, rows, optional=("LRs", "FFN width", "FLOPs/token", "FFN"))
+    if plan.study.budget:
+        _show_size(plan)
     if plan.study.ladder:
         _show_rungs(plan)
     if reason := plan.spec.random_start:
@@ -46,6 +45,16 @@ def show_plan(plan: Plan) -> None:
         warn(warning)
     if plan.study.dry_run:
         _show_estimate(plan)
+
+
+def _show_size(plan: Plan) -> None:
+    run, settings = run_of(plan, plan.spec.baseline), plan.spec.settings
+    assert run.sizes
+    keys = [f"{key}={settings[key]}" for key in (*SIZE_KEYS, "train.micro_batch_size") if settings.get(key)]
+    if plan.study.lrs:
+        keys.append(f"study.lrs=[{','.join(f'{lr:g}' for lr in plan.study.lrs)}]")
+    say(f"Size: {amount(run.sizes.params['total'])} parameters and {amount(run.config.tokens_per_run)} tokens, from")
+    say(f"  {' '.join(keys)}")
 
 
 def _row(plan: Plan, arm: ArmConfig, designed: Arm) -> list[str]:
@@ -123,56 +132,31 @@ def _repeated_text(plan: Plan) -> Iterator[str]:
     passes = defaultdict[str, float](float)  # of the longest arm in each cell
     for arm in plan.arms:
         run, name = run_of(plan, arm), arm.cell or arm.name
-        passes[name] = max(passes[name], run.config.tokens_per_run / run.corpus.meta["tokens"]["train"])
+        passes[name] = max(passes[name], run.passes)
     if repeating := [f"{name} ({count:.2f} passes)" for name, count in passes.items() if count > 1]:
         yield f"These runs will repeat their data: {', '.join(repeating)}."
 
 
-def _with_run_counts(plan: Plan) -> list[tuple[ArmConfig, RunSpec, int]]:
-    """Each arm, with the runs that it has at least."""
-    arms = {arm.name: arm for arm in reversed(plan.arms)}
-    return [(arms[arm.name], run_of(plan, arms[arm.name]), plan.design.least_runs(arm)) for arm in plan.design.arms]
-
-
 def _show_rungs(plan: Plan) -> None:
-    cost, rows = Counter[str](), []
-    for arm, run, count in _with_run_counts(plan):
-        cost[arm.cell] += count * run.run_flops
-    for arm, run, _ in _with_run_counts(plan):
-        if arm.label == plan.study.baseline:
-            config = run.config
-            counts = config.model.n_layers, config.model.n_heads, config.train.steps, config.tokens_per_run
-            of_rung = f"{cost[arm.cell]:.2e} ({cost[arm.cell] / cost.total():.0%})"
-            rows.append([arm.cell, *(f"{count:,}" for count in counts), f"{run.run_flops:.2e}", of_rung])
-    show_table(("Rung", "Layers", "Heads", "Steps", "Tokens", "FLOPs a run", "FLOPs of the rung"), rows)
+    cost, rows, runs = defaultdict[str, float](float), [], runs_of(plan)
+    cells = {arm.name: arm.cell for arm in plan.arms}
+    for arm in plan.design.arms:
+        cost[cells[arm.name]] += plan.design.likely_runs(arm) * runs[arm.name].run_flops
+    for name in dict.fromkeys(arm.baseline for arm in plan.design.arms):
+        config, cell = runs[name].config, cells[name]
+        counts = config.model.n_layers, config.model.n_heads, config.train.steps, config.tokens_per_run
+        of_rung = f"{cost[cell]:.2e} ({cost[cell] / sum(cost.values()):.0%})"
+        rows.append([cell, *(f"{count:,}" for count in counts), f"{runs[name].run_flops:.2e}", of_rung])
+    header = "Rung", "Layers", "Heads", "Steps", "Tokens", "FLOPs a run", "FLOPs of the rung"
+    show_table(header, rows, optional=("Layers", "FLOPs a run", "Heads"))
 
 
 def _show_estimate(plan: Plan) -> None:
-    """Times a few real steps of each arm, as one worker would run them."""
+    count, flops = over_all_runs(plan, lambda _: 1), over_all_runs(plan, lambda run: run.run_flops)
+    megabytes = over_all_runs(plan, folder_bytes) / 1e6
+    disk = f"{megabytes:,.0f} MB" if megabytes < 1000 else f"{megabytes / 1000:,.1f} GB"
+    say(f"Likely cost from the start: {count:.0f} runs, {flops:.1e} FLOPs and {disk} of disk.")
     if plan.study.launcher == "slurm":
         say("For an estimate of the time, repeat this on a compute node with study.launcher=local.")
-        return
-    threads, seconds = torch.get_num_threads(), defaultdict[str, float](float)
-    torch.set_num_threads(plan.share.threads)
-    try:
-        for arm, run, count in _with_run_counts(plan):
-            seconds[arm.cell] += count * _run_seconds(run) / (plan.share.gpus or plan.share.workers)
-    finally:
-        torch.set_num_threads(threads)
-    by_cell = "".join(f" {cell}: {duration(taken)}." for cell, taken in seconds.items() if cell)
-    say(f"Estimated time from the start on this machine: {duration(sum(seconds.values()))}, uncompiled.{by_cell}")
-
-
-def _run_seconds(run: RunSpec) -> float:
-    config, corpus, eager = run.config, run.corpus, {"compile": "false"}
-    train, times = config.train, []
-    with Hardware(changed(config, eager)).activate():
-        trainer = warmed_up_trainer(run, eager)
-        with run.variants.running():
-            for step in range(1, 6):
-                began = time.perf_counter()
-                trainer.train_step(min(step, train.steps)).grad_norm.cpu()
-                times.append(time.perf_counter() - began)
-    evaluations = 2 + ((train.steps - 1) // train.eval_every if train.eval_every else 0)
-    evaluated = evaluations * len(evaluation_rows(corpus.tokens("val"), config)[0]) / train.batch_size
-    return min(times) * (train.steps + evaluated / 3)  # a forward pass is a third of a step
+    else:
+        say(f"Likely time on this machine, uncompiled: {duration(likely_seconds(plan))}.")

@@ -5,6 +5,7 @@ import itertools
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from mini_transformer.config.schema import Settings
 from mini_transformer.errors import InputError
 from mini_transformer.formats import FORMAT, damaged, read_json
 from mini_transformer.stats.search import DIVERGED, FAILED, RAISED, PlannedRun, Results
@@ -16,7 +17,7 @@ MANIFEST = ".report.json"
 FIGURE_NAMES = (
     *("forest", "loss_tokens", "loss_flops", "loss_time", "loss_lr", "paired_curves", "parameter_share", "loss_share"),
     *("probes", "gap_by_cell", "ladder_loss", "ladder_multiplier", "checks"),
-    *("activations", "gap_by_token", "loss_option", "loss_gain"),
+    *("activations", "gap_by_token", "loss_option", "loss_gain", "loss_swept"),
 )
 REPORT_FILES = (
     "report.html",
@@ -80,6 +81,9 @@ class StudyRecord:
     timing_errors: dict[str, float] = field(default_factory=dict)  # by arm, the standard error of the log of those
     further_looks: dict[str, int] = field(default_factory=dict)  # by arm, how often its gap had been seen before
     commands: dict[str, list[str]] = field(default_factory=dict)  # each arm's, if another trainer makes the runs
+    budgets: dict[str, Settings] = field(default_factory=dict)  # what study.budget chose, by a digest of the request
+    swept: dict[str, Settings] = field(default_factory=dict)  # if no study made the runs, what tells each arm apart
+    as_study: list[str] = field(default_factory=list)  # then also the arguments of the study that compares them
 
     def place(self, arm: str) -> Place:
         return self.places.get(arm, Place(arm, ""))

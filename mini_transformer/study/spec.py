@@ -1,5 +1,6 @@
 """What a study asks for: its YAML and overrides, as one checked config for each arm."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -38,9 +39,11 @@ from mini_transformer.study.arms import (
     rung,
     with_setting,
 )
+from mini_transformer.study.sizes import SIZE_KEYS, SIZES, Size
 from mini_transformer.study.store import COPIES, Stored, read_copy, read_stored
 
 MAX_RUNGS = 20
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 Seeds = Annotated[Count, Field(le=1000)]
 AXES = ("grid", "across", "tune")  # the keys that hold lists of values
 
@@ -66,6 +69,7 @@ class StudyConfig:
     seeds: Seeds = 5
     max_seeds: Seeds | None = None  # undecided arms get more seeds, up to this
     margin: Positive | None = None  # in nats: the gap within which two arms are equivalent
+    budget: str | None = None  # a time, such as 20m: the study takes the largest size that should finish within it
     replicate: bool = False  # a win stands only if it repeats on fresh seeds, even without earlier challengers
     scores: list[str] = field(default_factory=list)  # names of scores to report
     metric: str = "loss"  # the score that the verdicts are on
@@ -80,6 +84,13 @@ class StudyConfig:
     launcher: Literal["local", "slurm", "submitit_local"] = "local"
     slurm: dict[str, Any] | None = None  # arguments for submitit's update_parameters
     dry_run: bool = False
+
+    @property
+    def budget_seconds(self) -> float:
+        part = r"\s*(\d*\.?\d+)\s*(s|sec|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)(?![a-z])"
+        if not re.fullmatch(f"({part})+", text := str(self.budget).lower()):
+            raise InputError(f"study.budget={self.budget} must be a time with its unit, such as 90s, 20m, 1h30m or 2d.")
+        return sum(float(count) * SECONDS[unit[0]] for count, unit in re.findall(part, text))
 
 
 @dataclass
@@ -107,9 +118,12 @@ class StudySpec:
         return self.baseline_of(self.arms[0])
 
 
-def load_study_spec(overrides: Settings, config_dir: str | None = None) -> StudySpec:
+def load_study_spec(overrides: Settings, config_dir: str | None = None, size: Size = SIZES[0]) -> StudySpec:
+    """`size` applies only under study.budget."""
     typed_study = {key.removeprefix("study."): value for key, value in overrides.items() if key.startswith("study.")}
     typed = {key: value for key, value in overrides.items() if key.partition(".")[0] != "study"}
+    if misplaced := typed.keys() & schema_defaults(StudyConfig).keys():
+        raise InputError(f"Unknown key '{min(misplaced)}'. Did you mean 'study.{min(misplaced)}'?")
     file = StudyFile()
     if "study" in overrides:
         file = _read(str(overrides["study"]), config_dir, typed.get("trust_code") is True)
@@ -122,6 +136,11 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
         raise InputError("optim.lr would have no effect, since this study tunes it. Set study.lrs=[...] instead.")
 
     shared = kept_from_file(file.shared, typed, config_dir) | typed
+    if study.budget is not None:
+        _require_free_size(study, shared, typed)
+        shared = shared | size.settings | typed
+        if "lrs" not in typed_study and len(study.lrs or []) > 1:
+            study.lrs = [size.lr / 2, size.lr, size.lr * 2]
     notes = list(_unused_settings(study, shared, typed, typed_study))
     if study.match and ("ffn.match" not in typed or "match" in typed_study):
         shared["ffn.match"] = study.match
@@ -190,8 +209,16 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None) -> Study
     return StudySpec(study, shared_config, arms, modules, notes, shared, config_dir, file.stored, random_start)
 
 
+def _require_free_size(study: StudyConfig, shared: Settings, typed: Settings) -> None:
+    _ = study.budget_seconds
+    fixed_by = [key for key in ("model", *SIZE_KEYS) if key in typed]
+    fixed_by += ["init_from"] * bool(shared.get("init_from")) + ["study.ladder"] * bool(study.ladder)
+    if fixed_by:
+        raise InputError(f"study.budget and {fixed_by[0]} both set the size. Leave one of them out.")
+
+
 def _commands(study: StudyConfig, variants: list[tuple[str, Settings]]) -> dict[str, Settings]:
-    ours_only = (*AXES, "checks", "ladder", "match", "equal_flops", "equal_time", "scores", "metric")
+    ours_only = (*AXES, "checks", "ladder", "match", "equal_flops", "equal_time", "scores", "metric", "budget")
     _refuse_set(study, ours_only, "is for the built-in trainer, and cannot be used with a command")
     commands: dict[str, Settings] = {}
     for name, own in variants:

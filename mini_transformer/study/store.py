@@ -19,6 +19,7 @@ from mini_transformer.storage.reuse import find_run, new_folder
 from mini_transformer.study.records import StudyRecord, move_report_aside
 from mini_transformer.study.workers import Task
 
+STUDIES = Path("studies")  # where a study's folder is, without study.dir
 STUDY_FILE, COPIES = "study.yaml", "study_code"
 HEADER = "# Written by mini-transformer. To repeat the study: mini-transformer study study=THIS_FILE\n"
 RUNS_CODE = re.compile(r"command|module|slurm|trust_code|experiment|\$\{")  # settings through which it could
@@ -81,10 +82,10 @@ class Store:
     def __init__(self, given: str | None, default_name: str, arms: list[str]) -> None:
         """`given` is study.dir. Without it, a study goes into the folder of the one that it repeats or extends."""
         self.siblings: dict[Path, StudyRecord] = {}  # with the same name and shared settings: NAME, NAME-2 and so on
-        self.folder = Path(given).expanduser() if given else Path("studies", default_name)
+        self.folder = Path(given).expanduser() if given else STUDIES / default_name
         while not given and (record := StudyRecord.read(self.folder)):
             self.siblings[self.folder] = record
-            self.folder = Path("studies", f"{default_name}-{len(self.siblings) + 1}")
+            self.folder = STUDIES / f"{default_name}-{len(self.siblings) + 1}"
         if extended := [folder for folder, record in self.siblings.items() if set(record.arms) <= set(arms)]:
             self.folder = max(extended, key=lambda folder: len(self.siblings[folder].arms))
         self.earlier = StudyRecord.read(self.folder)  # what the folder held before this study

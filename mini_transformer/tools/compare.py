@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from mini_transformer.console import say, show_table, warn
+from mini_transformer.console import say, warn
 from mini_transformer.data.rows import RowReader, column_key, find_column
 from mini_transformer.data.text import Encoding, decode
 from mini_transformer.errors import InputError, Note, unknown
+from mini_transformer.report.answer import show_gaps
 from mini_transformer.report.arms import ResultRow, result_row
 from mini_transformer.report.tables import grid, verdict_columns
 from mini_transformer.stats.arm import Arm
@@ -199,7 +200,11 @@ def show_comparison(rows: list[ResultRow], cautions: list[str], paired: bool, hi
         "Runs": lambda row: str(row["n"]),
         **verdict_columns("Mean", rows),
     }
-    show_table(*grid(columns, rows))
+    sign = -1 if higher_is_better else 1
+    rows = sorted(
+        rows, key=lambda row: (row["diff"] is None and row["verdict"] != "baseline", sign * (row["diff"] or 0))
+    )
+    show_gaps(grid(columns, rows), rows)
     say(f"{'Paired by seed' if paired else 'Unpaired'}. {'Higher' if higher_is_better else 'Lower'} is better.")
     for row in rows:
         if row["reason"]:

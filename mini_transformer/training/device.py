@@ -24,6 +24,7 @@ from mini_transformer.console import say, warn, warned
 from mini_transformer.errors import InputError, out_of_memory
 from mini_transformer.fairness.accounting import Sizes
 from mini_transformer.isolation import matmul_precision, seed_device
+from mini_transformer.training.launch import launched_processes, launched_rank
 
 T = TypeVar("T")
 PARENT = os.getppid()
@@ -34,15 +35,10 @@ SMALL_MODEL = 50_000_000  # parameters; below this a GPU waits mostly for kernel
 COMPILE_FROM_STEPS = 1000
 
 
-def launched_processes() -> int:
-    """The number of processes that torchrun started, or 1."""
-    return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "MASTER_ADDR" in os.environ else 1
-
-
 class Processes:
     def __init__(self, config: TrainConfig) -> None:
         self.world = launched_processes()
-        self.rank = int(os.environ["RANK"]) if self.world > 1 else 0
+        self.rank = launched_rank()
         if config.batch_size % self.world:
             raise InputError(f"train.batch_size={config.batch_size} must be a multiple of the {self.world} processes.")
         self.share = config.batch_size // self.world

@@ -3,13 +3,15 @@
 import math
 import signal
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
 
-from mini_transformer.console import progress, say
+from mini_transformer.console import progress, say, say_detail
 from mini_transformer.errors import Note
 from mini_transformer.monitor.events import Monitor, describe
 from mini_transformer.monitor.probes import Weights
@@ -23,6 +25,7 @@ from mini_transformer.training.python_state import CannotBeSaved
 from mini_transformer.training.step import StepMetrics, Trainer
 from mini_transformer.training.watcher import Watcher
 
+SMOOTHING = 50  # the most steps that the training loss is averaged over, where it is shown
 PATIENCE = 1000  # steps far above the best loss, or a fifth of the run if that is more, before it is given up
 
 
@@ -42,6 +45,7 @@ class Loop:
         self.saved_step = 0
         self.stopped_by = 0  # a signal's number
         self.watch_seconds = 0.0  # spent on detectors and probes
+        self.recent_losses = deque[float](maxlen=min(self.config.train.steps // 10 + 1, SMOOTHING))
 
     def start(self) -> None:
         """Resumes from the last checkpoint, if there is one."""
@@ -54,6 +58,7 @@ class Loop:
             say(f"Resuming from step {self.step:,}.")
         self.processes.on_main(lambda: self.folder.rewind(self.step))
         self.processes.on_main(self.log_events)
+        self.recent_losses.extend(row["loss"] for row in self.folder.metrics)
         warm_up(self.trainer)
         if state:  # only now, since the passes of the warm-up may have advanced a counter
             self.trainer.python_state.load(state.get("python", ""))
@@ -75,9 +80,8 @@ class Loop:
                 if not (evaluating or saving or self.stopped_by or step % self.hardware.read_every == 0):
                     continue
 
-                row = self._record(self._read(pending, clock), evaluating, ffns_before, tracker)
-                speed = self.config.tokens_per_step / row["step_seconds"]
-                show_progress(step, f"step {step:,}/{train.steps:,}  loss {row['loss']:.3f}  {speed:,.0f} tokens/s")
+                self._record(self._read(pending, clock), evaluating, ffns_before, tracker)
+                show_progress(step, f"step {step:,}/{train.steps:,}  loss {fmean(self.recent_losses):.3f}")
                 if self.monitor.diverged:
                     return
                 if saving or self.stopped_by:
@@ -91,8 +95,8 @@ class Loop:
 
     def _record(
         self, readings: list[Reading], evaluating: bool, ffns_before: list[Weights] | None, tracker: Tracker
-    ) -> StepRow:
-        """Runs the detectors and any evaluation, and logs the steps up to a divergence. Returns the last row."""
+    ) -> None:
+        """Runs the detectors and any evaluation, and logs the steps up to a divergence."""
         rows, events, probes = [], [], []
         for reading in readings:
             rows.append(reading.row)
@@ -106,7 +110,6 @@ class Loop:
                 with self._watching():
                     probes = self.watcher.probe(self.step, ffns_before)
         self._log(rows, events, probes, tracker)
-        return rows[-1]
 
     def _stop_signal(self, signals: list[int]) -> int:
         """Its number, or 0. Several processes agree on it at every step, since torchrun kills them 30 s after one."""
@@ -176,8 +179,10 @@ class Loop:
             for event in new:
                 if event["kind"] not in ("outlier", "clipped"):
                     say(describe(event), "yellow")
+            self.recent_losses.append(row["loss"])
             if "val_loss" in row:
-                say(f"Step {row['step']:,}: loss {row['loss']:.4f}, validation loss {row['val_loss']:.4f}")
+                losses = f"training loss {fmean(self.recent_losses):.4f}, validation loss {row['val_loss']:.4f}"
+                say_detail(f"Step {row['step']:,}: {losses}")
 
     def log_events(self) -> None:
         """An episode is one row that changes as it unfolds, so the file is written whole."""

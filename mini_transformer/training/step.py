@@ -36,8 +36,10 @@ class StepMetrics(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, config: Config, hardware: Hardware, tokens: np.ndarray, model: GPT) -> None:
-        self.config, self.tokens = config, tokens
+    def __init__(self, config: Config, hardware: Hardware, tokens: np.ndarray, model: GPT, skip: int = 0) -> None:
+        """`skip` is as for `training_batch`."""
+        self.config = config
+        self.batch_of = partial(training_batch, tokens, config, skip=skip)
         self.hardware, self.processes = hardware, hardware.processes
         self.model = model.to(hardware.device)
         wrap_for_training(model, compiled=False, recompute=config.train.activation_checkpointing)
@@ -62,7 +64,7 @@ class Trainer:
     def inputs(self, step: int) -> tuple[Tensor, Tensor]:
         """This process's share of the batch, and the learning rate."""
         first = self.processes.rank * self.processes.share
-        batch = training_batch(self.tokens, self.config, step)[first : first + self.processes.share]
+        batch = self.batch_of(step)[first : first + self.processes.share]
         lr = learning_rate(self.config.optim, self.config.train.steps, step)
         return self.hardware.put(batch), torch.full((), lr, device=self.hardware.device)
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from mini_transformer.console import warn
-from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits, training_batch
+from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
 from mini_transformer.data.cache import Corpus
 from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.errors import Note
@@ -81,7 +81,7 @@ class Watcher:
 
     def remeasure(self, step: int) -> tuple[float, str]:
         """The present model's loss on the batch of an earlier step, and the start of that batch's worst sequence."""
-        batch = training_batch(self.trainer.tokens, self.config, step)
+        batch = self.trainer.batch_of(step)
         losses = self.trainer.evaluate(batch[:, :-1], batch[:, 1:]).sum(1).double().numpy() / self.config.model.context
         return float(losses.mean()), self.corpus.tokenizer.decode(batch[np.argmax(losses)].tolist())[:EXCERPT]
 

@@ -13,8 +13,8 @@ from mini_transformer import load_study
 from mini_transformer.cli import main
 from mini_transformer.report import figures
 from mini_transformer.report.canvas import arm_style
-from mini_transformer.report.load import load_runs
 from mini_transformer.report.methods import methods as write_methods
+from mini_transformer.report.runs import load_runs
 from mini_transformer.stats.verdicts import Difference
 
 NAMES = ["<b>a_b&=1", "=1+1", r"[x] $\y^{ 5% | #~"]

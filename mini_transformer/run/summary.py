@@ -1,0 +1,56 @@
+"""What a run says of itself before and after training. Nothing here imports torch, so the first line comes at once."""
+
+import textwrap
+from pathlib import Path
+
+from mini_transformer.config.schema import Config
+from mini_transformer.console import say, say_command, say_detail
+from mini_transformer.storage.records import Result
+
+SAMPLE_LINES, SAMPLE_WIDTH = 5, 76
+OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW"}
+
+
+def show_intent(config: Config) -> None:
+    model, optim = config.model, config.optim
+    say_detail(
+        f"Training {config.ffn.label} in a GPT of depth {model.n_layers}, width {model.d_model} and context "
+        f"{model.context:,}, for {config.train.steps:,} steps of {config.tokens_per_step:,} tokens, "
+        f"with {OPTIMIZERS.get(optim.name, optim.name)} at a learning rate of {optim.lr:g}."
+    )
+
+
+def show_result(result: Result) -> None:
+    if result.status == "diverged":
+        say(f"The run diverged at step {result.steps:,}. Try a lower optim.lr.", "red")
+    else:
+        test = "" if result.test_loss is None else f", test loss {result.test_loss:.4f}"
+        say(f"Finished: validation loss {result.val_loss:.4f} ({result.val_bpb:.3f} bits per byte){test}")
+        mfu = "" if result.mfu is None else f" (MFU {result.mfu:.1%})"
+        memory = "Peak GPU memory" if result.hardware["device"] == "cuda" else "Memory (RAM)"
+        say_detail(
+            f"Speed: {result.tokens_per_second:,.0f} tokens/s{mfu}. {memory}: {result.peak_memory_bytes / 1e9:.2f} GB."
+        )
+    say_detail(_events(result.events))
+    say(f"Run folder: {result.run_dir}")
+    if (curves := Path(result.run_dir, "curves.png")).exists():
+        say_detail(f"Curves: {curves}")
+
+
+def _events(counts: dict[str, int]) -> str:
+    shown = [f"{kind} {count}" for kind, count in counts.items() if count or kind in ("spike", "plateau")]
+    if "spike" not in counts:
+        shown.append("spikes and plateaus were not recorded, since train.diagnostics was off")
+    meaning = "\nAn outlier is a hard batch: its loss was high, and the model was unharmed." * bool(
+        counts.get("outlier")
+    )
+    return f"Events: {', '.join(shown)}.{meaning}"
+
+
+def show_sample(text: str, run_dir: str) -> None:
+    """A model may write anything, so what a terminal would act on is left out."""
+    lines = ("".join(filter(str.isprintable, line.expandtabs(4))).rstrip() for line in text.split("\n"))
+    say("\nThe model writes:")
+    for shown in [part for line in lines for part in textwrap.wrap(line, SAMPLE_WIDTH)][:SAMPLE_LINES]:
+        say(f"  | {shown}")
+    say_command("For more", ["sample", run_dir])
