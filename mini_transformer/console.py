@@ -24,8 +24,8 @@ GAP = "  "  # between two columns
 
 
 def _width() -> int:
-    """A file or a pipe has room for any line."""
-    return console.width if console.is_terminal else sys.maxsize
+    """What goes into a pipe, as to `tee`, may still reach the terminal. Without one, there is room for any line."""
+    return console.width if console.is_terminal or sys.stderr.isatty() else sys.maxsize
 
 
 def _wrapped(text: str, width: int) -> str:
@@ -66,8 +66,7 @@ def warn(text: str | Note) -> None:
 
 def refuse(error: Exception) -> None:
     if not console.quiet:  # under torchrun, the first process speaks for all
-        text = f"Error: {error}"
-        print(_wrapped(text, console.width) if sys.stderr.isatty() else text, file=sys.stderr)
+        print(_wrapped(f"Error: {error}", _width()), file=sys.stderr)
 
 
 def say_command(purpose: str, arguments: Sequence[str]) -> None:
@@ -91,7 +90,7 @@ def say_command(purpose: str, arguments: Sequence[str]) -> None:
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], optional: Sequence[str] = ()) -> list[str]:
     """The `optional` columns are added in that order, as far as the width allows. Returns those that it does not.
 
-    No cell is broken. If the other columns are too wide by themselves, each row becomes a list of its cells.
+    No cell is broken. If the other columns are too wide by themselves, the widest gets a line of its own in each row.
     """
     columns = {name: cells for name, *cells in zip(header, *rows) if any(cells)}
     widths = {name: max(map(cell_len, [*name.split(), *cells])) for name, cells in columns.items()}
@@ -99,40 +98,32 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], optional: S
     def fits(names: list[str]) -> bool:
         return sum(widths[name] + len(GAP) for name in names) - len(GAP) <= _width()
 
-    shown = [name for name in columns if name not in optional]
+    shown, apart = [name for name in columns if name not in optional], []
+    while not fits(shown):
+        apart.append(widest := max(shown, key=widths.__getitem__))
+        shown.remove(widest)
     for name in optional:
         if name in columns and fits([*shown, name]):
             shown.append(name)
-    table = {name: cells for name, cells in columns.items() if name in shown}
-    if table:
-        say("")
-        if fits(shown):
-            _print_columns(table, widths)
-        else:
-            _print_lists(table)
-        say("")
-    return [name for name in columns if name not in shown]
 
+    def print_line(cells: dict[str, str], style: str | None = None) -> None:
+        spaces = {name: " " * (widths[name] - cell_len(cells[name])) for name in columns if name in shown}
+        padded = (cells[name] + space if name == header[0] else space + cells[name] for name, space in spaces.items())
+        console.print(GAP.join(padded).rstrip(), style=style)
 
-def _print_columns(table: dict[str, list[str]], widths: dict[str, int]) -> None:
-    def line(cells: Iterable[str]) -> str:
-        padded = [(cell, " " * (widths[name] - cell_len(cell))) for name, cell in zip(table, cells)]
-        return GAP.join(space + cell if i else cell + space for i, (cell, space) in enumerate(padded)).rstrip()
-
-    headings = [_wrapped(name, widths[name]).split("\n") for name in table]
-    height = max(map(len, headings))
-    for cells in zip(*([""] * (height - len(heading)) + heading for heading in headings)):
-        console.print(line(cells), style="bold")
-    for cells in zip(*table.values()):
-        console.print(line(cells))
-
-
-def _print_lists(table: dict[str, list[str]]) -> None:
-    for title, *cells in zip(*table.values()):
-        say(title, "bold")
-        for name, cell in zip(list(table)[1:], cells):
-            if cell:
-                say(f"  {name}: {cell}")
+    say("")
+    headings = {name: _wrapped(name, widths[name]).split("\n") for name in shown}
+    for up in range(max(map(len, headings.values()), default=0), 0, -1):
+        print_line({name: lines[-up] if up <= len(lines) else "" for name, lines in headings.items()}, "bold")
+    for row in (dict(zip(columns, cells)) for cells in zip(*columns.values())):
+        if header[0] in apart:
+            say(row[header[0]])
+        print_line(row)
+        for name in apart:
+            if row[name] and name != header[0]:
+                say(f"  {name}: {row[name]}")
+    say("")
+    return [name for name in columns if name not in (*shown, *apart)]
 
 
 def duration(seconds: float) -> str:

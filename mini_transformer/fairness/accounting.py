@@ -82,7 +82,7 @@ def show_roles(model: GPT) -> None:
     header = "Tensor", "Shape", "Role", "Fan-in", "Initial sd", "Optimiser", "LR multiple", "Count"
     cells = [(*row, str(count)) for row, count in rows.items()]
     if left_out := show_table(header, cells, optional=("Shape", "LR multiple", "Initial sd", "Fan-in", "Count")):
-        say(f"A wider terminal, or a pipe, also shows: {', '.join(left_out)}.")
+        say(f"A wider terminal also shows: {', '.join(left_out)}.")
     for spec in model.own_specs.values():
         say(f"In {spec.title}, a tensor is drawn like that only if its constructor gives it a plain random draw.")
     if names := own_init_names(model):

@@ -83,7 +83,8 @@ def _largest_that_fits(spec: StudySpec, spec_at: Callable[[Size], StudySpec]) ->
             f"This text is too short for the size that study.budget={study.budget} allows, so the study is smaller. "
             + _larger_text(larger[-1].tokens / most_tokens, smallest)
         )
-    say(f"The size chosen should take about {duration(seconds)}.")
+    if not study.dry_run:  # which gives its own estimate
+        say(f"The size chosen should take about {duration(seconds)}.")
     return best
 
 

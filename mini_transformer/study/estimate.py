@@ -29,7 +29,7 @@ from mini_transformer.training.device import Hardware, pick_device
 SEARCH_WAVES = 5  # a wave is the runs that can be made at once; a search usually takes this many
 SECONDS_AROUND_A_RUN = 0.4  # to build, check and save its model
 MINIATURE_FLOPS, MINIATURE_TOKENS = 2e10, 1024  # on a CPU, a step that takes more FLOPs is timed on so many tokens
-TIMED_ARMS, TIMED_SECONDS = 4, 0.3  # the costliest arms are timed for this long, and the others scaled by FLOPs
+TIMED_ARMS, TIMED_SECONDS = 4, 0.5  # the costliest arms are timed for this long, and the others scaled by FLOPs
 TIMING = "timing.json"
 
 

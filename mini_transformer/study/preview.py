@@ -73,7 +73,7 @@ def _row(plan: Plan, arm: ArmConfig, designed: Arm) -> list[str]:
         lrs += ", then the gain"
     return [
         name,
-        arm.config.ffn.label,
+        "" if arm.config.ffn.label == arm.label else arm.config.ffn.label,
         str(run.sizes.ffn_hidden),
         f"{parameters:,} ({change:+.1%})",
         f"{run.sizes.flops['total']:,}",
@@ -133,7 +133,8 @@ def _repeated_text(plan: Plan) -> Iterator[str]:
     for arm in plan.arms:
         run, name = run_of(plan, arm), arm.cell or arm.name
         passes[name] = max(passes[name], run.passes)
-    if repeating := [f"{name} ({count:.2f} passes)" for name, count in passes.items() if count > 1]:
+    groups = itertools.groupby(passes, key=lambda name: round(passes[name], 2))
+    if repeating := [f"{', '.join(names)} ({count:.2f} passes)" for count, names in groups if count > 1]:
         yield f"These runs will repeat their data: {', '.join(repeating)}."
 
 
