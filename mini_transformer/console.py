@@ -1,10 +1,10 @@
 """What the user sees. Markup is off, so a name or a path is printed as it is, and no line ends inside one."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
-import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,12 +29,16 @@ def _width() -> int:
 
 
 def _wrapped(text: str, width: int) -> str:
-    """Breaks each line between words."""
+    """Breaks each line between words. Unlike textwrap, it counts a wide character as two."""
     lines = []
     for line in text.split("\n"):
-        indent = line[: len(line) - len(line.lstrip())]
-        options = {"subsequent_indent": indent, "break_long_words": False, "break_on_hyphens": False}
-        lines.append(line if len(line) <= width else textwrap.fill(line, width, **options))  # type: ignore[arg-type]
+        first, *words = re.findall(r"\s*\S+", line) or [""]
+        lines.append(first)
+        for word in words:
+            if cell_len(lines[-1] + word) <= width:
+                lines[-1] += word
+            else:
+                lines.append(first.removesuffix(first.lstrip()) + word.lstrip())
     return "\n".join(lines)
 
 

@@ -1,20 +1,30 @@
 import json
+import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 
-from helpers import finish, run, start
+from helpers import finish, run, start, stop_at
 from mini_transformer import load_config
+from mini_transformer.cli import main
+from mini_transformer.config.compose import presets
+from mini_transformer.config.schema import schema_defaults
 from mini_transformer.storage.folder import RunFolder
+from mini_transformer.study.spec import StudyConfig
 
 
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
         ("ffn.ratoi=2", "Did you mean 'ffn.ratio'"),
+        ("lr=1e-3", "Did you mean 'optim.lr'"),
+        ("train.lr=1e-3", "Did you mean 'optim.lr'"),
+        ("n_layer=2", "Did you mean 'model.n_layers'"),
+        ("batch_size=2", "Did you mean 'train.batch_size'"),
         ("+ffn.expanson=2", "Unknown key 'ffn.expanson'"),
         ("++stpes=3", "Unknown key 'stpes'"),
         ("ffn=swigul", "Did you mean 'swiglu'"),
@@ -68,8 +78,10 @@ def test_a_config_of_ones_own(cli):
 
 def test_a_run_shows_its_figures_and_leaves_its_record(tiny):
     out = finish(start("train", *tiny, "ffn=swiglu", "train.batch_size=512", "train.steps=16"))
-    for shown in "of non-embedding", "Matching error", "repeat its data", "bits per byte", "spike 0", "curves.png":
+    for shown in "of non-embedding", "than a plain FFN", "repeat its data", "bits per byte", "spike 0", "curves.png":
         assert shown in out
+    assert out.startswith("Training swiglu ") and "with Muon" in out.splitlines()[0]
+    assert out.count("tokens/s") == 1 and "Memory (RAM): " in out and "The model writes:\n  | " in out
     assert "\x1b" not in out
     (folder,) = map(RunFolder, Path("runs").iterdir())
     result = json.loads((folder.path / "result.json").read_text(), parse_constant=pytest.fail)
@@ -101,8 +113,35 @@ def test_sampling_is_seeded_and_outlasts_the_context(make, cli):
     assert cli("sample", folder, "--prompt", "é")[0] == cli("sample", "nowhere")[0] == 2
 
 
-def test_configs_and_typos_do_not_wait_for_torch():
-    code = (
-        "import sys, mini_transformer.cli as c; assert c.main(['train', 'stpes=1']) == 2; print('torch' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+def test_configs_typos_and_the_first_line_do_not_wait_for_torch():
+    code = """
+import sys, mini_transformer.cli as cli
+assert cli.main(['train', 'stpes=1']) == 2 and cli.main(['train', '--help']) == 0
+sys.modules['torch'] = None
+cli.main(['train', 'optim=adamw'])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "with AdamW at a learning rate of 0.003" in done.stdout and "import of torch halted" in done.stderr
+
+
+def test_the_training_loss_that_is_shown_is_a_recent_mean_even_after_a_resume(make, capsys):
+    config = make("train.steps=40", "run_dir=r")
+    stop_at(config, 28)
+    losses = [row["loss"] for row in run(config).metrics]
+    assert f"Step 30: training loss {sum(losses[25:30]) / 5:.4f}," in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["train", "study"])
+def test_help_is_short_and_its_keys_are_real(command, capsys):
+    with suppress(SystemExit):
+        main([command, "--help"])
+    text = capsys.readouterr().out
+    assert len(text.splitlines()) < 60 and max(map(len, text.splitlines())) <= 80
+    keys = re.findall(r"(?m)^  ([a-z][\w.]+=\S+)  ", text)
+    assert len(keys) >= 12
+    for key in keys:
+        if command == "train":
+            load_config([key])
+        else:
+            assert re.split("[.=]", key)[1] in schema_defaults(StudyConfig)
+    assert all(name in text for name in presets("study" if command == "study" else "ffn", None))

@@ -44,16 +44,16 @@ def test_no_published_run_saw_a_token_twice_or_names_a_path(script, name):
         assert f"`{trial.result.data['fingerprint']}`" in page
 
 
-def test_a_gain_is_named_only_where_an_interval_shows_one(script):
+def test_a_lead_is_named_only_where_an_interval_shows_one(script):
     study = script["unpack"](DOCS / "results" / "headline" / "runs.json.gz", Path("study"))
     ladder = study.ladder
     for rungs in ladder.rungs.values():
         for rung in rungs:
             rung.multiplier_low = 0.99
     ladder.trends["swiglu"] = "fades", ladder.trends["swiglu"][1]
-    assert "its multiplier fades" in headline(study) and "gain" not in headline(study)
+    assert "its multiplier fades" in headline(study) and "lead" not in headline(study)
     ladder.rungs["swiglu"][0].multiplier_low = 1.01
-    assert headline(study).count("its gain fades") == 1
+    assert headline(study).count("its lead fades") == 1
 
 
 def test_the_methods_state_a_further_look_once_for_all_its_arms(script):

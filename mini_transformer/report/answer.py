@@ -12,7 +12,7 @@ from mini_transformer.report.tables import SAME_SEEDS, Grid
 
 ANSWER = ("Variant", "Difference", "95% interval", "Verdict")
 MOST_WANTED = ("Seeds", "Runs", "Differs by")  # of the other columns, after the plot
-PLOT_WIDTH = 19  # characters
+PLOT_WIDTH = 17  # characters
 
 
 def show_answer(study: Comparison) -> None:

@@ -258,6 +258,8 @@ def _about_gap(arm: StoredArm, study: Comparison) -> Iterator[str]:
         yield "The difference is the same on every seed."
     elif math.isinf(found.high - found.low):
         yield "The difference leaves out seeds that one arm did not finish."
+    elif found.verdict == "equivalent" and not found.low <= 0 <= found.high:
+        yield f"It is shown to be {'lower' if found.high < 0 else 'higher'}, though by less than the margin."
     elif found.verdict == "inconclusive":
         benefit, harm = (_rounded_up(bound) for bound in (-found.low, found.high))
         if study.record.metric.higher_is_better:

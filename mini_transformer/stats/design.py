@@ -38,7 +38,7 @@ from mini_transformer.stats.verdicts import (
 from mini_transformer.stats.withheld import control_not_beaten, faults_of_searches, withhold
 
 FIRST_SEEDS = 3  # after which the design says how small a gap it will find
-USUAL_EXTENSION = 2  # the runs that a search usually takes beyond its least
+USUAL_SHARE = 0.6  # of the seeds that it may take after its first look, an arm takes about this share
 MOST_REFITS = 2  # times that an arm's search is redone, if its seeds show it to be wrong
 Gaps = dict[tuple[str, str], Difference]  # by an arm, and the arm that it is compared with
 
@@ -74,9 +74,10 @@ class Design:
         return arm.is_searched * arm.search.runs_at_most() + bool(arm.timing_error) + self.looks[-1]
 
     def likely_runs(self, arm: Arm) -> int:
-        """An arm may stop at its first look or at its last, so it counts as halfway between."""
-        further = USUAL_EXTENSION * arm.is_searched + (self.looks[-1] - self.looks[0]) // 2
-        return min(self.least_runs(arm) + further, self.most_runs(arm))
+        """Each further look takes more seeds, and often one more tuning run for the LR and one for the gain."""
+        curves = arm.is_searched * (1 + bool(arm.search.gains))
+        further = self.looks[-1] - self.looks[0] + curves * (len(self.looks) - 1)
+        return min(self.least_runs(arm) + round(USUAL_SHARE * further), self.most_runs(arm))
 
     def follow(self, results: Results) -> Course:
         """The course follows from the results alone, so a study that was stopped ends the same.

@@ -55,7 +55,8 @@ def study_seconds(plan: Plan, training_seconds: Mapping[str, float]) -> float:
     seconds = {name: taken + SECONDS_AROUND_A_RUN for name, taken in training_seconds.items()}
     arms, workers = plan.design.arms, plan.share.workers
     work = sum(plan.design.likely_runs(arm) * seconds[arm.name] for arm in arms)
-    waves = SEARCH_WAVES * any(arm.is_searched for arm in arms) + len(plan.design.looks)
+    looks = len(plan.design.looks)
+    waves = looks + (SEARCH_WAVES + looks - 1) * any(arm.is_searched for arm in arms)
     return work / workers + waves * statistics.fmean(seconds.values()) * (1 - 1 / workers)
 
 

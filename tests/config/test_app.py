@@ -86,7 +86,7 @@ def test_cfg_prints_the_config_and_trains_nothing(cli, flag):
 
 
 def test_help_info_and_completion(cli, monkeypatch):
-    assert "ffn: bilinear, geglu" in cli("train", "--help")[1]
+    assert "swiglu_clamped" in (said := cli("train", "--help", "-cd", "mine")[1]) and "wide" in said
     assert "ffn/swiglu" in finish(start("train", "ffn=swiglu", "--info", "defaults"))
     for line, offered in (
         ("mini-transformer train ffn=swi", "ffn=swiglu ffn=swiglu_clamped"),

@@ -2,6 +2,8 @@ import random
 from pathlib import Path
 
 from helpers import run
+from mini_transformer import train
+from mini_transformer.monitor import plots
 
 LONGER = "train.steps=300", "train.eval_every=0"
 
@@ -33,3 +35,14 @@ def test_remedies_are_off_by_default_and_counted_when_on(make):
     )
     for kind in "skipped", "clipped":
         assert off.result.events[kind] == 0 < on.result.events[kind] == sum(e["kind"] == kind for e in on.events)
+
+
+def test_the_pictures_name_the_ffn_and_no_share_is_negative(make, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr(plots, "save_figure", lambda figure, path: drawn.update({path.name: figure}))
+    train(make("ffn=swiglu"))
+    assert "swiglu" in drawn["curves.png"].get_suptitle()
+    limits = {axes.get_title(): axes.get_ylim() for axes in drawn["probes.png"].axes}
+    assert all(low == 0 for low, _ in limits.values()) and all(
+        limits[plots.PROBES[key]][1] <= 1 for key in plots.SHARES
+    )

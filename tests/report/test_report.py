@@ -126,6 +126,8 @@ def test_unequal_conditions_are_flagged(make):
     result = json.loads(path.read_text())
     result["hardware"]["name"], result["versions"]["code"] = "another machine", "other code"
     path.write_text(json.dumps(result))
+    assert "non-embedding" not in " ".join(load_runs([Path("runs")]).cautions)  # a ranking has the sizes in its table
+    run(make("run_dir=runs/c", "seed=1"))
     cautions = " ".join(load_runs([Path("runs")]).cautions)
     for said in (
         "non-embedding",
@@ -142,6 +144,7 @@ def test_unequal_conditions_are_flagged(make):
 def test_loose_runs_get_short_names(make):
     for change in "ffn=relu", "ffn.shared=true", "optim=adamw", "optim=muon":
         run(make(change, "train.steps=1"))
+    run(make("train.steps=1", "seed=1"))
     found = load_runs([Path("runs")], "gelu optim=muon")
     assert {arm.name for arm in found.arms} == {
         "relu optim=muon",

@@ -100,9 +100,9 @@ def test_a_report_explains_a_variant_that_it_has_never_seen(study, cli):
     assert "The learning rate was not tuned for gelu (0.01), et al. Leaky (0.01)." in prose.table_notes(found)
     assert "holds only at" in " ".join(found.cautions) and "holds only at" not in Path("s/table.tex").read_text()
     assert "control" not in " ".join(found.cautions)
-    out = cli("report", "s", "--baseline=et al. Leaky", "--out=other")[1]
-    assert "mini-transformer report s '--baseline=et al. Leaky' --out=other" in out
+    assert cli("report", "s", "--baseline=et al. Leaky", "--out=other")[0] == 0
     assert "the values tried were k=1, k=2" in (page := Path("other/report.html").read_text())
+    assert "mini-transformer report s &#39;--baseline=et al. Leaky&#39; --out=other" in page and "ci_low" not in page
     assert "1 comparisons" not in page
 
     result = json.loads((first.path / "result.json").read_text())

@@ -5,7 +5,6 @@ import pytest
 from helpers import rows
 from mini_transformer import InputError
 from mini_transformer.report import prose
-from mini_transformer.report.derived import Pair
 from mini_transformer.report.methods import methods
 from mini_transformer.stats.verdicts import Difference
 from mini_transformer.study.spec import load_study_spec
@@ -77,16 +76,6 @@ def test_a_check_starts_its_search_at_the_main_cells_lr(fake_study):
     assert main.example.lr != 0.02 and main.example.lr in [trial.lr for trial in longer.stage("tune")]
 
 
-def test_the_sentence_says_where_a_verdict_holds():
-    verdicts = {"main": "better", "a": "better", "b": "worse", "c": "inconclusive", "d": "better"}
-    pairs = [Pair("new", "old", cell, Difference(verdict)) for cell, verdict in verdicts.items()]
-    pairs[2].change, pairs[3].change = (0.2, 0.1, 0.3), (0.1, -0.1, 0.3)
-    assert prose._checked(*pairs) == (
-        "new is better than old: that holds in a and d; reverses in b; is open in c; "
-        "and the gap differs from the main one in b."
-    )
-
-
 def test_divergence_is_a_score_and_gets_a_verdict(study):
     arms = "study.variants={calm: {ffn: gelu}, wild: {ffn: gelu, optim.lr: 1e30}}"
     found = study(
@@ -100,3 +89,19 @@ def test_divergence_is_a_score_and_gets_a_verdict(study):
     )
     assert [(row["verdict"], row["diff"]) for row in found.results] == [("baseline", None), ("worse", 1)]
     assert {(row["variant"], row["score"]): row["mean"] for row in found.scores}["calm", "spikes"] == 0
+
+
+def test_the_sentences_give_each_checks_verdict_and_gap(fake_study):
+    checks = "study.checks={longer: null, deeper: null, half_lr: null, wider: {optim.clip: 2}}"
+    found = fake_study("study.variants=[gelu,relu]", checks, "study.report=false")
+    gaps = {"main": ("worse", 0.025), "longer": ("worse", 0.021), "deeper": ("worse", 0.03)}
+    gaps |= {"half_lr": ("inconclusive", 0.02), "wider": ("better", -0.4)}
+    for cell, (verdict, diff) in gaps.items():
+        gap = Difference(verdict, 8, diff, diff - 0.01, diff + 0.01, error=0.005, df=7, mean=3.0)
+        found.gaps[f"relu {cell}", f"gelu {cell}"] = gap
+    assert prose.check_findings(found) == [
+        "relu is still worse than gelu with 4 times the steps (+0.0210) and twice the layers (+0.0300). "
+        "It is not shown to differ from gelu with half the LR (+0.0200). "
+        "It is better than gelu with the check wider (-0.4000). "
+        "The main gap is +0.0250, and it changes with the check wider."
+    ]

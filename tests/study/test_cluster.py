@@ -104,3 +104,24 @@ def test_submitits_local_executor_keeps_to_the_workers(cli):
         f"variants: [a]\nseeds: 2\nworkers: 1\npattern: '[0-9]'\nhigher_is_better: false\ncommand: {command}"
     )
     assert cli("study", "study=s.yaml", "study.launcher=submitit_local", "study.report=false")[0] == 0
+
+
+def test_a_dry_run_shows_the_script_that_sbatch_then_gets(plan, tiny, cli):
+    keys = "study.launcher=slurm", "study.slurm.partition=gpu", "study.slurm.timeout_min=7", "study.slurm.exclude=n1"
+    command = *tiny, "study.variants=[relu]", "study.lrs=0.01", "study.seeds=2", *keys
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", "")  # as on a laptop
+        status, out, _ = cli("study", *command, "--dry-run")
+    assert status == 0 and "#SBATCH --time=7" in out and not Path("studies").exists()
+    Path("sbatch").write_text('#!/bin/sh\ncp "$1" submitted; echo Submitted batch job 7\n')
+    plan = plan_training(load_study_spec(parse(command)))
+    next(cluster.Cluster(plan.study, plan.folder).run(list(map(plan.job, plan.design.follow({}).next_runs))))
+    assert Path("submitted").read_text() in out
+
+
+@pytest.mark.parametrize("flags", [["--dry-run"], []])
+def test_a_key_that_submitit_does_not_know_is_refused(tiny, cli, flags):
+    status, _, error = cli(
+        "study", *tiny, "study.variants=relu", "study.launcher=slurm", "study.slurm.timeout_mins=9", *flags
+    )
+    assert status == 2 and "Did you mean 'timeout_min'" in error and not Path("studies").exists()

@@ -35,7 +35,7 @@ def test_only_undecided_arms_get_more_seeds_and_the_table_adds_up(fake_study):
     assert [arm.difference.verdict for arm in first.arms] == ["baseline", "worse", "no verdict", "inconclusive"]
     assert seeds_of(first) == {"gelu": 6, "frozen": 3, "twin": 3, "narrow": 6}
     assert (
-        "any benefit is under" in " ".join(prose.findings(first))
+        "narrow: Any benefit is under" in " ".join(prose.findings(first))
         and "same result as gelu" in first.results[2]["reason"]
     )
     header, (_, frozen, *_) = tables.main_table(first)
@@ -69,7 +69,7 @@ def test_no_arm_gets_a_verdict_unless_the_baseline_beats_the_control(study):
     Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}, linear:}\nseeds: 3")
     found = study("study=s.yaml", "study.seeds=3")
     assert found.results[1]["low"] > 0 and [row["verdict"] for row in found.results[1:]] == ["no verdict"] * 2
-    assert found.results[1]["reason"] == prose.headline(found)
+    assert prose.headline(found) == f"{found.results[1]['reason']} That is at 41.2k parameters and 384 tokens."
     assert prose.headline(found).startswith("Too short to tell: gelu does not beat linear, which has no nonlinearity.")
     Path("s.yaml").write_text("variants: {gelu:, frozen: {optim.lr: 1e-9}, linear: {optim.lr: 1e-9}}")
     assert [row["verdict"] for row in study("study=s.yaml", "study.seeds=3").results[1:]] == ["worse"] * 2
@@ -85,7 +85,7 @@ def test_a_ladder_and_a_further_rung(study, capsys):
     settings = "study.variants=[gelu,linear]", "study.lrs=[0.02,0.04]", "study.extend=0", "study.tokens_per_param=0.04"
     lower_rungs = study(*settings, "study.ladder=[12,16,24]", "study.report=false")
     assert prose.headline(lower_rungs).startswith("Too short to tell")
-    assert "FLOPs of the rung" in capsys.readouterr().out
+    assert "Rung" in capsys.readouterr().out
     found = study(*settings, "study.ladder=[12,16,24,32]")
     assert set(re.findall(r"(d_model=\d+) \((?:tune|confirm)", capsys.readouterr().out)) == {"d_model=32"}
     top, below = found.baselines["d_model=32"], found.baselines["d_model=24"]
@@ -127,7 +127,9 @@ def test_a_ladders_progress_is_its_share_of_the_compute(fake_study, monkeypatch)
     settings = "study.variants=[gelu]", "study.lrs=0.02", "study.seeds=1", "study.workers=1"
     found = fake_study(*settings, "study.ladder=[8,24]", "study.tokens_per_param=0.1")
     small, large = (float(row["flops"]) for row in rows(found.folder / "ladder.csv"))
-    assert shown["1/2 runs"] == round(1000 * small / (small + large)) < 200 and shown["2/2 runs"] == 1000
+    assert (
+        shown["1 of about 2 runs"] == round(1000 * small / (small + large)) < 200 and shown["2 of about 2 runs"] == 1000
+    )
 
 
 def test_with_mup_a_ladder_may_tune_its_lowest_rung_only(fake_study):

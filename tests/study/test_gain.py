@@ -97,7 +97,7 @@ def test_each_arm_is_judged_at_its_best_gain_and_the_report_says_what_it_cost_as
     silu = rows("s/results.csv")[1]
     assert silu["verdict"] == "equivalent" and f"| {silu['gain']} |" in Path("s/table.md").read_text()
     (sentence,) = (text for text in prose.findings(found) if "gain" in text)
-    said = re.match(r"silu is equivalent to gelu at gain (\S+)\. At gain 1 it was (\S+) worse in tuning\.", sentence)
+    said = re.match(r"silu: It is judged at gain (\S+)\. Gain 1 cost it (\S+) in tuning\.", sentence)
     assert said[1] == silu["gain"] and float(said[2]) == pytest.approx(0.014 * (1.585**2 - 0.263**2), abs=0.008)
     assert "for gelu, silu." in methods(found) and "differs by ffn.gain" not in methods(found)
     assert len(figures.loss_gain(found).axes[0].lines) == 4

@@ -105,8 +105,10 @@ def test_a_late_margin_has_no_caution_and_an_equivalent_arm_says_if_it_also_diff
     first, late = fake_study(*arms), fake_study(*arms, "study.margin=0.5")
     assert late.cautions == first.cautions and late.record.replicate_from is None
     assert [row["verdict"] for row in late.results] == ["baseline", "equivalent", "equivalent"]
-    swiglu, relu = prose.findings(late)
-    assert swiglu.endswith("margin of 0.5, though it is shown to be lower.") and relu.endswith("margin of 0.5.")
+    assert prose.findings(late) == [
+        "swiglu: It is shown to be lower, though by less than the margin.",
+        "For swiglu and relu, the whole interval is within the margin of 0.5.",
+    ]
 
 
 def test_looks_and_challengers_are_read_from_the_ledger_alone(fake_study):

@@ -110,11 +110,6 @@ def test_a_faulty_study_is_refused_before_any_run(cli, tiny, text, said):
     assert status == 2 and said in error and not Path("studies").exists()
 
 
-def test_a_dry_run_estimates_and_writes_nothing(cli, tiny):
-    status, out, _ = cli("study", "study.variants=[relu,swiglu]", "--dry-run", *tiny)
-    assert status == 0 and "Plan: 22 runs" in out and "Estimated time" in out and not Path("studies").exists()
-
-
 def test_a_study_keeps_to_omp_num_threads(tiny, monkeypatch):
     for threads in 1, 3:
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))

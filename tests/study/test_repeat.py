@@ -52,7 +52,7 @@ def test_moved_and_without_its_runs_or_sources_it_gives_the_same_table(tiny, cli
     status, out, error = cli("study", "study=sent/study.yaml", "study.dir=again", *here, "--trust-code")
     assert status == 0, error
     assert Path("again/table.md").read_text() == Path("sent/table.md").read_text() and len(rows("again/runs.csv")) == 8
-    assert "To repeat it: mini-transformer study study=again/study.yaml" in out
+    assert "study study=again/study.yaml train.steps=" in out
 
 
 def test_a_study_file_of_the_users_own_is_left_alone(study):

@@ -264,3 +264,10 @@ def test_echoed_code_and_a_log_with_only_validation():
 def test_a_ledger_of_experiments_is_no_curve():
     with pytest.raises(InputError, match="separate experiments"):
         logged(["commit,loss", "a1b2c3d,1.0", "383abb4,0.9", "ffe0012,0.95", "0be77aa,0"])
+
+
+def test_a_runs_picture_goes_into_its_folder_and_leaves_with_the_run(cli, make):
+    run(make("run_dir=r"))
+    assert cli("diagnose", "r")[0] == 0 and list(Path().rglob("*diagnosis.png")) == [Path("r/diagnosis.png")]
+    run(make("run_dir=r", "overwrite=true", "train.steps=1"))
+    assert not Path("r/diagnosis.png").exists()
