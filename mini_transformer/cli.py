@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,39 +26,33 @@ from mini_transformer.storage.folder import DIAGNOSIS
 from mini_transformer.training.launch import launched_rank
 
 Args = argparse.Namespace
-SAMPLE_TOKENS = 100
+SAMPLE_TOKENS = 80
 
 
 def train(argv: list[str]) -> int:
     """Train one run; with -m, every combination of the swept values."""
-    modules: dict[str, Code] = {}  # so that saving a file midway changes no job of a sweep
     console.quiet = console.quiet or launched_rank() > 0
-
-    def job(config: Config, shares_run_dir: bool) -> Done:
-        show_intent(config)
-        from mini_transformer.run import train as run
-
-        parent = run.RUNS
-        if shares_run_dir and config.run_dir:  # the jobs get a folder each inside it
-            parent, config = os.path.expanduser(config.run_dir), changed(config, {"run_dir": None})
-        result = run.train(config, parent=parent, modules=modules)
-        run_dir = os.path.abspath(result.run_dir)
-        if result.val_loss is None:
-            return Done(DIVERGED, run_dir=run_dir)
-        if not is_brief.get() and launched_rank() == 0:
-            _show_sample(result.run_dir, config.trust_code)
-        return Done(0, result.val_loss, run_dir)
-
-    return run_app(job, argv, _report_sweep)
+    return run_app(partial(_train_job, {}), argv, _report_sweep)
 
 
-def _show_sample(run_dir: str, trust_code: bool) -> None:
+def _train_job(modules: dict[str, Code], config: Config, shares_run_dir: bool) -> Done:
+    """`modules` keeps the user's code, so that saving a file midway changes no job of a sweep."""
+    show_intent(config)
+    from mini_transformer.run import train as run
     from mini_transformer.run.load import load_run
 
-    try:
-        show_sample(load_run(run_dir, trust_code).generate(tokens=SAMPLE_TOKENS), run_dir)
-    except InputError as error:  # the run itself is sound
-        warn(f"There is no sample of its text. {error}")
+    parent = run.RUNS
+    if shares_run_dir and config.run_dir:  # the jobs get a folder each inside it
+        parent, config = os.path.expanduser(config.run_dir), changed(config, {"run_dir": None})
+    result = run.train(config, parent=parent, modules=modules)
+    if result.val_loss is None:
+        return Done(DIVERGED, run_dir=os.path.abspath(result.run_dir))
+    if not is_brief.get() and launched_rank() == 0:
+        try:
+            show_sample(load_run(result.run_dir, config.trust_code).generate(tokens=SAMPLE_TOKENS), result.run_dir)
+        except InputError as error:  # the run itself is sound
+            warn(f"There is no sample of its text. {error}")
+    return Done(0, result.val_loss, os.path.abspath(result.run_dir))
 
 
 def _report_sweep(sweep: EndedSweep) -> None:

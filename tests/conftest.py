@@ -17,7 +17,7 @@ from mini_transformer.cli import main  # noqa: E402
 from mini_transformer.fairness import widths  # noqa: E402
 from mini_transformer.plugins.imports import IMPORTER  # noqa: E402
 from mini_transformer.plugins.registry import REGISTRY  # noqa: E402
-from mini_transformer.study import workers  # noqa: E402
+from mini_transformer.study import estimate, workers  # noqa: E402
 from mini_transformer.study.training import Training  # noqa: E402
 
 
@@ -105,6 +105,11 @@ def built_in_parts_are_traced_once():
         patch.setattr(widths, "_matched_spec", matched_spec)
         patch.setattr(widths, "_spec", spec)
         yield
+
+
+@pytest.fixture(autouse=True)
+def one_step_is_timed(monkeypatch):
+    monkeypatch.setattr(estimate, "TIMED_SECONDS", 1e-9)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from mini_transformer.training.step import Trainer
 ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "tests" / "stored"
 WRITTEN = f"ffn.module={ROOT / 'tests' / 'written_ffns.py'}"
+DRY_RUN = "--dry-run", "study.workers=1"  # which times its steps in this process
 TINY = [
     *("model.d_model=32", "model.n_layers=2", "model.n_heads=2", "model.context=16", "tokenizer=bytes"),
     *("train.steps=20", "train.batch_size=4", "train.eval_every=10", "train.eval_tokens=256"),

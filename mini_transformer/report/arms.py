@@ -84,11 +84,6 @@ class StoredArm(Arm):
     def losses(self) -> Losses:
         return {trial.seed: trial.result[f"{self.split}_loss"] for trial in self.stage("confirm")}
 
-    @property
-    def val_loss(self) -> float | None:
-        """The mean over the confirming runs that finished."""
-        return mean_and_sd({trial.seed: trial.result.val_loss for trial in self.finished})[0]
-
     def values(self, score: Score, stage: str = "confirm") -> Losses:
         return {trial.seed: measured(trial.folder, score, self.split) for trial in self.stage(stage)}
 
@@ -221,8 +216,12 @@ class StoredArm(Arm):
             "tokens": self.tokens,
             "tokens_per_second": self.speed,
             "gain": self.config.ffn.gain,
-            "val_loss_mean": self.val_loss,
+            "val_loss_mean": mean_and_sd(self.val_losses)[0],
         }
+
+    @property
+    def val_losses(self) -> Losses:
+        return {trial.seed: trial.result.val_loss for trial in self.stage("confirm")}
 
 
 def result_row(name: str, losses: Losses, values: Losses, gap: Difference, **more: object) -> ResultRow:

@@ -225,8 +225,7 @@ def loss_swept(study: Comparison) -> Figure | None:
         lines = defaultdict(list)
         for arm in study.arms:
             others = [f"{other}={value}" for other, value in swept[arm.name].items() if other != key]
-            loss = arm.val_loss if study.is_ranking else arm.row["loss_mean"]
-            lines[" ".join(others).removeprefix("ffn=")].append((at[arm.name], math.nan if loss is None else loss))
+            lines[" ".join(others).removeprefix("ffn=")].append((at[arm.name], study.final_loss(arm)[0] or math.nan))
         for index, (label, points) in enumerate(lines.items()):
             style = arm_style(replace(study.baseline, index=index, cell_index=0), markersize=5)
             axes.plot(*zip(*sorted(points)), **style, linewidth=1.2, label=shorten(label))

@@ -1,11 +1,12 @@
 """The arms of a stored study, each judged against the baseline of its cell."""
 
+import math
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
 from mini_transformer.errors import InputError, Note, unknown
-from mini_transformer.report.arms import StoredArm, Trial
+from mini_transformer.report.arms import StoredArm, Trial, mean_and_sd
 from mini_transformer.stats.design import Design
 from mini_transformer.stats.verdicts import Difference
 from mini_transformer.storage.folder import RunFolder
@@ -112,7 +113,7 @@ class JudgedStudy:
 
         def rank(arm: StoredArm) -> tuple[int, bool, float]:
             if self.is_ranking:  # which is a choice, so the test split stays out of it
-                return arm.cell_index, bool(arm.row["diverged"]) or arm.val_loss is None, arm.val_loss or 0
+                return arm.cell_index, bool(arm.row["diverged"]), arm.row["val_loss_mean"] or math.inf
             is_unknown = arm.difference.diff is None and arm.difference.verdict != "baseline"
             return arm.cell_index, is_unknown, sign * (arm.difference.diff or 0)
 
@@ -123,6 +124,10 @@ class JudgedStudy:
         if not self.is_ours:
             return "result"
         return "test loss" if self.split == "test" and not self.is_ranking else "validation loss"
+
+    def final_loss(self, arm: StoredArm) -> tuple[float | None, float | None]:
+        """The mean and the standard deviation of the loss that `loss_name` names."""
+        return mean_and_sd(arm.val_losses if self.is_ranking else arm.losses)
 
     @property
     def metric_name(self) -> str:

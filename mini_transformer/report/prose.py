@@ -72,8 +72,9 @@ def ranking_title(study: Comparison) -> str:
 
 def _lowest(study: Comparison) -> Iterator[str]:
     for cell in study.baselines:
-        if (best := next(arm for arm in study.best_first if arm.cell == cell)).val_loss is not None:
-            yield f"{best.name} has the lowest validation loss, {best.val_loss:.4f}, at {_size([best])}."
+        best = next(arm for arm in study.best_first if arm.cell == cell)
+        if loss := study.final_loss(best)[0]:
+            yield f"{best.name} has the lowest validation loss, {loss:.4f}, at {_size([best])}."
 
 
 def ranking_caveat(study: Comparison) -> str:

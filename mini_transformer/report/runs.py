@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mini_transformer.config.app import EndedSweep
 from mini_transformer.config.compose import quoted
-from mini_transformer.config.schema import Config, Settings, digest, schema_defaults
+from mini_transformer.config.schema import Settings, digest
 from mini_transformer.errors import InputError
 from mini_transformer.report.load import Comparison
 from mini_transformer.stats.compare import MAX_ARMS
@@ -78,10 +78,8 @@ def load_runs(roots: Sequence[Path], baseline: str | None = None) -> Comparison:
     has_a_comparison = len({tokens for tokens, _ in arms}) < len(arms)  # or else the report refuses them
     record = _record("Runs", runs, _keys_of_cells(runs) if has_a_comparison else [])
     record.notes = notes
-    differ_in_keys_alone = set(varying) <= {"ffn", *(key for key in telling if key in schema_defaults(Config))} - {
-        "init_from"
-    }
-    if differ_in_keys_alone and not any(folder.about.get("code") or folder.config.ffn.layers for folder in folders):
+    can_be_typed = {"ffn", *(key for key in telling if key not in ("data", "init_from"))}  # those two are hashes
+    if can_be_typed >= set(varying) and not any(one.about.get("code") or one.config.ffn.layers for one in folders):
         record.as_study = _as_study(runs, [f"experiment={folders[0].path / 'config.yaml'}"])
     return Comparison(record, Path(), baseline)
 

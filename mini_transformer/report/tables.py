@@ -102,8 +102,8 @@ def main_table(study: Comparison, arms: list[StoredArm] | None = None) -> Grid:
 
 def ranking_table(study: Comparison) -> Grid:
     def loss(arm: StoredArm) -> str:
-        mean = arm.val_loss if study.is_ranking else arm.row["loss_mean"]
-        return "diverged" if mean is None else f"{mean:.4f}"
+        mean, sd = study.final_loss(arm)
+        return "diverged" if mean is None else f"{mean:.4f}" + ("" if sd is None else f" ({sd:.4f})")
 
     def events(kind: str, arm: StoredArm) -> str:
         return str(sum(counts)) if (counts := arm.events(kind)) else "not recorded"
@@ -116,7 +116,7 @@ def ranking_table(study: Comparison) -> Grid:
     if study.record.seeds > 1:
         columns["Seeds"] = lambda arm: _seeds(arm.row)
     columns |= {
-        study.loss_name.capitalize(): loss,
+        study.loss_name.capitalize() + " (sd)" * (study.record.seeds > 1): loss,
         "Spikes": partial(events, "spike"),
         "Plateaus": partial(events, "plateau"),
     }

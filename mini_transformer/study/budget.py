@@ -12,7 +12,7 @@ from mini_transformer.console import amount, briefly, duration, say, say_command
 from mini_transformer.data.cache import prepare
 from mini_transformer.errors import InputError
 from mini_transformer.storage.files import slug
-from mini_transformer.storage.reuse import study_name
+from mini_transformer.storage.reuse import run_key, study_name
 from mini_transformer.study.estimate import likely_seconds, runs_of, study_seconds
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.plan_training import plan_training
@@ -30,7 +30,8 @@ def plan_within_budget(spec: StudySpec, spec_at: Callable[[Size], StudySpec]) ->
     study = spec.config
     with briefly():
         name = study_name(study.name, spec.shared, prepare(spec.baseline.config).meta["fingerprint"])
-        request = digest(name, [arm.name for arm in spec.arms], study.seeds, study.max_seeds, study.budget_seconds)
+        arms = [(run_key(arm.config, arm.name), arm.lrs, arm.gains) for arm in spec.arms]
+        request = digest(name, arms, study.seeds, study.max_seeds, study.budget_seconds)
         size = _stored_choice(spec, request) or _largest_that_fits(spec, spec_at)
     plan = plan_training(spec_at(size))
     plan.facts["budgets"] |= {request: size._asdict()}
@@ -113,9 +114,7 @@ def show_next_step(plan: Plan, run_seconds: Mapping[str, float]) -> None:
     factor = SLOWDOWN if larger else STEP_UP
     seconds = study_seconds(plan, {name: factor * taken for name, taken in run_seconds.items()})
     if larger:
-        change = (
-            f"study.budget={math.ceil(seconds / 60)}m" if seconds < 6000 else f"study.budget={round(seconds / 3600)}h"
-        )
+        change = f"study.budget={math.ceil(seconds / 60)}m"
     elif study.ladder:
         change = f"study.tokens_per_param={STEP_UP * study.tokens_per_param:g}"
     else:

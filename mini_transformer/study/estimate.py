@@ -3,12 +3,12 @@
 import itertools
 import math
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, fields
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -29,7 +29,7 @@ from mini_transformer.training.device import Hardware, pick_device
 SEARCH_WAVES = 5  # a wave is the runs that can be made at once; a search usually takes this many
 SECONDS_AROUND_A_RUN = 0.4  # to build, check and save its model
 MINIATURE_FLOPS, MINIATURE_TOKENS = 2e10, 1024  # on a CPU, a step that takes more FLOPs is timed on so many tokens
-TIMED_ARMS, TIMED_SECONDS = 4, 0.5  # the costliest arms are timed for this long, and the others scaled by FLOPs
+TIMED_ARMS, TIMED_SECONDS = 16, 0.4  # the costliest arms are timed for this long, and the others scaled by FLOPs
 TIMING = "timing.json"
 
 
@@ -60,59 +60,43 @@ def study_seconds(plan: Plan, training_seconds: Mapping[str, float]) -> float:
     return work / workers + waves * statistics.fmean(seconds.values()) * (1 - 1 / workers)
 
 
-def likely_seconds(plan: Plan, label: str = "Timing") -> float:
+def likely_seconds(plan: Plan) -> float:
     """Times a few steps in the study's own workers, all at once, since runs side by side slow one another."""
-    runs = {name: run for name, run in runs_of(plan).items() if run.sizes}
-    count = math.ceil(min(TIMED_ARMS, len(runs)) / plan.share.workers) * plan.share.workers
-    costliest = sorted(runs, key=lambda name: -runs[name].run_flops)
-    names = list(itertools.islice(itertools.cycle(costliest), count))
-    timed, errors = {}, []
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        closing(Workers(plan.share)) as workers,
-        progress(label, None) as update,
-    ):
-        folders = [RunFolder(Path(scratch, str(number))) for number in range(count)]
-        jobs = [
-            Job(PlannedRun(name, "time", 0, 0), _StepTiming.of(runs[name]), folder)
-            for name, folder in zip(names, folders)
-        ]
-        for outcomes, running in workers.run(jobs):
-            update(0, ", ".join(dict.fromkeys(job.run.arm for job in running)))
-            for job, ended in outcomes:
-                if ended.error:  # its runs will fail too, and say why
-                    errors.append(f"{job.run.arm} cannot be timed: {ended.error}")
-                else:
-                    step_seconds = read_json(job.folder.path / TIMING)["seconds"]
-                    timed[job.run.arm] = step_seconds * _steps_with_evaluation(runs[job.run.arm])
+    runs, timed, errors = runs_of(plan), {}, []
+    costliest = sorted((name for name in runs if runs[name].sizes), key=lambda name: -runs[name].run_flops)
+    count = math.ceil(min(TIMED_ARMS, len(costliest)) / plan.share.workers) * plan.share.workers
+    with TemporaryDirectory() as scratch, closing(Workers(plan.share)) as pool, progress("Timing", count) as update:
+        jobs = []
+        for number, name in zip(range(count), itertools.cycle(costliest)):
+            task = _StepTiming(**{field.name: getattr(runs[name], field.name) for field in fields(Training)})
+            jobs.append(Job(PlannedRun(name, "time", 0, 0), task, RunFolder(Path(scratch, str(number)))))
+        for job, ended in (outcome for outcomes, _ in pool.run(jobs) for outcome in outcomes):
+            if ended.error:  # its runs will fail too, and say why
+                errors.append(f"{job.run.arm} cannot be timed: {ended.error}")
+            else:
+                timed[job.run.arm] = read_json(job.folder.path / TIMING)["seconds"]
+            update(len(timed), job.run.arm)
     if not timed:
         raise InputError(errors[0])
     seconds_per_flop = statistics.median(timed[name] / runs[name].run_flops for name in timed)
-    return study_seconds(plan, {name: seconds_per_flop * run.run_flops for name, run in runs_of(plan).items()} | timed)
+    return study_seconds(plan, {name: seconds_per_flop * run.run_flops for name, run in runs.items()} | timed)
 
 
 def _steps_with_evaluation(run: Training) -> float:
     """A forward pass counts as a third of a step, and a score as one evaluation."""
-    train = run.config.train
+    train, rows = run.config.train, len(evaluation_rows(run.corpus.tokens("val"), run.config)[0])
     evaluations = 2 + len(run.scores) + ((train.steps - 1) // train.eval_every if train.eval_every else 0)
-    return (
-        train.steps + evaluations * len(evaluation_rows(run.corpus.tokens("val"), run.config)[0]) / train.batch_size / 3
-    )
+    return train.steps + evaluations * rows / train.batch_size / 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _StepTiming(Training):
-    """A task that trains nothing, and writes down how long an uncompiled step of its run takes."""
-
-    @classmethod
-    def of(cls, run: Training) -> "_StepTiming":
-        return cls(**{field.name: getattr(run, field.name) for field in fields(run)})
+    """A task that trains nothing, and writes down how long the steps of its run would take, uncompiled."""
 
     def run(self, folder: RunFolder, threads: int | None, gpu: int | None) -> None:
         torch.set_num_threads(threads or torch.get_num_threads())
-        small = self.changed(
-            {"compile": "false", **self._miniature(), **({} if gpu is None else {"device": f"cuda:{gpu}"})}
-        )
+        device = self.config.device if gpu is None else f"cuda:{gpu}"
+        small = self.changed({"compile": "false", "device": device, **self._miniature()})
         with Hardware(small.config).activate():
             trainer = warmed_up_trainer(small, {})
             with small.variants.running():
@@ -121,8 +105,9 @@ class _StepTiming(Training):
                 if more_batches := self.config.train.batch_size / small.config.train.batch_size - 1:
                     seconds += more_batches * _median_seconds(lambda: trainer.gradients(trainer.inputs(1)[0]))
         assert self.sizes and small.sizes
+        seconds *= self.sizes.flops["total"] / small.sizes.flops["total"]
         folder.path.mkdir()
-        folder.write_record(TIMING, {"seconds": seconds * self.sizes.flops["total"] / small.sizes.flops["total"]})
+        folder.write_record(TIMING, {"seconds": seconds * _steps_with_evaluation(self)})
 
     def _miniature(self) -> Settings:
         """One layer and a few sequences."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import run
+from helpers import DRY_RUN, run
 from mini_transformer import load_config
 from mini_transformer.config.compose import presets
 from mini_transformer.formats import FORMAT
@@ -68,7 +68,7 @@ def test_a_json_array_saved_as_json_lines_is_named(cli, row, indent):
 
 def test_a_setting_that_does_nothing_is_warned_of(tiny, cli):
     settings = "optim.warmup=100", "tokenizer.vocab_size=999", "ffn.experts=8", "data.column=body", "data.subset=en"
-    for command in ["train", "train.steps=1"], ["params"], ["study", "study.variants=[relu,gelu]", "--dry-run"]:
+    for command in ["train", "train.steps=1"], ["params"], ["study", "study.variants=[relu,gelu]", *DRY_RUN]:
         status, out, _ = cli(command[0], *tiny, *command[1:], *settings)
         assert status == 0 and [out.count(f"Warning: {setting} ") for setting in settings] == [1] * 5, command
 

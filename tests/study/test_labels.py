@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import WRITTEN
+from helpers import DRY_RUN, WRITTEN
 from mini_transformer import InputError
 from mini_transformer.config.compose import parse
 from mini_transformer.study.plan_training import plan_training
@@ -106,5 +106,5 @@ def test_a_swept_option_goes_to_the_variants_that_take_it():
 def test_the_plan_shows_each_arms_ffn(cli, tiny):
     spec("variants:\n  mine: {ffn: reglu}")
     assert ["mine", "reglu"] in [
-        line.split()[:2] for line in cli("study", "study=s.yaml", "--dry-run", *tiny)[1].splitlines()
+        line.split()[:2] for line in cli("study", "study=s.yaml", *DRY_RUN, *tiny)[1].splitlines()
     ]
