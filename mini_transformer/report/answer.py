@@ -16,8 +16,9 @@ PLOT_WIDTH = 17  # characters
 
 
 def show_answer(study: Comparison) -> None:
+    say("")
     if study.record.swept:
-        say(f"\n{prose.ranking_title(study)}:", "bold")
+        say(f"{prose.ranking_title(study)}:", "bold")
         show_table(*tables.ranking_table(study), optional=("Parameters", "FFN share", "Spikes", "Plateaus"))
     if study.is_ranking:
         say(prose.ranking_caveat(study))
@@ -34,16 +35,19 @@ def _show_verdicts(study: Comparison) -> None:
     header, cells = tables.main_table(study, arms)
     if study.record.checks:  # the arms are all in the main cell, so their names need not say that
         cells = [[arm.label, *row[1:]] for arm, row in zip(arms, cells)]
-    say(f"\n{prose.title(study)}:", "bold")
+    say(f"{prose.title(study)}:", "bold")
     show_gaps((header, cells), [arm.row for arm in arms])
     featured_cells = {arm.cell for arm in arms}
     pairs = [pair for found in compared_pairs(study).values() for pair in found if pair.cell in featured_cells]
     if others := [pair for pair in pairs if pair.against != study.baseline.label]:
+        say("The other pairs:", "bold")
         show_table(*_without(tables.pair_table(study, others), *["Cell"] * study.record.checks), optional=("Seeds",))
     if secondary := [row for row in score_rows(study) if row.score != study.record.metric.name]:
+        say("The other scores, which get no verdict:", "bold")
         show_table(*_without(tables.score_table(study, secondary), "Verdict"), optional=("Mean", SAME_SEEDS))
     sentences = [*prose.check_findings(study), *prose.over_all_cells(study)]
     if ladder := study.ladder:
+        say("What each gap is worth in compute:", "bold")
         show_table(*_without(tables.ladder_table(ladder), *ANSWER[1:]), optional=("In time", "FLOPs"))
         sentences += [prose.ladder_headline(ladder), *prose.ladder_findings(ladder), *prose.withheld(study)]
     else:

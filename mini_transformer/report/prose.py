@@ -114,7 +114,9 @@ def check_findings(study: Comparison) -> list[str]:
 
 
 def _stands(verdict: str, still: bool = False) -> str:
-    return "has no verdict against" if verdict == NO_VERDICT else f"is {'still ' * still}{PHRASES[verdict].lower()}"
+    if verdict == NO_VERDICT:
+        return "has no verdict against"
+    return f"is {'still ' * still}{'inconclusive against' if verdict == 'inconclusive' else PHRASES[verdict].lower()}"
 
 
 def _checked(study: Comparison, main: Pair, checks: list[Pair]) -> Iterator[str]:

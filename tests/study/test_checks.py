@@ -101,7 +101,7 @@ def test_the_sentences_give_each_checks_verdict_and_gap(fake_study):
         found.gaps[f"relu {cell}", f"gelu {cell}"] = gap
     assert prose.check_findings(found) == [
         "relu is still worse than gelu with 4 times the steps (+0.0210) and twice the layers (+0.0300). "
-        "It is not shown to differ from gelu with half the LR (+0.0200). "
+        "It is inconclusive against gelu with half the LR (+0.0200). "
         "It is better than gelu with the check wider (-0.4000). "
         "The main gap is +0.0250, and it changes with the check wider."
     ]
