@@ -32,7 +32,7 @@ def _wrapped(text: str, width: int) -> str:
     """Breaks each line between words. Unlike textwrap, it counts a wide character as two."""
     lines = []
     for line in text.split("\n"):
-        first, *words = re.findall(r"\s*\S+", line) or [""]
+        first, *words = [line] if cell_len(line) <= width else re.findall(r"\s*\S+", line) or [""]
         lines.append(first)
         for word in words:
             if cell_len(lines[-1] + word) <= width:

@@ -73,6 +73,8 @@ def test_a_study_shows_each_verdict_once_and_best_first(terminal, fake_study, ti
     for cells, row in zip(table, results):
         assert {f"{float(row[key]):+.4f}" for key in ("diff", "low", "high") if row[key]} <= set(cells)
     assert " ".join(lines).lower().partition("warning")[0].count("better") == 1
+    header, *body = lines[at + 2 : at + 6]
+    assert [line[header.index(" 0 ") + 1] in "|+o" for line in body] == [True] * 3
     assert "of about 12 runs" in written and "(confirm," not in written
     assert terminal(main, ["report", "s"])[0][: len(table) + 5] == lines[at - 1 : at + len(table) + 4]
     assert "Parameters" not in " ".join(lines[at:]) and "Parameters" in " ".join(
