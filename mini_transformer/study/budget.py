@@ -114,7 +114,8 @@ def show_next_step(plan: Plan, run_seconds: Mapping[str, float]) -> None:
     factor = SLOWDOWN if larger else STEP_UP
     seconds = study_seconds(plan, {name: factor * taken for name, taken in run_seconds.items()})
     if larger:
-        change = f"study.budget={math.ceil(seconds / 60)}m"
+        seconds = 60 * math.ceil(seconds / 60)
+        change = f"study.budget={seconds // 60}m"
     elif study.ladder:
         change = f"study.tokens_per_param={STEP_UP * study.tokens_per_param:g}"
     else:
