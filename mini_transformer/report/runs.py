@@ -155,9 +155,13 @@ def _without_failed_arms(folders: list[RunFolder]) -> tuple[list[RunFolder], lis
 def _find(roots: Sequence[Path]) -> list[RunFolder]:
     paths: dict[Path, Path] = {}
     for root in roots:
-        if not (found := sorted(path for path in root.rglob("run.json") if path.parent.name != REPLACED)):
+        found = sorted(path.parent for path in root.rglob("run.json") if path.parent.name != REPLACED)
+        for folder in sorted(path.parent for path in root.rglob("study.json")):
+            if (record := StudyRecord.read(folder)) and record.swept:  # a sweep only points to its runs
+                found += [folder / run.run_dir for run in record.runs if (folder / run.run_dir / "run.json").exists()]
+        if not found:
             raise InputError(f"{root} holds no study, no sweep and no run folder. Check the path.")
-        paths |= {path.parent.resolve(): path.parent for path in found}
+        paths |= {path.resolve(): path for path in found}
     return [RunFolder(path) for path in paths.values()]
 
 

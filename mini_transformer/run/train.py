@@ -86,8 +86,8 @@ def _folder_for(spec: RunSpec, parent: Path) -> RunFolder:
 def _claim(folder: RunFolder, spec: RunSpec) -> bool:
     """Makes this the run's folder, or refuses. Returns whether other code made the run that it holds."""
     config, change = spec.config, None
+    drawn = windows_drawn(RunFolder(config.init_from)) if config.init_from else {}  # before it may be set aside
     if folder.make_room(config.overwrite):
-        drawn = windows_drawn(RunFolder(config.init_from)) if config.init_from else {}
         folder.begin(spec.inputs, spec.code_hash, spec.variants.code, drawn)
     elif found := spec.differences(folder):
         raise InputError(

@@ -99,8 +99,8 @@ def _larger_text(factor: float, plan: Plan) -> str:
     tokens = max(runs_of(plan).values(), key=lambda run: run.passes).corpus.meta["tokens"]["train"]
     enough = f"{2 * factor * tokens:.0e}".replace("e+0", "e")
     return (
-        f"That takes {amount(factor * tokens)} tokens, and it has {amount(tokens)}. "
-        f"Use a larger text in its place, such as data=fineweb_edu data.max_tokens={enough}."
+        f"That takes {amount(factor * tokens)} tokens, and the text has {amount(tokens)}. "
+        f"Use a larger one in its place, such as data=fineweb_edu data.max_tokens={enough}."
     )
 
 

@@ -42,8 +42,8 @@ def test_one_seed_is_ranked_by_validation_loss_and_gets_the_study_that_would_jud
     )
     assert sorted(y for line in axes.lines for y in line.get_ydata()) == [folder.result.val_loss for folder in runs]
 
-    for folder in "sweep", "runs":
-        status, again, _ = cli("report", folder)
+    for folders in ["sweep"], ["runs"], ["sweep", "sweep"]:
+        status, again, _ = cli("report", *folders)
         assert status == 0 and [name.split()[0] for name in ranked(again)] == [name.split()[0] for name in names]
         words = shlex.split(re.search("fresh seeds: (.*)", again)[1])
         status, plan, _ = cli(*words[words.index("study") :], "study.launcher=slurm", "--dry-run")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import record, run, stop_at
+from mini_transformer import InputError
 from mini_transformer.training.step import Trainer
 
 
@@ -48,3 +49,10 @@ def test_the_warning_of_repeated_text_counts_both_runs(make, capsys):
     assert "repeat its data" not in capsys.readouterr().out
     run(make(*settings, "init_from=a"))
     assert "1.37 passes over the training split, with those of init_from" in capsys.readouterr().out
+
+
+def test_a_run_that_cannot_start_from_itself_is_not_lost(make):
+    before = record(run(make("train.steps=1", "run_dir=a")).path)
+    with pytest.raises(InputError):
+        run(make("train.steps=1", "run_dir=a", "init_from=a", "overwrite=true"))
+    assert record("a") == before
