@@ -19,7 +19,7 @@ def show_answer(study: Comparison) -> None:
     say("")
     if study.record.swept:
         say(f"{prose.ranking_title(study)}:", "bold")
-        show_table(*tables.ranking_table(study), optional=("Parameters", "FFN share", "Spikes", "Plateaus"))
+        show_table(*tables.ranking_table(study))
     if study.is_ranking:
         say(prose.ranking_caveat(study))
     else:
