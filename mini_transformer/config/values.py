@@ -43,7 +43,7 @@ def require_small_yaml(path: Path) -> None:
     open_nodes: list[tuple[str | None, float]] = []  # each with the count at which it began
     count = 0.0
     try:
-        for event in yaml.parse(path.read_bytes(), YAML_LOADER):
+        for event in yaml.parse(path.read_bytes()):
             if isinstance(event, yaml.CollectionStartEvent):
                 open_nodes.append((event.anchor, count))
                 sizes[event.anchor] = math.inf  # it may not contain itself
