@@ -45,14 +45,13 @@ def _show_verdicts(study: Comparison) -> None:
     if secondary := [row for row in score_rows(study) if row.score != study.record.metric.name]:
         say("The other scores, which get no verdict:", "bold")
         show_table(*_without(tables.score_table(study, secondary), "Verdict"), optional=("Mean", SAME_SEEDS))
-    sentences = [*prose.check_findings(study), *prose.over_all_cells(study)]
     if ladder := study.ladder:
         say("What each gap is worth in compute:", "bold")
         show_table(*_without(tables.ladder_table(ladder), *ANSWER[1:]), optional=("In time", "FLOPs"))
-        sentences += [prose.ladder_headline(ladder), *prose.ladder_findings(ladder), *prose.withheld(study)]
+        sentences = [prose.ladder_headline(ladder), *prose.ladder_findings(ladder), *prose.withheld(study)]
     else:
-        sentences += prose.findings(study)
-    for sentence in sentences:
+        sentences = prose.findings(study)
+    for sentence in [*sentences, *prose.over_all_cells(study)]:
         say(sentence)
 
 

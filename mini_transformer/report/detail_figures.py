@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
@@ -205,20 +206,19 @@ def loss_option(study: Comparison) -> Figure | None:
     return with_legend(figure, list({arm.name: arm for arm, _, _ in searches}.values()))
 
 
-def _as_number(value: object) -> float | None:
-    with suppress(ValueError, ZeroDivisionError):
-        return float(Fraction(str(value)))
-    return None
+def _swept_numbers(study: Comparison) -> Iterator[tuple[str, dict[str, float]]]:
+    """Each key that was swept over numbers on the same held-out tokens, with each arm's value."""
+    for key in study.record.swept.get(study.baseline.name, {}):
+        with suppress(ValueError, ZeroDivisionError):
+            numbers = {arm.name: float(Fraction(str(study.record.swept[arm.name].get(key)))) for arm in study.arms}
+            if len({numbers[arm.name] for arm in study.in_cell(study.baseline.cell)}) > 1:
+                yield key, numbers
 
 
 def loss_swept(study: Comparison) -> Figure | None:
     """The final loss against each number that was swept. A line joins the runs that differ in nothing else."""
-    swept = {arm.name: study.record.swept.get(arm.name, {}) for arm in study.arms}
-    numbers = {
-        key: {name: _as_number(values.get(key)) for name, values in swept.items()} for key in swept[study.baseline.name]
-    }
-    numbers = {key: at for key, at in numbers.items() if None not in at.values() and len(set(at.values())) > 1}
-    if not numbers:
+    swept = study.record.swept
+    if not (numbers := dict(_swept_numbers(study))):
         return None
     figure, all_axes = panels(len(numbers), height=3.6, width=WIDTH * min(len(numbers), 2) ** 0.7, sharey=True)
     for axes, (key, at) in zip(all_axes, numbers.items()):
@@ -229,7 +229,7 @@ def loss_swept(study: Comparison) -> Figure | None:
         for index, (label, points) in enumerate(lines.items()):
             style = arm_style(replace(study.baseline, index=index, cell_index=0), markersize=5)
             axes.plot(*zip(*sorted(points)), **style, linewidth=1.2, label=shorten(label))
-        ticks = sorted(value for value in set(at.values()) if value is not None)
+        ticks = sorted(set(at.values()))
         axes.set(xlabel=key, xscale="log" if ticks[-1] >= 8 * ticks[0] > 0 else "linear")
         axes.xaxis.set_major_formatter("{x:.3g}")
         axes.xaxis.set_minor_locator(NullLocator())

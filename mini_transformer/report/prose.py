@@ -86,10 +86,9 @@ def ranking_caveat(study: Comparison) -> str:
 def _verdicts(study: Comparison) -> Iterator[str]:
     if len(study.baselines) == 1:
         yield from _by_verdict(study)
-    elif has_checks(study):
-        for main, *checks in compared_pairs(study).values():
+    elif study.baseline.cell == study.main_cell:  # its checks are among the findings
+        for main, *_ in compared_pairs(study).values():
             yield f"{main.variant} {_stands(main.gap.verdict)} {main.against}."
-            yield from _checked(study, main, checks)
     else:
         yield from (_across(arms, study) for label, arms in study.by_label.items() if label != study.baseline.label)
 
@@ -101,16 +100,6 @@ def _by_verdict(study: Comparison) -> Iterator[str]:
         for verdict, phrase in PHRASES.items():
             if names := [arm for (arm, other), gap in study.gaps.items() if (other, gap.verdict) == (against, verdict)]:
                 yield f"{phrase} {against}: {', '.join(names)}."
-
-
-def has_checks(study: JudgedStudy) -> bool:
-    return len(study.baselines) > 1 and study.baseline.cell == study.main_cell
-
-
-def check_findings(study: Comparison) -> list[str]:
-    """A paragraph for each pair."""
-    pairs = compared_pairs(study).values() if has_checks(study) else []
-    return [" ".join(_checked(study, main, checks)) for main, *checks in pairs if checks]
 
 
 def _stands(verdict: str, still: bool = False) -> str:
@@ -239,18 +228,18 @@ def ladder_findings(ladder: Ladder) -> Iterator[str]:
 
 
 def findings(study: Comparison) -> list[str]:
-    """What the table does not show, best arm first."""
+    """What the table does not show: how each pair did in the checks, and remarks on the arms, best first."""
     if study.is_ranking:
         return []
+    pairs = compared_pairs(study).values()
+    found = [" ".join(_checked(study, main, checks)) for main, *checks in pairs if main.cell == study.main_cell]
     arms = [arm for arm in study.best_first if arm.difference.verdict != NO_VERDICT]
-    remarks = {arm.name: " ".join([*_about_gap(arm, study), *_about_gain(arm, study)]) for arm in arms}
-    within = [arm.name for arm in arms if arm.difference.verdict == "equivalent"]
-    margin = (
-        [f"For {_listed(within)}, the whole interval is within the margin of {study.record.margin:g}."]
-        if within
-        else []
-    )
-    return [*(f"{name}: {remark}" for name, remark in remarks.items() if remark), *margin, *withheld(study)]
+    for arm in arms:
+        if remarks := [*_about_gap(arm, study), *_about_gain(arm, study)]:
+            found.append(f"{arm.name}: {' '.join(remarks)}")
+    if within := [arm.name for arm in arms if arm.difference.verdict == "equivalent"]:
+        found.append(f"For {_listed(within)}, the whole interval is within the margin of {study.record.margin:g}.")
+    return [*filter(None, found), *withheld(study)]
 
 
 def _about_gap(arm: StoredArm, study: Comparison) -> Iterator[str]:

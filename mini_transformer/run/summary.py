@@ -31,20 +31,19 @@ def show_result(result: Result) -> None:
         say_detail(
             f"Speed: {result.tokens_per_second:,.0f} tokens/s{mfu}. {memory}: {result.peak_memory_bytes / 1e9:.2f} GB."
         )
-    say_detail(_events(result.events))
+    _show_events(result.events)
     say(f"Run folder: {result.run_dir}")
     if (curves := Path(result.run_dir, "curves.png")).exists():
         say_detail(f"Curves: {curves}")
 
 
-def _events(counts: dict[str, int]) -> str:
+def _show_events(counts: dict[str, int]) -> None:
     shown = [f"{kind} {count}" for kind, count in counts.items() if count or kind in ("spike", "plateau")]
     if "spike" not in counts:
         shown.append("spikes and plateaus were not recorded, since train.diagnostics was off")
-    meaning = "\nAn outlier is a hard batch: its loss was high, and the model was unharmed." * bool(
-        counts.get("outlier")
-    )
-    return f"Events: {', '.join(shown)}.{meaning}"
+    say_detail(f"Events: {', '.join(shown)}.")
+    if counts.get("outlier"):
+        say_detail("An outlier is a hard batch: its loss was high, and the model was unharmed.")
 
 
 def show_sample(text: str, run_dir: str) -> None:

@@ -76,14 +76,11 @@ def executor_options(study: StudyConfig) -> Settings:
         from submitit import AutoExecutor, LocalExecutor, SlurmExecutor
     except ImportError:
         raise InputError('study.launcher needs submitit. In the clone, run: pip install ".[slurm]"') from None
-    general, of_slurm = AutoExecutor._valid_parameters(), SlurmExecutor._valid_parameters()
-    names = {key: f"local_{key}" for key in LocalExecutor._valid_parameters()} | {
-        key: f"slurm_{key}" for key in of_slurm
-    }
-    names |= {
-        name: name
-        for name in (*general, *(f"{kind}_{key}" for kind in ("slurm", "local") for key in (*general, *names)))
-    }
+    general = AutoExecutor._valid_parameters()
+    names = {key: key for key in general}  # by what the user may type, submitit's name for it
+    for kind, own in ("local", LocalExecutor._valid_parameters()), ("slurm", SlurmExecutor._valid_parameters()):
+        names |= {key: f"{kind}_{key}" for key in own - general}
+        names |= {f"{kind}_{key}": f"{kind}_{key}" for key in own | general}
     options: Settings = {"name": "mini-transformer", **SLURM_DEFAULTS}
     if study.workers:
         options["slurm_array_parallelism"] = study.workers

@@ -51,6 +51,7 @@ def test_one_seed_is_ranked_by_validation_loss_and_gets_the_study_that_would_jud
 
 
 def test_losses_on_other_tokens_are_ranked_apart(sweep, cli, make):
+    assert sweep("train.eval_tokens=128,256")[0] == 0 and detail_figures.loss_swept(load_study("sweep")) is None
     status, out, _ = sweep("tokenizer=bytes,char", "ffn=relu,gelu")
     assert status == 0 and [name.split()[1] for name in ranked(out)] == ["tokenizer=bytes"] * 2 + ["tokenizer=char"] * 2
     assert "'study.across.tokenizer=[bytes,char]'" in out

@@ -99,7 +99,8 @@ def test_the_sentences_give_each_checks_verdict_and_gap(fake_study):
     for cell, (verdict, diff) in gaps.items():
         gap = Difference(verdict, 8, diff, diff - 0.01, diff + 0.01, error=0.005, df=7, mean=3.0)
         found.gaps[f"relu {cell}", f"gelu {cell}"] = gap
-    assert prose.check_findings(found) == [
+    assert prose.headline(found).startswith("relu is worse than gelu. That is at 41.2k parameters")
+    assert prose.findings(found)[:1] == [
         "relu is still worse than gelu with 4 times the steps (+0.0210) and twice the layers (+0.0300). "
         "It is inconclusive against gelu with half the LR (+0.0200). "
         "It is better than gelu with the check wider (-0.4000). "
