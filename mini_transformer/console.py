@@ -115,18 +115,19 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], optional: S
         padded = (cells[name] + space if name == header[0] else space + cells[name] for name, space in spaces.items())
         console.print(GAP.join(padded).rstrip(), style=style)
 
-    say("")
-    headings = {name: _wrapped(name, widths[name]).split("\n") for name in shown}
-    for up in range(max(map(len, headings.values()), default=0), 0, -1):
-        print_line({name: lines[-up] if up <= len(lines) else "" for name, lines in headings.items()}, "bold")
-    for row in (dict(zip(columns, cells)) for cells in zip(*columns.values())):
-        if header[0] in apart:
-            say(row[header[0]])
-        print_line(row)
-        for name in apart:
-            if row[name] and name != header[0]:
-                say(f"  {name}: {row[name]}")
-    say("")
+    with console:  # which prints it all at once, so that a notebook shows one block
+        say("")
+        headings = {name: _wrapped(name, widths[name]).split("\n") for name in shown}
+        for up in range(max(map(len, headings.values()), default=0), 0, -1):
+            print_line({name: lines[-up] if up <= len(lines) else "" for name, lines in headings.items()}, "bold")
+        for row in (dict(zip(columns, cells)) for cells in zip(*columns.values())):
+            if header[0] in apart:
+                say(row[header[0]])
+            print_line(row)
+            for name in apart:
+                if row[name] and name != header[0]:
+                    say(f"  {name}: {row[name]}")
+        say("")
     return [name for name in columns if name not in (*shown, *apart)]
 
 
