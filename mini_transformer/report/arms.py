@@ -84,6 +84,10 @@ class StoredArm(Arm):
     def losses(self) -> Losses:
         return {trial.seed: trial.result[f"{self.split}_loss"] for trial in self.stage("confirm")}
 
+    @property
+    def val_losses(self) -> Losses:
+        return {trial.seed: trial.result.val_loss for trial in self.stage("confirm")}
+
     def values(self, score: Score, stage: str = "confirm") -> Losses:
         return {trial.seed: measured(trial.folder, score, self.split) for trial in self.stage(stage)}
 
@@ -219,10 +223,6 @@ class StoredArm(Arm):
             "val_loss_mean": mean_and_sd(self.val_losses)[0],
         }
 
-    @property
-    def val_losses(self) -> Losses:
-        return {trial.seed: trial.result.val_loss for trial in self.stage("confirm")}
-
 
 def result_row(name: str, losses: Losses, values: Losses, gap: Difference, **more: object) -> ResultRow:
     """`values` are those of the metric. A column that is not worked out here or given is the gap's, or else empty."""
@@ -233,6 +233,12 @@ def result_row(name: str, losses: Losses, values: Losses, gap: Difference, **mor
     row["metric_mean"], row["metric_sd"] = mean_and_sd(values)
     row |= {"paired_mean": gap.mean, "paired_sd": gap.sd, "first_diff": gap.first and gap.first.diff} | more
     return {column: row[column] if column in row else getattr(gap, column, None) for column in COLUMNS}
+
+
+def rank_by_gap(row: ResultRow, higher_is_better: bool) -> tuple[bool, float]:
+    """A key that sorts the best first, and an arm without a gap last."""
+    is_unknown = row["diff"] is None and row["verdict"] != "baseline"
+    return is_unknown, (-1 if higher_is_better else 1) * (row["diff"] or 0)
 
 
 def mean_and_sd(values: Losses) -> tuple[float | None, float | None]:

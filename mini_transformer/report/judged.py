@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from mini_transformer.errors import InputError, Note, unknown
-from mini_transformer.report.arms import StoredArm, Trial, mean_and_sd
+from mini_transformer.report.arms import StoredArm, Trial, mean_and_sd, rank_by_gap
 from mini_transformer.stats.design import Design
 from mini_transformer.stats.verdicts import Difference
 from mini_transformer.storage.folder import RunFolder
@@ -109,13 +109,11 @@ class JudgedStudy:
     @property
     def best_first(self) -> list[StoredArm]:
         """The featured arms, within each cell."""
-        sign = -1 if self.record.metric.higher_is_better else 1
 
         def rank(arm: StoredArm) -> tuple[int, bool, float]:
             if self.is_ranking:  # which is a choice, so the test split stays out of it
                 return arm.cell_index, bool(arm.row["diverged"]), arm.row["val_loss_mean"] or math.inf
-            is_unknown = arm.difference.diff is None and arm.difference.verdict != "baseline"
-            return arm.cell_index, is_unknown, sign * (arm.difference.diff or 0)
+            return arm.cell_index, *rank_by_gap(arm.row, self.record.metric.higher_is_better)
 
         return sorted(self.featured, key=rank)
 

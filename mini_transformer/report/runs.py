@@ -47,8 +47,9 @@ def record_sweep(sweep: EndedSweep) -> StudyRecord | None:
             entries.append(Entry(values, int(seed), RunFolder(sweep.folder)))
         else:
             notes.append(f"The job {' '.join(map('='.join, values.items()))} failed, and is left out.")
-    record = _record("Sweep", entries, _keys_of_cells(entries))
-    record.as_study = _as_study(entries, sweep.shared)
+    across = _keys_of_cells(entries)
+    record = _record("Sweep", entries, across)
+    record.as_study = _as_study(entries, across, sweep.shared)
     for run in record.runs:
         run.run_dir = Path(os.path.relpath(Path(run.run_dir).resolve(), sweep.folder.resolve())).as_posix()
     record.notes = list(dict.fromkeys(notes))
@@ -76,11 +77,12 @@ def load_runs(roots: Sequence[Path], baseline: str | None = None) -> Comparison:
     runs = list(entries.values())
     arms = {(_tokens(entry), digest(entry.values)) for entry in runs}
     has_a_comparison = len({tokens for tokens, _ in arms}) < len(arms)  # or else the report refuses them
-    record = _record("Runs", runs, _keys_of_cells(runs) if has_a_comparison else [])
+    across = _keys_of_cells(runs) if has_a_comparison else []
+    record = _record("Runs", runs, across)
     record.notes = notes
     can_be_typed = {"ffn", *(key for key in telling if key not in ("data", "init_from"))}  # those two are hashes
     if can_be_typed >= set(varying) and not any(one.about.get("code") or one.config.ffn.layers for one in folders):
-        record.as_study = _as_study(runs, [f"experiment={folders[0].path / 'config.yaml'}"])
+        record.as_study = _as_study(runs, across, [f"experiment={folders[0].path / 'config.yaml'}"])
     return Comparison(record, Path(), baseline)
 
 
@@ -126,10 +128,9 @@ def _tag(key: str, value: object, keys: list[str]) -> str:
     return f"{last if unique else key}={text}"
 
 
-def _as_study(entries: list[Entry], shared: list[str]) -> list[str]:
+def _as_study(entries: list[Entry], across: list[str], shared: list[str]) -> list[str]:
     """Returns the arguments of a study of these settings. There are none if it would have one arm, or too many."""
     axes = {key: list(dict.fromkeys(_as_typed(entry.values[key]) for entry in entries)) for key in entries[0].values}
-    across = _keys_of_cells(entries)
     counts = {key: len(values) for key, values in axes.items() if key != "optim.lr"}
     if not any(counts[key] > 1 for key in counts if key not in across) or math.prod(counts.values()) > MAX_ARMS:
         return []

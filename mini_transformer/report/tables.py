@@ -56,6 +56,10 @@ def _mean_and_sd(row: ResultRow, spec: str) -> str:
     mean, sd = (
         (row["metric_mean"], row["metric_sd"]) if row["paired_mean"] is None else (row["paired_mean"], row["paired_sd"])
     )
+    return _with_sd(mean, sd, spec)
+
+
+def _with_sd(mean: float | None, sd: float | None, spec: str) -> str:
     return number(mean, spec) + ("" if sd is None else f" ({sd:{spec}})")
 
 
@@ -102,8 +106,7 @@ def main_table(study: Comparison, arms: list[StoredArm] | None = None) -> Grid:
 
 def ranking_table(study: Comparison) -> Grid:
     def loss(arm: StoredArm) -> str:
-        mean, sd = study.final_loss(arm)
-        return "diverged" if mean is None else f"{mean:.4f}" + ("" if sd is None else f" ({sd:.4f})")
+        return _with_sd(*study.final_loss(arm), ".4f") or "diverged"
 
     def events(kind: str, arm: StoredArm) -> str:
         return str(sum(counts)) if (counts := arm.events(kind)) else "not recorded"

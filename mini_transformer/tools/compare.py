@@ -16,7 +16,7 @@ from mini_transformer.data.rows import RowReader, column_key, find_column
 from mini_transformer.data.text import Encoding, decode
 from mini_transformer.errors import InputError, Note, unknown
 from mini_transformer.report.answer import show_gaps
-from mini_transformer.report.arms import ResultRow, result_row
+from mini_transformer.report.arms import ResultRow, rank_by_gap, result_row
 from mini_transformer.report.tables import grid, verdict_columns
 from mini_transformer.stats.arm import Arm
 from mini_transformer.stats.compare import compare_by_seed
@@ -200,10 +200,7 @@ def show_comparison(rows: list[ResultRow], cautions: list[str], paired: bool, hi
         "Runs": lambda row: str(row["n"]),
         **verdict_columns("Mean", rows),
     }
-    sign = -1 if higher_is_better else 1
-    rows = sorted(
-        rows, key=lambda row: (row["diff"] is None and row["verdict"] != "baseline", sign * (row["diff"] or 0))
-    )
+    rows = sorted(rows, key=lambda row: rank_by_gap(row, higher_is_better))
     show_gaps(grid(columns, rows), rows)
     say(f"{'Paired by seed' if paired else 'Unpaired'}. {'Higher' if higher_is_better else 'Lower'} is better.")
     for row in rows:
