@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that a typo is reported before torch has loaded."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import re
@@ -75,7 +77,7 @@ def params(argv: list[str]) -> int:
             sizes_of,
             treatment_notes,
         )
-        from mini_transformer.run.spec import warn_of_unused_settings
+        from mini_transformer.run.unused import warn_of_unused_settings
 
         warn_of_unused_settings(config)
         model = build_on_meta(config, planned_vocab_size(config.tokenizer))
@@ -94,7 +96,7 @@ def prepare(argv: list[str]) -> int:
 
     def job(config: Config, _: bool) -> Done:
         from mini_transformer.data import cache
-        from mini_transformer.run.spec import warn_of_unused_settings
+        from mini_transformer.run.unused import warn_of_unused_settings
 
         warn_of_unused_settings(config)
         corpus = cache.prepare(config)
@@ -320,6 +322,8 @@ def _run(argv: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(100_000)  # imports make a million objects that all stay, and collecting would walk them often
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the terminal's encoding lacks
     try:

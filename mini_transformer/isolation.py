@@ -2,17 +2,67 @@
 
 import os
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mini_transformer.config.schema import derive_seed
 
 TORCHS_OWN = frozenset(vars(nn.Module())) - {"_buffers"}
+
+
+class DispatchMode(TorchDispatchMode):
+    """Each of torch's operations goes through `call`, in the same parts on every device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stances: list[ExitStack] = []
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func._can_decompose():
+            return self.call(func, args, kwargs or {})
+        with self:  # as for `linear`, which MPS keeps whole
+            return func.decompose(*args, **(kwargs or {}))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch's way to keep the compiler out would import it, which takes over a second. `__enter__` has another."""
+        return False
+
+    def __enter__(self) -> Self:
+        self._stances.append(stance := ExitStack())
+        if "torch._dynamo" in sys.modules:
+            stance.enter_context(torch.compiler.set_stance("force_eager"))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with self._stances.pop():
+            super().__exit__(*error)
+
+
+class _NoDraws(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.init.normal_ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def without_memory() -> Iterator[None]:
+    """Makes new tensors on the meta device. They get no normal draws, for which torch would import its compiler."""
+    with torch.device("meta"), _NoDraws():
+        yield
 
 
 @contextmanager
@@ -35,6 +85,11 @@ def seed_device(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def set_deterministic(on: bool) -> None:
+    """`torch.use_deterministic_algorithms` would import the compiler, in order to tell that too."""
+    torch.set_deterministic_debug_mode("error" if on else "default")
 
 
 @contextmanager

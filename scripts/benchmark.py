@@ -1,6 +1,6 @@
-"""Times the real training step, on the CPU or a GPU. docs/performance.md gives the method and the figures.
+"""Times the real training step on the CPU or a GPU, or else every command. docs/performance.md has the figures.
 
-It needs `transformers`, which the package does not: pip install -e ".[dev]"
+It needs `transformers` and `tiktoken`, which the package does not: pip install -e ".[dev]"
 """
 
 import argparse
@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from command_times import show_command_times
 from earlier import checked_out, imported_from
 from transformers import GPT2Config, GPT2LMHeadModel
 from verdict_cost import show_verdict_costs
@@ -219,13 +220,16 @@ def main() -> None:
     parser.add_argument("--against", metavar="COMMIT", help="time an earlier commit of this repository too")
     parser.add_argument("--verdict", action="store_true", help="measure the cost of a verdict, and not of a step")
     parser.add_argument("--seeds", type=int, default=8, help="for --verdict; default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--commands", nargs=2, metavar=("SHORT", "LONG"), help="time every command, on these two texts")
+    parser.add_argument("--only", default="", metavar="NAMES", help="for --commands, such as prepare,params")
+    parser.add_argument("--rounds", type=int, help="default: 15 for a step, and 3 for a command")
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled loops")
     parser.add_argument("--no-variants", action="store_true", help="leave out the table of FFN variants")
-    parser.add_argument(
-        "--plain-steps", type=int, help="only run the plain fp32 loop this long, to be timed from outside"
-    )
     args = parser.parse_intermixed_args()
+    if args.commands:
+        show_command_times(args.commands, args.against, args.rounds or 3, args.only)
+        return
+    args.rounds = args.rounds or 15
     if args.verdict:
         show_verdict_costs(args.against, args.seeds, args.overrides)
         return
@@ -234,11 +238,6 @@ def main() -> None:
     hardware = Hardware(config)
     say("{name}, {threads} threads, torch {version}".format(**hardware.describe(), version=torch.__version__))
     with hardware.activate():
-        if args.plain_steps:
-            step = plain_step(replace(config, precision="fp32", compile="false"))
-            for _ in range(args.plain_steps):
-                step()
-            return
         if args.against:
             against_commit(args.against, overrides, hardware, args.rounds)
             return

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import textwrap
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -17,11 +18,11 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer
 
-from mini_transformer.config.schema import Config, TokenizerConfig, digest
+from mini_transformer.config.schema import Config, DataConfig, TokenizerConfig, digest
 from mini_transformer.console import progress, say, say_detail, warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.sources import Source, local_source, training_source
-from mini_transformer.data.splits import Spool
+from mini_transformer.data.splits import Piece, Spool
 from mini_transformer.errors import InputError
 from mini_transformer.formats import FORMAT, read_json
 from mini_transformer.storage.files import file_hash, to_json, write_atomic, writing
@@ -30,7 +31,7 @@ from mini_transformer.storage.folder import RunFolder
 CACHE_VERSION = 5  # raise it when a change to the readers gives a text other tokens
 SPLITS = ("train", "val", "test")
 CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5
-BATCH_CHARACTERS = 2**20
+BATCH_CHARACTERS, MAX_THREADS = 2**21, 8
 
 
 @dataclass
@@ -143,8 +144,9 @@ def _build(folder: Path, config: Config, sources: dict[str, Source], pretrained:
                 _read(spool, config, sources)
             if pretrained and config.tokenizer.kind == "char":
                 _require_known_characters(spool.alphabet, pretrained, config.init_from)
-            write_atomic(partial / "tokenizer.json", (pretrained or _fit_tokenizer(spool, config.tokenizer)).to_str())
-            meta = _encode(spool, partial, config.data.max_tokens)
+            tokenizer = pretrained or _fit_tokenizer(spool, config.tokenizer)
+            write_atomic(partial / "tokenizer.json", tokenizer.to_str())
+            meta = _encode(spool, pretrained or tokenizing.load(partial / "tokenizer.json"), partial, config.data)
         meta["checksum"] = _checksum(partial, meta)
         write_atomic(partial / "meta.json", to_json(meta, 2))
         partial.rename(folder)
@@ -188,35 +190,41 @@ def _fit_tokenizer(spool: Spool, config: TokenizerConfig) -> Tokenizer:
     return tokenizing.train_bpe(itertools.islice(training, 0, None, spool.characters["train"] // wanted + 1), size)
 
 
-def _batches(spool: Spool) -> Iterator[list[tuple[str, str, bool]]]:
+def _batches(spool: Spool) -> Iterator[list[Piece]]:
     batch, size = [], 0
-    for item in spool:
-        batch.append(item)
-        size += len(item[1]) + 16
+    for piece in spool:
+        batch.append(piece)
+        size += len(piece.text) + 16
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     yield batch
 
 
-def _encode(spool: Spool, folder: Path, max_tokens: int | None) -> dict[str, Any]:
-    tokenizer = tokenizing.load(folder / "tokenizer.json")
+def _encode(spool: Spool, tokenizer: Tokenizer, folder: Path, config: DataConfig) -> dict[str, Any]:
+    from mini_transformer.data.encoder import Encoder  # pyarrow is slow to import
+
     vocab_size, end = tokenizing.vocab_size(tokenizer), tokenizing.end_of_text(tokenizer)
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
-    separator = [end] if end is not None and spool.documents > 1 else []
+    encoder = Encoder(tokenizer, dtype)
+    separator = np.array([end] if end is not None and spool.documents > 1 else [], dtype)
     counts, done = dict.fromkeys(SPLITS, 0), 0
-    cap = max_tokens or 2**63
+    cap, threads = config.max_tokens or 2**63, min(os.cpu_count() or 1, MAX_THREADS)
+
+    def encoded(batch: list[Piece]) -> Iterator[tuple[Piece, np.ndarray]]:
+        wanted = [piece for piece in batch if counts[piece.split] < cap]
+        return zip(wanted, encoder.encode([piece.text for piece in wanted]))
+
     with ExitStack() as stack:
         update = stack.enter_context(progress("Tokenizing", spool.characters.total()))
         files = {split: stack.enter_context((folder / f"{split}.bin").open("wb")) for split in SPLITS}
-        for batch in _batches(spool):
-            done += sum(len(piece) for _, piece, _ in batch)
-            batch = [item for item in batch if counts[item[0]] < cap]
-            encodings = tokenizer.encode_batch_fast([piece for _, piece, _ in batch], add_special_tokens=False)
-            for (split, _, last), encoding in zip(batch, encodings):
-                ids = np.array((encoding.ids + separator if last else encoding.ids)[: cap - counts[split]], dtype)
-                files[split].write(ids.tobytes())
-                counts[split] += len(ids)
+        pool, batches = stack.enter_context(ThreadPoolExecutor(threads)), _batches(spool)
+        while wave := list(itertools.islice(batches, 2 * threads)):  # `map` would read all the text at once
+            for piece, ids in itertools.chain.from_iterable(pool.map(encoded, wave)):
+                ids = (np.append(ids, separator) if piece.ends_document else ids)[: cap - counts[piece.split]]
+                files[piece.split].write(ids.tobytes())
+                counts[piece.split] += len(ids)
+            done += sum(len(piece.text) for batch in wave for piece in batch)
             update(done, f"{sum(counts.values()) / 1e6:.1f}M tokens")
         for file in files.values():
             file.flush()

@@ -11,7 +11,7 @@ from typing import Any
 
 from mini_transformer.config.schema import DataConfig
 from mini_transformer.data.rows import JSON_LINES, RowReader, find_column
-from mini_transformer.data.text import BLOCK, NOT_TEXT, Encoding, decode, open_bytes, suffix
+from mini_transformer.data.text import BLOCK, Encoding, decode, first_not_text, open_bytes, suffix
 from mini_transformer.errors import InputError, first_line
 
 Document = str | Iterator[str] | None  # a text file comes in blocks, as it may be of any size
@@ -53,9 +53,9 @@ def require_columns(names: Iterable[str], found: Iterable[str], config: DataConf
 def text_of(values: Iterable[Any], where: str) -> str:
     """The values that are not empty, a line each."""
     text = "\n".join(filter(None, (_text(value, where) for value in values)))
-    if NOT_TEXT.search(text):
+    if first_not_text(text) is not None:
         raise InputError(f"{where}: the text has a NUL or half a surrogate pair. Mend or drop the row.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def _text(value: Any, where: str) -> str | None:

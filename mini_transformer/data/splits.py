@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from functools import cached_property
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,12 @@ from mini_transformer.data.documents import Document
 PIECE = 2**14  # characters that are tokenized at once
 LAST_WORD_END = re.compile(r".*\S(?= )|.*\S(?=\s)", re.DOTALL)  # where a byte-level tokenizer breaks anyway
 GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over [0, 1)
+
+
+class Piece(NamedTuple):
+    split: str
+    text: str
+    ends_document: bool
 
 
 def pieces(document: Document) -> Iterator[str]:
@@ -46,7 +52,6 @@ class Spool:
 
     def __init__(self, file: IO[bytes], config: DataConfig, report: Callable[[int], None]) -> None:
         self.file, self.config, self.report = file, config, report
-        self.alphabet: set[str] = set()
         self.characters: Counter[str] = Counter()
         self.hashes: dict[str, array[int]] = defaultdict(lambda: array("Q"))  # one for each document
         self.lengths = array("Q")  # of each document of the training text
@@ -65,7 +70,6 @@ class Spool:
                 previous = piece
                 hasher.update(piece.encode())
                 self.characters[split] += len(piece)
-                self.alphabet.update(piece)
                 self.report(self.characters.total())
                 if self.characters[split] >= limit:
                     break
@@ -90,6 +94,10 @@ class Spool:
     @property
     def documents(self) -> int:
         return sum(map(len, self.hashes.values()))
+
+    @property
+    def alphabet(self) -> set[str]:
+        return {character for _, piece, _ in self for character in set(piece)}
 
     @property
     def held_out_shares(self) -> dict[str, Fraction]:
@@ -124,23 +132,22 @@ class Spool:
         ends = [int(int(lengths.sum()) * share) for share in itertools.accumulate(shares.values())]
         return (lengths.cumsum() - lengths)[self._originals], list(zip(shares, [0, *ends], ends))
 
-    def __iter__(self) -> Iterator[tuple[str, str, bool]]:
-        """(split, piece of text, whether it ends a document)"""
+    def __iter__(self) -> Iterator[Piece]:
         by_document, (starts, edges) = self._by_document, self._tail
         size, document, within = self.file.seek(0, 2), 0, 0
         self.file.seek(0)
         while self.file.tell() < size:
             split, piece, last = pickle.load(self.file)
             if split != "train":
-                yield split, piece, last
+                yield Piece(split, piece, last)
                 continue
             if by_document is not None:
-                yield by_document[document], piece, last
+                yield Piece(by_document[document], piece, last)
             else:
                 at = int(starts[document]) + within
                 for name, start, end in edges:
                     if part := piece[max(start - at, 0) : max(end - at, 0)]:
-                        yield name, part, last and at + len(piece) <= end
+                        yield Piece(name, part, last and at + len(piece) <= end)
             document, within = (document + 1, 0) if last else (document, within + len(piece))
 
     def leaked(self) -> int:

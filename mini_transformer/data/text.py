@@ -13,7 +13,6 @@ from mini_transformer.errors import InputError, first_line
 
 MAX_RECORD = 2**25  # characters in a row, line or JSON value
 BLOCK = 2**20
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and what `surrogateescape` makes of a bad byte
 # Binary files that people bring, by a pattern of their names.
 BINARY_KINDS = {
     r"tfevents": "holds TensorBoard's events. Export the loss from TensorBoard as a CSV, and give that to `diagnose`",
@@ -55,6 +54,17 @@ def binary_kind(path: Path) -> InputError | None:
     return next(map(InputError, found), None)
 
 
+def first_not_text(text: str) -> int | None:
+    """Where the first NUL is, or else half a surrogate pair, which is what `surrogateescape` makes of a bad byte."""
+    if (nul := text.find("\0")) >= 0:
+        text = text[:nul]
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return nul if nul >= 0 else None
+
+
 def too_long(path: Path, line: int) -> InputError:
     return InputError(f"{path}, line {line}: a record is past the limit of {MAX_RECORD:,} characters. Split it.")
 
@@ -67,9 +77,9 @@ def decode(path: Path, encoding: Encoding, by_line: bool = False) -> Iterator[st
             take = partial(file.readline, MAX_RECORD + 1) if by_line else partial(file.read, BLOCK)
             text = take().removeprefix("\ufeff")
             while text:
-                if bad := NOT_TEXT.search(text):
-                    line += text.count("\n", 0, bad.start())
-                    what = "holds a NUL byte" if bad[0] == "\0" else f"is not valid {name}"
+                if (bad := first_not_text(text)) is not None:
+                    line += text.count("\n", 0, bad)
+                    what = "holds a NUL byte" if text[bad] == "\0" else f"is not valid {name}"
                     raise binary_kind(path) or InputError(f"{path}, line {line} {what}. {remedy}")
                 if len(text) > MAX_RECORD:
                     raise too_long(path, line)

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-import torch
-
 from mini_transformer.config.schema import MATCH_TOLERANCE, Config, FFNConfig
 from mini_transformer.console import is_brief, say, say_detail, show_table
 from mini_transformer.errors import InputError, Note
@@ -15,6 +13,7 @@ from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.init import inner_names
 from mini_transformer.fairness.roles import Role
 from mini_transformer.fairness.widths import PartSpec, count_parameters, plain_cost
+from mini_transformer.isolation import without_memory
 from mini_transformer.model.caller import has_own_init
 from mini_transformer.plugins.lookup import Variants, find_variants
 from mini_transformer.plugins.site import Signature
@@ -36,7 +35,7 @@ class Sizes:
 def build_on_meta(config: Config, vocab_size: int, variants: Variants | None = None) -> GPT:
     """A model whose tensors take no memory, so that one of any size can be counted."""
     variants = variants or find_variants(config)
-    with torch.device("meta"):
+    with without_memory():
         return GPT(config, vocab_size, variants)
 
 

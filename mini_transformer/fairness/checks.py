@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from mini_transformer.errors import Note, VariantError
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.widths import PartSpec
-from mini_transformer.isolation import matmul_precision, seed_device, state_restored
+from mini_transformer.isolation import matmul_precision, seed_device, set_deterministic, state_restored
 from mini_transformer.model.attention import rotary_table
 from mini_transformer.model.block import Block
 from mini_transformer.model.caller import Caller, after_step_methods, split_result
@@ -35,12 +35,12 @@ class _NoDropout(TorchFunctionMode):
 def _full_precision() -> Iterator[None]:
     """Allows every kernel, and turns off TF32, whose rounding could pass for a leak."""
     deterministic = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(False)
+    set_deterministic(False)
     try:
         with matmul_precision("highest"):
             yield
     finally:
-        torch.use_deterministic_algorithms(deterministic)
+        set_deterministic(deterministic)
 
 
 class _Inputs:

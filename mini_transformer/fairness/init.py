@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mini_transformer.config.schema import derive_seed
 from mini_transformer.errors import InitNotChosen, VariantError
 from mini_transformer.fairness.roles import Role
 from mini_transformer.fairness.widths import PartSpec
-from mini_transformer.isolation import seeded
+from mini_transformer.isolation import DispatchMode, seeded
 from mini_transformer.model.attention import Attention, rotary_speeds
 from mini_transformer.model.caller import has_own_init
 from mini_transformer.model.gpt import Transformer
@@ -37,9 +36,9 @@ class Part(NamedTuple):
         return kind_and_name(self.spec.name)[0] == "ffn"
 
 
-class _FillEmptyWithNaN(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        made = func(*args, **(kwargs or {}))
+class _FillEmptyWithNaN(DispatchMode):
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        made = func(*args, **kwargs)
         if "empty" in func.overloadpacket.__name__ and made.is_floating_point():
             made.fill_(math.nan)
         return made

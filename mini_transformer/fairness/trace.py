@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
+
+from mini_transformer.isolation import DispatchMode
 
 aten = torch.ops.aten
 # Each product, with where its left operand stands among the arguments. A bias comes before it.
@@ -73,11 +74,17 @@ FORMULAS = {
 }
 
 
-def flop_counter() -> FlopCounterMode:
-    return FlopCounterMode(display=False, custom_mapping=FORMULAS)
+COUNTED = FlopCounterMode(display=False, custom_mapping=FORMULAS).flop_registry
 
 
-COUNTED = frozenset(flop_counter().flop_registry)
+class FlopCounter(DispatchMode):
+    total = 0
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if formula := COUNTED.get(func.overloadpacket):
+            self.total += formula(*args, **kwargs, out_val=result)
+        return result
 
 
 @dataclass(frozen=True)
@@ -126,7 +133,7 @@ def _matrix_shape(weight: Tensor, fan_in: int) -> tuple[int, int]:
     return next((shape for shape in (last, *splits) if fan_in in shape), last)
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(DispatchMode):
     def __init__(self, ffn: nn.Module, x: Tensor, tokens: Tensor) -> None:
         super().__init__()
         self.length = x.shape[1]
@@ -142,8 +149,8 @@ class Tracer(TorchDispatchMode):
         self.read: dict[str, dict[object, int]] = defaultdict(dict)  # by parameter, the size of each piece read
         self.alive: list[Tensor] = []  # so that no memory is used twice
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
         op, given, made = func.overloadpacket.__name__.rstrip("_"), _tensors((args, kwargs)), _tensors(result)
         if not given or not made:
             return result

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mini_transformer.config.schema import Config
 from mini_transformer.errors import InputError, VariantError
-from mini_transformer.fairness.trace import Tracer, Use, flop_counter
+from mini_transformer.fairness.trace import FlopCounter, Tracer, Use
 from mini_transformer.isolation import seeded
 from mini_transformer.model.caller import Caller
 from mini_transformer.model.ffn import NoFFN
@@ -44,12 +44,12 @@ def count_parameters(module: nn.Module) -> int:
 def _trial_pass(
     site: Site, name: str, hidden: int, context: int, attempt: Callable[[nn.Module, Tensor, Tensor], T]
 ) -> T:
-    """A user's variant gets real values where that is cheap, since it may branch on them or keep what it computes."""
+    """A variant gets real values where that is cheap, since it may branch on them or keep what it computes."""
     on_meta = site.build_on_meta(name, hidden)
     length = min(context, 2 * TOKENS)
     shape = max(TOKENS // length, 2), length
     with seeded(0, "trial"), torch.no_grad():
-        if site.all_built_in or count_parameters(on_meta) > MAX_REAL_PARAMETERS:
+        if count_parameters(on_meta) > MAX_REAL_PARAMETERS:
             with suppress(RuntimeError, NotImplementedError), torch.device("meta"):
                 return attempt(on_meta, torch.empty(*shape, site.d_model), torch.empty(shape, dtype=torch.long))
         with torch.device("cpu"):
@@ -61,9 +61,9 @@ def _trial_pass(
 
 
 def _flops(ffn: nn.Module, x: Tensor, tokens: Tensor) -> int:
-    with flop_counter() as counter, torch.enable_grad():
+    with FlopCounter() as counter, torch.enable_grad():
         Caller(ffn).forward(ffn, x, tokens)
-    return round(counter.get_total_flops() / tokens.numel())
+    return round(counter.total / tokens.numel())
 
 
 def trial_flops(site: Site, name: str, hidden: int, context: int) -> int:

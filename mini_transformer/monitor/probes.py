@@ -182,8 +182,8 @@ class _Products(Tracer):
         self.made: dict[str, Tensor] = {}
         self.hidden: list[tuple[Tensor, list[str]]] = []  # with the matrices that it comes from
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_dispatch__(func, types, args, kwargs)
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = super().call(func, args, kwargs)
         if (left := PRODUCTS.get(func.overloadpacket.__name__)) is None or not self._of(args[left]).from_input:
             return result
         for name in self.contents[memory(result)].made_by:

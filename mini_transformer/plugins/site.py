@@ -14,6 +14,7 @@ from torch import nn
 
 from mini_transformer.config.schema import FFNConfig
 from mini_transformer.errors import InputError, VariantError
+from mini_transformer.isolation import without_memory
 from mini_transformer.model.shape import ModelShape, building
 from mini_transformer.plugins.imports import located
 from mini_transformer.plugins.registry import Classes, is_built_in, kind_and_name, title
@@ -148,7 +149,7 @@ class Site:
     def build_on_meta(self, name: str, hidden: int) -> nn.Module:
         """Builds it without memory, to be counted. A variant that reads values while it is built gets the CPU."""
         try:
-            with torch.device("meta"):
+            with without_memory():
                 return self.build(name, hidden)
         except VariantError:
             with torch.device("cpu"), torch.random.fork_rng(devices=[]):

@@ -36,8 +36,9 @@ from mini_transformer.plugins.imports import located
 from mini_transformer.plugins.lookup import Variants, find_variants, registered_by
 from mini_transformer.plugins.reads import Reads, recording_reads
 from mini_transformer.run.load import load_model, some_logits, start_from
-from mini_transformer.run.spec import RunSpec, require_memory, resolve, warn_of_unused_settings
+from mini_transformer.run.spec import RunSpec, require_memory, resolve
 from mini_transformer.run.summary import show_result
+from mini_transformer.run.unused import warn_of_unused_settings
 from mini_transformer.source import trainer_hash
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import locked, to_json, write_atomic

@@ -211,7 +211,7 @@ class _Interceptor(Tracer):
         super().__init__(ffn, x, tokens)
         self.known, self.change = uses, change
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         op, args = func.overloadpacket.__name__, list(args)
         if op in PRODUCTS or op == "convolution":
             left = PRODUCTS.get(op, 0)
@@ -221,7 +221,7 @@ class _Interceptor(Tracer):
                     self.alive.append(args[place])
                     args[place] = self.change(args[place], any(self.known[name].output for name in weights))
                     self.contents[memory(args[place])] = given
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        return super().call(func, args, kwargs)
 
 
 @contextmanager

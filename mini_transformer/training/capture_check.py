@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mini_transformer.fairness.build import GPT
-from mini_transformer.isolation import TORCHS_OWN, state_restored
+from mini_transformer.isolation import TORCHS_OWN, DispatchMode, state_restored
 from mini_transformer.model.caller import Caller, after_step_methods
 from mini_transformer.plugins.imports import IMPORTER
 
@@ -32,14 +31,14 @@ class CaptureCheck:
     random: bool = False  # whether an FFN draws random numbers
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[str] = []
         self.reads_values = False
         self.draws_on: set[str] = set()  # the kinds of device
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         name, tensors = func.overloadpacket.__name__, [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         if name in ("index", "index_put", "index_put_"):
             self.reads_values |= any(index is not None and index.dtype == torch.bool for index in args[1])
@@ -47,7 +46,7 @@ class _Recorder(TorchDispatchMode):
             self.reads_values |= any(tag in func.tags for tag in READS_VALUES)
         constants = tensors[0].tolist() if name == "lift_fresh" else None  # a tensor made from Python numbers
         self.calls.append(repr((func, tree_map_only(Tensor, lambda tensor: tensor.shape, (args, kwargs)), constants)))
-        output = func(*args, **(kwargs or {}))
+        output = func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
             self.draws_on.add(tree_leaves(output)[0].device.type)
         return output

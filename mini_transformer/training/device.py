@@ -23,7 +23,7 @@ from mini_transformer.config.schema import Config, TrainConfig
 from mini_transformer.console import say, warn, warned
 from mini_transformer.errors import InputError, out_of_memory
 from mini_transformer.fairness.accounting import Sizes
-from mini_transformer.isolation import matmul_precision, seed_device
+from mini_transformer.isolation import matmul_precision, seed_device, set_deterministic
 from mini_transformer.training.launch import launched_processes, launched_rank
 
 T = TypeVar("T")
@@ -164,7 +164,7 @@ def _settings_restored() -> Iterator[None]:
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(was_deterministic)
+        set_deterministic(was_deterministic)
         settings.fill_uninitialized_memory = filled
         random.setstate(python_state)
         np.random.set_state(numpy_state)
@@ -240,7 +240,10 @@ class Hardware:
             return
         limit = 8 + 4 * self.config.model.n_layers
         try:
-            with torch._dynamo.config.patch(recompile_limit=limit, accumulated_recompile_limit=max(limit, 256)):
+            with (
+                torch._dynamo.config.patch(recompile_limit=limit, accumulated_recompile_limit=max(limit, 256)),
+                torch._inductor.config.patch(deterministic=False),
+            ):
                 yield
         finally:
             torch.compiler.reset()
@@ -251,7 +254,9 @@ class Hardware:
             warn("This run cannot be repeated exactly: some of the gradients on MPS have no deterministic form.")
             on = False
         self.deterministic = on
-        torch.use_deterministic_algorithms(on)
+        set_deterministic(on)
+        if self.compiled:
+            torch.use_deterministic_algorithms(on)  # which tells the compiler
 
     def autocast(self) -> AbstractContextManager[Any]:
         mixed, cache = self.precision != "fp32", not self.cuda  # a CUDA graph must cast the weights anew

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_leaves
 
 from mini_transformer.console import say, warn
@@ -54,7 +53,7 @@ def _try_gradients(trainer: Trainer) -> None:
         elif trainer.config.compile == "auto":
             say(f"Running eagerly, since compiling failed: {first_line(error)}.")
             hardware.compiled = False
-        elif isinstance(error, TorchDynamoException):
+        elif isinstance(error, torch._dynamo.exc.TorchDynamoException):
             raise InputError(f"Compiling failed: {first_line(error)}. Mend that, or set compile=false.") from None
         else:
             raise

@@ -9,7 +9,7 @@ from helpers import DRY_RUN, run
 from mini_transformer import load_config
 from mini_transformer.config.compose import presets
 from mini_transformer.formats import FORMAT
-from mini_transformer.run.spec import unused_settings
+from mini_transformer.run.unused import unused_settings
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 50))
 DEEP = "[" * 2000 + "]" * 2000
