@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -124,10 +124,13 @@ def alone() -> Iterator[None]:
 @contextmanager
 def state_restored(module: nn.Module, parameters: bool = True) -> Iterator[None]:
     """Undoes what forward passes do to a module: running statistics, counters, caches, and its mode."""
-    watched = [*module.buffers(), *module.parameters()] if parameters else list(module.buffers())
-    tensors = [(tensor, tensor.detach().clone()) for tensor in watched]
     scopes = [vars(inner) for inner in module.modules()]
     held = [value for scope in scopes for key, value in scope.items() if key not in TORCHS_OWN]
+    attributes = [
+        value for value in held if type(value) is Tensor and value.layout == torch.strided and value.is_contiguous()
+    ]
+    watched = [*module.buffers(), *attributes, *(module.parameters() if parameters else ())]
+    tensors = [(tensor, tensor.detach().clone()) for tensor in watched]
     dicts = [(value, dict(value)) for value in (*scopes, *held) if type(value) is dict]
     lists = [(value, list(value)) for value in held if type(value) is list]
     try:

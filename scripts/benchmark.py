@@ -30,7 +30,7 @@ from mini_transformer.fairness.accounting import measure
 from mini_transformer.fairness.build import GPT
 from mini_transformer.plugins.registry import BUILT_IN_FFNS
 from mini_transformer.training.device import DTYPES, Hardware
-from mini_transformer.training.graph import warm_up
+from mini_transformer.training.graph import warm_up_for_timing
 from mini_transformer.training.step import Trainer
 
 Step = Callable[[], object]
@@ -44,7 +44,7 @@ def random_tokens(config: Config) -> np.ndarray:
 def our_trainer(config: Config) -> Trainer:
     model = GPT(config, planned_vocab_size(config.tokenizer))
     trainer = Trainer(config, Hardware(config), random_tokens(config), model)
-    warm_up(trainer)
+    warm_up_for_timing(trainer)
     return trainer
 
 

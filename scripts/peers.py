@@ -45,7 +45,8 @@ def tokenizers(text: str) -> None:
     from tokenizers.implementations import ByteLevelBPETokenizer
 
     documents, tokenizer = _documents(text), ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(documents[:: sum(map(len, documents)) // 4_000_000 + 1], 2048, show_progress=False)
+    sample = documents[:: sum(map(len, documents)) // 4_000_000 + 1]
+    tokenizer.train_from_iterator(iter(sample), 2048, show_progress=False)
     with open("tokens.bin", "wb") as file:
         for encoding in tokenizer.encode_batch(documents):
             np.array(encoding.ids, np.uint16).tofile(file)

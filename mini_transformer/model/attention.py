@@ -28,8 +28,8 @@ def rotate(x: Tensor, table: Tensor | None) -> Tensor:
     """Gives (B, heads, T, head_dim) its positions. There is no table if they are learned."""
     if table is None:
         return x
-    x, table = x.transpose(1, 2), table[:, :, None]  # as it lies in memory
-    return torch.addcmul(x * table[0], x.roll(x.shape[-1] // 2, -1), table[1]).transpose(1, 2)
+    cos, sin = table
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
 def attend_by_products(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
@@ -60,7 +60,7 @@ class Attention(nn.Module):
         """What the heads have gathered, side by side: (B, T, D)."""
         q, k, v = self._project(x)  # each (B, T, heads, head_dim)
         q, k, v = (part.transpose(1, 2) for part in (self.query_norm(q), self.key_norm(k), v))
-        if rotate:
+        if rotate is not None:
             q, k = rotate(q), rotate(k)
         q, k, dropout = q.type_as(v), k.type_as(v), self.dropout if self.training else 0.0
         if x.device.type == "cpu" and v.dtype != torch.float32:

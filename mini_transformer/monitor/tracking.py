@@ -72,7 +72,7 @@ def _start(config: Config, folder: RunFolder, mode: Literal["online", "offline"]
         group=config.wandb.group,
         name=folder.path.resolve().name,
         id=folder.about["id"] + ("" if mode == config.wandb.mode else "-offline"),  # a failed start keeps its id
-        resume="allow" if mode == "online" else None,
+        resume="allow",  # offline, it tells `wandb sync` to append
         reinit="create_new",
         dir=folder.path,
         config=asdict(config),

@@ -41,10 +41,11 @@ def load_weights(folder: RunFolder, model: GPT, remedy: str = "Has the FFN's sou
     return state.get("python", "")
 
 
-def load_model(folder: RunFolder, vocab_size: int, variants: Variants) -> GPT:
-    """Builds the stored model on the CPU, in evaluation mode."""
+def load_model(folder: RunFolder, vocab_size: int, variants: Variants, device: str = "cpu") -> GPT:
+    """Builds the stored model, in evaluation mode. Moving it later would leave its Python state behind."""
     model = GPT(folder.config, vocab_size, variants.fresh(), folder.widths)
     python_state = load_weights(folder, model)
+    model.to(device)
     if python_state:
         PythonState(model).load(python_state)
     return model.eval()

@@ -199,7 +199,7 @@ def _train(
     loop.start()
     if has_other_code:  # only now, when the checkpoint is known to fit
         on_main(lambda: folder.add_code(spec.code_hash, variants.code))
-    mode = ("compiled" if hardware.compiled else "eager") + (", as a CUDA graph" if trainer.replay else "")
+    mode = ("compiled" if hardware.compiled else "eager") + (", as a CUDA graph" if trainer.wants_graph else "")
     say_detail(f"Device: {hardware.device}, {hardware.precision}, {mode}. Run: {folder.path}")
     on_main(lambda: write_atomic(folder.path / "tokenizer.json", (corpus.path / "tokenizer.json").read_bytes()))
     tracker = Tracker(config, folder, asdict(sizes), enabled=hardware.processes.rank == 0)

@@ -2,13 +2,10 @@
 
 import math
 import os
-import pty
 import re
 import select
 import subprocess
-import termios
 import time
-import tty
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -36,9 +33,7 @@ def run_logged(words: list[str], cwd: str, log: Path) -> int:
 
     environment = os.environ | {STARTED_BY: str(os.getpid()), "PWD": os.path.abspath(cwd)}
     environment |= {"PYTHONUNBUFFERED": "1", "NO_COLOR": "1", "TERM": "dumb", "PAGER": "cat"}
-    ours, theirs = pty.openpty()
-    tty.setraw(theirs)
-    termios.tcsetwinsize(theirs, TERMINAL_SIZE)
+    ours, theirs = _open_terminal()
     try:
         with on_stop_signal(stop):
             try:
@@ -59,6 +54,18 @@ def run_logged(words: list[str], cwd: str, log: Path) -> int:
         raise
     finally:
         os.close(ours)
+
+
+def _open_terminal() -> tuple[int, int]:
+    try:
+        import termios
+        import tty
+    except ImportError:
+        raise InputError("study.command needs a Unix terminal, which Windows lacks. Run the study in WSL.") from None
+    ours, theirs = os.openpty()
+    tty.setraw(theirs)
+    termios.tcsetwinsize(theirs, TERMINAL_SIZE)
+    return ours, theirs
 
 
 def _output(terminal: int, process: psutil.Popen) -> Iterator[bytes]:

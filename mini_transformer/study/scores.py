@@ -20,7 +20,7 @@ from mini_transformer.plugins.imports import located
 from mini_transformer.plugins.lookup import Variants
 from mini_transformer.plugins.registry import REGISTRY, Scorer, of_kind
 from mini_transformer.plugins.snapshot import snapshot_scorer
-from mini_transformer.run.load import Run
+from mini_transformer.run.load import Run, load_model
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.records import Result, Score
 from mini_transformer.study.output import is_maximised
@@ -176,9 +176,10 @@ def quantise_weights(model: GPT, bits: int, group: int | None = None) -> None:
 def _model(run: Run) -> GPT:
     """Loads the model, onto an accelerator if the run was trained on one and there is one here."""
     was_on_cpu = not run.result or run.result.hardware["device"] == "cpu"
-    if was_on_cpu:
-        return run.model
-    return run.model.to(pick_device("auto").type)  # which is the current GPU, if it is one
+    if not was_on_cpu:
+        device = pick_device("auto").type  # which is the current GPU, if it is one
+        run.model = load_model(run, run.model.shape.vocab_size, run.model.variants, device)
+    return run.model
 
 
 def _fp32_loss(run: Run) -> float:

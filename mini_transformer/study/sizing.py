@@ -19,7 +19,7 @@ from mini_transformer.run.spec import RunSpec
 from mini_transformer.study.arms import ArmConfig
 from mini_transformer.study.spec import StudySpec
 from mini_transformer.training.device import Hardware
-from mini_transformer.training.graph import warm_up
+from mini_transformer.training.graph import warm_up_for_timing
 from mini_transformer.training.step import Trainer
 
 ROUNDS, STEPS_A_ROUND = 10, 3  # make a block, whose median passes over a moment's disturbance
@@ -118,7 +118,7 @@ def warmed_up_trainer(arm: RunSpec, changes: Settings) -> Trainer:
     with arm.variants.running():
         model = GPT(config, arm.vocab_size, arm.variants)
         trainer = Trainer(config, Hardware(config), arm.corpus.tokens("train"), model)
-        warm_up(trainer)
+        warm_up_for_timing(trainer)
     return trainer
 
 

@@ -6,6 +6,7 @@ import pprint
 import re
 import runpy
 import tempfile
+from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import decode_source
 from pathlib import Path
@@ -51,20 +52,30 @@ def export_run(run: Run, out: Path, with_code: bool = False) -> str:
     token = None if end is None else run.tokenizer.id_to_token(end)
     tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": token, "eos_token": token}
     tokenizer |= {"model_max_length": run.config.model.context, "clean_up_tokenization_spaces": False}  # type: ignore[dict-item]
+    tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    plain = json.loads(run.tokenizer.to_str()) | {"post_processor": None}  # it would add tokens that training did not
+    ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
+    files: dict[str, str | bytes] = {
+        "model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}),
+        "tokenizer.json": json.dumps(plain),
+        "tokenizer_config.json": json.dumps(tokenizer, indent=2),
+        **code,
+        "config.json": json.dumps(settings | ids, indent=2),
+    }
+    _write_all_or_none(out, files)
+    return settings["architectures"][0]
+
+
+def _write_all_or_none(out: Path, files: dict[str, str | bytes]) -> None:
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
         if any(out.iterdir()):
             raise InputError(f"{out} is not empty. Choose a new folder for the export.")
-    tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-    write_atomic(out / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
-    plain = json.loads(run.tokenizer.to_str()) | {"post_processor": None}  # it would add tokens that training did not
-    write_atomic(out / "tokenizer.json", json.dumps(plain))
-    write_atomic(out / "tokenizer_config.json", json.dumps(tokenizer, indent=2))
-    for name, source in code.items():
-        write_atomic(out / name, source)
-    ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
-    write_atomic(out / "config.json", json.dumps(settings | ids, indent=2))
-    return settings["architectures"][0]
+    with ExitStack() as undo:
+        for name, content in files.items():
+            undo.callback((out / name).unlink, missing_ok=True)
+            write_atomic(out / name, content)
+        undo.pop_all()
 
 
 def convert_with_code(run: Run) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, str]]:

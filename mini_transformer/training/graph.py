@@ -1,4 +1,4 @@
-"""Compiles the step and captures it as a CUDA graph, before training starts. None of this changes a weight."""
+"""Compiles the step, and captures it as a CUDA graph. Neither changes a weight."""
 
 import gc
 import warnings
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from mini_transformer.console import say, warn
 from mini_transformer.errors import InputError, first_line, out_of_memory
@@ -29,8 +28,18 @@ def warm_up(trainer: Trainer) -> None:
     hardware.set_deterministic(config.train.deterministic)
     _try_gradients(trainer)
     trainer.wrapped = trainer.processes.wrap(model, hardware.device, may_leave_unused=bool(model.variants.code))
-    if graph and (reason := why_no_graph(trainer, check) or _try_capture(trainer)):
+    if graph and (reason := why_no_graph(trainer, check)):
         say(f"Running without a CUDA graph: {reason}.")
+    else:
+        trainer.wants_graph = graph
+
+
+def warm_up_for_timing(trainer: Trainer) -> None:
+    """After this, each step runs as those in the middle of a run do."""
+    warm_up(trainer)
+    if trainer.wants_graph:
+        trainer.train_step(1)
+        capture_graph(trainer)
 
 
 def _try_gradients(trainer: Trainer) -> None:
@@ -76,15 +85,17 @@ def why_no_graph(trainer: Trainer, check: CaptureCheck) -> str | None:
     return None
 
 
-def _try_capture(trainer: Trainer) -> str | None:
-    """Returns the reason if there is no graph after all."""
+def capture_graph(trainer: Trainer) -> None:
+    """Call it after a real step. A graph holds the tensors that it saw, so all must have been restored or built."""
+    trainer.wants_graph = False
     try:
         replay_steps(trainer, cuda_graph)
-        return None
+        return
     except WaitsForDevice:
         pass
     gc.collect()  # the abandoned pass would tie later gradients to the capture's stream
-    return f"{trainer.model.variants.title or 'The step'} waits for the GPU, as a copy from the CPU does"
+    who = trainer.model.variants.title or "The step"
+    say(f"Running without a CUDA graph: {who} waits for the GPU, as a copy from the CPU does.")
 
 
 class WaitsForDevice(Exception):
@@ -96,9 +107,6 @@ def replay_steps(trainer: Trainer, capture: Callable[[Step], Step]) -> None:
     fixed_batch, fixed_lr = trainer.inputs(1)
     with _training_undone(trainer):
         replay = capture(lambda: trainer.update(fixed_batch, fixed_lr))
-        parts = trainer.model.parts
-        # The graph points at any table that a variant built on its first pass, so that must outlive the undoing.
-        trainer.held_by_graph = [tree_leaves(vars(inner)) for part in parts for inner in part.module.modules()]
 
     def step(batch: Tensor, lr: Tensor) -> StepMetrics:
         fixed_batch.copy_(batch)

@@ -19,7 +19,7 @@ from mini_transformer.monitor.tracking import Tracker
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.records import Event, Probe, StepRow
 from mini_transformer.training import checkpoint
-from mini_transformer.training.graph import warm_up
+from mini_transformer.training.graph import capture_graph, warm_up
 from mini_transformer.training.optim import learning_rate
 from mini_transformer.training.python_state import CannotBeSaved
 from mini_transformer.training.step import StepMetrics, Trainer
@@ -61,17 +61,22 @@ class Loop:
         self.recent_losses.extend(row["loss"] for row in self.folder.metrics)
         warm_up(self.trainer)
         if state:  # only now, since the passes of the warm-up may have advanced a counter
-            self.trainer.python_state.load(state.get("python", ""))
-        if state and (own := self.trainer.optimizer.own):
-            own.load(state["own optimizer"])
+            from_cpu = state.get("device") == "cpu"
+            self.trainer.python_state.load(state.get("python", ""), from_cpu)
+            if own := self.trainer.optimizer.own:
+                own.load(state["own optimizer"], from_cpu)
 
     def run(self, tracker: Tracker, signals: list[int]) -> None:
         """Trains to the last step, unless the run diverges or a stop signal appears in `signals`."""
         train = self.config.train
         pending: list[StepMetrics] = []
         with progress("Training", train.steps, self.step) as show_progress:
-            clock = time.perf_counter()
-            for step in range(self.step + 1, train.steps + 1):
+            clock, first = time.perf_counter(), self.step + 1
+            for step in range(first, train.steps + 1):
+                if self.trainer.wants_graph and step > first:
+                    began = time.perf_counter()
+                    capture_graph(self.trainer)
+                    clock += time.perf_counter() - began
                 evaluating = self._is_due(step, train.eval_every)
                 saving = self._is_due(step, train.checkpoint_every)
                 ffns_before = self.watcher.snapshot() if evaluating and self.watcher.probing else None
@@ -196,7 +201,7 @@ class Loop:
             return
         self.folder.append("metrics.jsonl", [], durable=True)
         state = {"step": self.step, "scaler": self.trainer.scaler.state_dict(), "monitor": self.monitor.state_dict()}
-        state |= python
+        state |= python | {"device": self.hardware.device.type}
         checkpoint.save(self.folder.path / f"checkpoint-{self.step:08d}.safetensors", tensors, state)
         checkpoint.prune(self.folder, self.step, 2, self.monitor.trouble_from)
         self.saved_step = self.step

@@ -251,10 +251,10 @@ class OwnOptimizer:
         torch.save((groups, self.python_state.save()), file := io.BytesIO())
         return file.getvalue()
 
-    def load(self, saved: bytes) -> None:
-        groups, python_state = load_plain(saved, self.python_state.device)
+    def load(self, saved: bytes, from_cpu: bool) -> None:
+        groups, python_state = load_plain(saved, self.python_state.device, from_cpu)
         ours = [(one, group) for one in self.optimizers for group in one.param_groups]
         for (optimizer, group), (settings, states) in zip(ours, groups, strict=True):
             group.update(settings, params=group["params"])
             optimizer.state.update({weight: state for weight, state in zip(group["params"], states) if state})
-        self.python_state.load(python_state)
+        self.python_state.load(python_state, from_cpu)

@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor, nn
+from torch.serialization import default_restore_location
 
 from mini_transformer.fairness.build import GPT
 from mini_transformer.isolation import TORCHS_OWN
@@ -48,7 +49,7 @@ class PythonState:
         """What has changed, as text that holds no code. Empty if nothing has."""
         slots = self._slots()
         names = [name for name, content in self._contents().items() if content not in (None, self.at_first.get(name))]
-        changed = {name: getattr(*slots[name]) for name in names}
+        changed = {name: getattr(*slots[name]) for name in sorted(names)}
         if odd := [name for name, value in changed.items() if not is_plain(value)]:
             raise CannotBeSaved(odd[0])
         torch.save(changed, file := io.BytesIO())
@@ -56,22 +57,22 @@ class PythonState:
             raise CannotBeSaved(", ".join(changed))
         return base64.b64encode(file.getvalue()).decode() if changed else ""
 
-    def load(self, saved: str) -> None:
+    def load(self, saved: str, from_cpu: bool = False) -> None:
         if not saved:
             return
         slots = self._slots()
-        for name, value in load_plain(base64.b64decode(saved), self.device).items():
+        for name, value in load_plain(base64.b64decode(saved), self.device, from_cpu).items():
             path, _, key = name.rpartition(".")
             if name not in slots:  # it did not exist at first
                 slots[name] = self.owners[path] if path in self.owners else self.model.get_submodule(path), key
             _assign(*slots[name], value)
 
 
-def load_plain(saved: bytes, device: torch.device) -> Any:
-    """It runs no code. Tensors that were on an accelerator go to `device`."""
+def load_plain(saved: bytes, device: torch.device, from_cpu: bool) -> Any:
+    """It runs no code. Tensors go to `device`, except those kept on the CPU beside a model on an accelerator."""
 
     def placed(storage: Any, was_on: str) -> Any:
-        return storage if was_on == "cpu" else storage.to(device=device)
+        return storage if was_on == "cpu" and not from_cpu else default_restore_location(storage, str(device))
 
     return torch.load(io.BytesIO(saved), placed, weights_only=True)
 

@@ -51,7 +51,7 @@ class Trainer:
         self.weights = list(model.parameters())
         self.after_step_methods = after_step_methods(model)
         self.replay: Callable[[Tensor, Tensor], StepMetrics] | None = None  # `update`, as a captured graph
-        self.held_by_graph: list[object] = []
+        self.wants_graph = False  # until `capture_graph` has tried
         self.python_state = PythonState(model)
 
     def train_step(self, step: int) -> StepMetrics:

@@ -1,5 +1,6 @@
 """Stock transformers classes are the independent implementation that the whole model is held against."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -94,6 +95,20 @@ def test_the_exported_tokenizer_adds_no_token_that_training_did_not(make, cli):
     assert AutoTokenizer.from_pretrained("out")("cat").input_ids == tokenizer.encode("cat").ids[1:]
 
 
+def test_an_export_that_fills_the_disk_can_be_repeated(make, cli, monkeypatch):
+    folder, real = run(make("train.steps=1")).path, Path.replace
+
+    def replace(path, target):
+        if target.name == "config.json":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace)
+        assert "repeat the command" in cli("export", folder, "out")[2]
+    assert cli("export", folder, "out")[0] == 0
+
+
 AWAY = """
 import sys, torch
 sys.modules["mini_transformer"] = sys.modules["hydra"] = None  # as where they are not installed
@@ -105,7 +120,9 @@ for folder in sys.argv[1:]:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     prompt = tokenizer("the cat", return_tensors="pt")
     text = tokenizer.decode(model.generate(**prompt, max_new_tokens=20, do_sample=False, eos_token_id=None)[0])
-    torch.save([model(prompt.input_ids).logits, again(prompt.input_ids).logits, text], f"{folder}.pt")
+    ids = prompt.input_ids
+    losses = [model(ids, labels=ids, **more).loss for more in ({}, {"num_items_in_batch": 60})]  # as Trainer calls it
+    torch.save([model(ids).logits, again(ids).logits, text, losses], f"{folder}.pt")
 """
 TABLE = """import torch
 from helper.shapes import squash
@@ -148,8 +165,10 @@ def test_with_its_code_any_model_loads_without_this_package(make, cli):
     shutil.rmtree("helper")
     subprocess.run([sys.executable, "-c", AWAY, *models], check=True, env=os.environ | {"HF_HOME": "home"})
     for name in models:
-        ours, (logits, saved_again, text) = load_run(f"runs/{name}"), torch.load(f"{name}.pt")
-        expected = ours.model(torch.tensor([ours.tokenizer.encode("the cat").ids]))
+        ours, (logits, saved_again, text, losses) = load_run(f"runs/{name}"), torch.load(f"{name}.pt")
+        expected = ours.model(ids := torch.tensor([ours.tokenizer.encode("the cat").ids]))
+        total = torch.nn.functional.cross_entropy(expected[0, :-1], ids[0, 1:], reduction="sum")
+        torch.testing.assert_close(losses, [total / 6, total / 60])
         torch.testing.assert_close([logits, saved_again], [expected] * 2)
         assert text == ours.generate("the cat", tokens=20, temperature=0)
     assert cli("sample", "runs/moe", "--prompt=a", "--tokens=100")[1] == load_run("runs/moe").generate("a") + "\n"

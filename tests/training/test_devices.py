@@ -1,6 +1,9 @@
 """What other devices need, shown on a CPU: with the meta device, or with torch's own errors injected."""
 
+import io
 import random
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +14,14 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from helpers import record, run
-from mini_transformer import GPT, InputError
+from helpers import ROOT, record, run, stop_at
+from mini_transformer import GPT, InputError, load_run
 from mini_transformer.model.ffn import DENSE_FFNS
-from mini_transformer.training import optim
+from mini_transformer.storage.folder import RunFolder
+from mini_transformer.study import scores
+from mini_transformer.training import checkpoint, optim
 from mini_transformer.training.device import Hardware, pick_device
+from mini_transformer.training.python_state import load_plain
 from mini_transformer.training.step import Trainer
 
 OWN = """import random, numpy, torch
@@ -125,3 +131,59 @@ def test_torchruns_processes_do_not_share_a_device(monkeypatch, name):
     assert pick_device("auto").type == "cpu"
     with pytest.raises(InputError, match="shared by all the processes"):
         pick_device(name)
+
+
+def test_a_table_that_a_gpu_run_built_goes_to_the_device_that_scores_it(make, monkeypatch):
+    Path("own.py").write_text(OWN.format("vars(self).setdefault('table', torch.ones_like(x[0, 0]))"))
+    with monkeypatch.context() as patch:  # the file says that the table was on a GPU
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
+        stored = load_run(run(make("ffn=own", "ffn.module=own.py", "train.steps=1")).path)
+    result = stored.path / "result.json"
+    result.write_text(result.read_text().replace('"device": "cpu"', '"device": "cuda"'))
+    monkeypatch.setattr(scores, "pick_device", lambda _: torch.device("meta"))
+    assert stored.model.blocks[0].ffn.table.is_cpu and scores._model(stored).blocks[0].ffn.table.is_meta
+
+
+def test_a_users_optimiser_takes_its_state_from_a_cpu_to_another_device(make):
+    config = make(f"ffn.module={ROOT / 'docs/examples/lion.py'}", "optim.name=lion", "run_dir=run")
+    stop_at(config, 2)
+    state = checkpoint.load_latest(RunFolder("run"), {}, "")
+    own = optim.OwnOptimizer(model := GPT(config, 257))
+    model.tokens.to("meta")
+    own.load(state["own optimizer"], from_cpu=state["device"] == "cpu")
+    tensors = tree_leaves([list(one.state.values()) for one in own.optimizers])
+    assert tensors and all(tensor.is_meta for tensor in tensors)
+
+
+def test_state_is_restored_on_mps_and_what_was_kept_on_the_cpu_stays_there(monkeypatch):
+    moved = []
+    monkeypatch.setattr(torch.UntypedStorage, "mps", lambda storage: moved.append(storage) or storage)
+    torch.save(torch.ones(2), file := io.BytesIO())
+    for from_cpu in False, True:
+        assert load_plain(file.getvalue(), torch.device("mps", 0), from_cpu).tolist() == [1, 1]
+        assert len(moved) == from_cpu
+
+
+def test_activations_are_quantised_where_linear_is_one_operation(make):
+    """It is so on MPS, and in inference mode on any device."""
+    model, x = GPT(make("ffn=swiglu"), 257).eval(), torch.arange(16)[None]
+    with torch.no_grad():
+        plain = model(x)
+        with scores.changing_activations(model, lambda x, _: scores.quantised(x, bits=4)):
+            quantised = model(x)
+            with torch.inference_mode():
+                assert torch.equal(model(x), quantised) and not torch.equal(quantised, plain)
+
+
+WINDOWS = """import sys
+sys.modules.update(dict.fromkeys(["termios", "tty", "pty"]))
+from pathlib import Path
+from mini_transformer import api, cli, run_study
+from mini_transformer.study import conduct, output, plan_training
+output.run_logged(["echo"], "", Path("log"))
+"""
+
+
+def test_only_a_study_of_a_command_needs_a_unix_terminal():
+    error = subprocess.run([sys.executable, "-c", WINDOWS], capture_output=True, text=True).stderr
+    assert "InputError: study.command needs a Unix terminal" in error

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from helpers import finish, run, start
+from helpers import finish, run, start, stop_at
 from mini_transformer.storage.folder import RunFolder
 
 
-def logged(folder):
-    (path,) = folder.path.glob("wandb/offline-run-*/*.wandb")
+def logged(folder, part=0):
+    path = sorted(folder.path.glob("wandb/offline-run-*/*.wandb"))[part]
     log, at, data = path.read_bytes(), 7, b""
     while at < len(log):  # LevelDB's log format: fragments with 7-byte headers, in blocks of 32 KiB
         _, length, kind = struct.unpack_from("<IHB", log, at)
@@ -46,6 +46,14 @@ def test_each_job_of_a_multirun_is_mirrored_with_its_true_exit_code(tiny):
         assert summary["ffn_share"] == folder.result.ffn_share
         assert any("events/diverged" in row for row in history) == bool(code)
         assert [record.exit.exit_code for record in records if record.HasField("exit")] == [code]
+
+
+def test_a_resumed_offline_run_asks_to_continue_the_first(make):
+    stop_at(config := make("wandb.mode=offline", "train.steps=5"), 2)
+    records = list(logged(folder := run(config), part=1))
+    started = next(record.run for record in records if record.HasField("run"))
+    assert started.resume and started.run_id == folder.about["id"]
+    assert [values(record.history.item)["_step"] for record in records if record.HasField("history")] == [3, 4, 5]
 
 
 def test_training_goes_on_when_wandb_fails(make, capsys):

@@ -1,8 +1,7 @@
 """Compiling, repeatability and replayed steps, as far as a CPU can show them. test_gpu.py has the rest."""
 
-import gc
-import weakref
 from collections import deque
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +9,15 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from helpers import record, run, scramble, tokens
+from helpers import record, run, scramble, stop_at, tokens
 from mini_transformer import GPT, InputError, load_study
+from mini_transformer.model.moe import MixtureOfExperts
 from mini_transformer.plugins.registry import BUILT_IN_FFNS
 from mini_transformer.training import device as hardware
 from mini_transformer.training import graph
 from mini_transformer.training.capture_check import CaptureCheck, _Recorder, check_capture
 from mini_transformer.training.graph import replay_steps, why_no_graph
-from mini_transformer.training.step import StepMetrics, Trainer
+from mini_transformer.training.step import StepMetrics, Trainer, wrap_for_training
 
 DENSE = [name for name in BUILT_IN_FFNS if name != "moe"]
 
@@ -108,18 +108,63 @@ def test_the_check_advances_no_schedule_and_follows_closures(make):
     assert "cannot be copied" in check_capture(model).blocker
 
 
-def test_a_table_built_on_the_first_pass_lives_as_long_as_the_graph(make):
-    Path("own.py").write_text(OWN.format("x = x * vars(self).setdefault('tables', {}).setdefault(0, torch.ones(1))"))
-    replayed, tables = trainer(make("ffn=own", "ffn.module=own.py")), []
+STATEFUL = """import torch
+from mini_transformer import PlainFFN, register_ffn
+@register_ffn("own")
+class Own(PlainFFN):
+    def __init__(self, d_model, hidden, bias):
+        super().__init__(d_model, hidden, bias)
+        self.register_buffer("count", torch.zeros(()), persistent=False)
+        self.scale = None
+    def activation(self, x):
+        if self.scale is None and self.training:  # set once, from the weights of the first step
+            self.scale = 10 * self.up.weight.detach().std()
+            self.register_buffer("later", torch.zeros(()), persistent=False)
+        return x.relu() * (1 + self.count / 10) * (1 if self.scale is None else self.scale + self.later / 10)
+    def after_step(self):
+        self.count += 1
+        self.later += 1
+"""
 
-    def capture(step):
-        step()
-        tables.extend(weakref.ref(ffn.module.tables[0]) for ffn in replayed.model.ffns)
-        return step
 
-    replay_steps(replayed, capture)
-    gc.collect()
-    assert len(tables) == 2 and all(table() is not None for table in tables)
+def test_under_a_graph_a_variants_state_is_saved_and_resumed_as_without_one(make, monkeypatch):
+    Path("own.py").write_text(STATEFUL)
+    monkeypatch.setattr(graph, "why_no_graph", lambda _, check: check.blocker)
+    monkeypatch.setattr(graph, "cuda_graph", traced)
+    common = "ffn=own", "ffn.module=own.py", "model.n_layers=1", "train.steps=8"
+    stop_at(config := make(*common, "train.cuda_graph=true", "run_dir=graph"), 4)
+    assert run(config).result.cuda_graph
+    assert record("graph") == record(run(make(*common)).path)
+
+
+BLOCKS = [
+    f"ffn.layers=[{','.join(DENSE)}] model.n_layers={len(DENSE)}",
+    "arch=gpt2 model.dropout=0.1 arch.parallel=true optim.z_loss=1e-4",
+    "arch.norm_position=post arch.macaron=true arch.local_mixing=true ffn.gain=2 precision=bf16",
+    "ffn=moe arch.norm_position=sandwich",
+]
+
+
+@pytest.mark.parametrize("settings", BLOCKS)
+def test_every_built_in_block_compiles_as_one_graph(make, monkeypatch, settings):
+    """Run it on the lowest torch too, whose compiler understands less."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    monkeypatch.setattr(hardware.Hardware, "_should_compile", lambda self: True)
+    monkeypatch.setattr(MixtureOfExperts, "forward", lambda self, x, tokens: self._masked(x))  # as on a GPU
+    one = trainer(make("model.n_layers=1", *settings.split(), "compile=true"))
+    with one.hardware.activate():
+        wrap_for_training(one.model, compiled=True, recompute=False)
+        assert one.train_step(1).losses.isfinite().all()
+
+
+@pytest.mark.slow
+def test_a_worker_still_compiles_its_twentieth_variant(make, monkeypatch):
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    for hidden in range(8, 28):
+        run(make("compile=true", "model.n_layers=1", f"ffn.hidden={hidden}", "train.steps=1"))
+    assert len(graphs) == 20 * 2  # the block, and the loss
 
 
 @pytest.mark.slow
@@ -139,7 +184,7 @@ def test_more_than_eight_layers_that_differ_are_all_compiled(make, monkeypatch):
 
 def test_a_run_says_why_it_has_no_graph(make, capsys):
     assert [name for name in BUILT_IN_FFNS if check_capture(GPT(make(f"ffn={name}"), 257)).blocker] == ["moe"]
-    assert not run(make("ffn=moe", "train.cuda_graph=true", "train.steps=1")).result.cuda_graph
+    assert not run(make("ffn=moe", "train.cuda_graph=true", "train.steps=2")).result.cuda_graph
     assert "without a CUDA graph: ffn=moe branches" in capsys.readouterr().out
     assert "micro-batch" in why_no_graph(trainer(make("model.dropout=0.1", "train.micro_batch_size=1")), CaptureCheck())
 
