@@ -52,7 +52,7 @@ def conduct_study(overrides: Sequence[str], config_dir: str | None) -> Conducted
             console.print(submission_script(plan.study, plan.folder, len(plan.design.follow({}).next_runs)))
         return Conducted(None)
     failures = conduct(plan, ledger)
-    study = write_report([plan.folder], page=spec.config.report)
+    study = write_report([plan.folder], page=spec.config.report, redraw=False)
     if study.is_ours and not failures and not study.absent:
         from mini_transformer.study.budget import show_next_step
 

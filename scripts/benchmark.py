@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from command_times import show_command_times
 from earlier import checked_out, imported_from
-from transformers import GPT2Config, GPT2LMHeadModel
+from plain_loop import PlainLoop
+from time_to_loss import show_time_to_loss
 from verdict_cost import show_verdict_costs
 
 from mini_transformer.config.compose import load_config
@@ -59,38 +59,7 @@ def our_step(trainer: Trainer) -> Step:
 
 
 def plain_step(config: Config) -> Step:
-    """The loop that one would write first, over transformers' GPT-2 of the same shape."""
-    hardware, shape, tokens = Hardware(config), config.model, torch.from_numpy(random_tokens(config))
-    settings = GPT2Config(
-        vocab_size=planned_vocab_size(config.tokenizer),
-        n_positions=shape.context,
-        n_embd=shape.d_model,
-        n_layer=shape.n_layers,
-        n_head=shape.n_heads,
-        activation_function="gelu",
-        use_cache=False,
-        bos_token_id=None,
-        eos_token_id=None,
-        resid_pdrop=shape.dropout,
-        embd_pdrop=shape.dropout,
-        attn_pdrop=shape.dropout,
-    )
-    model: torch.nn.Module = GPT2LMHeadModel(settings)
-    optimizer = torch.optim.AdamW(model.to(hardware.device).parameters(), 1e-3, fused=hardware.cuda or None)
-    forward = torch.compile(model) if hardware.compiled else model
-
-    def step() -> None:
-        torch.use_deterministic_algorithms(False)
-        starts = torch.randint(len(tokens) - shape.context, (config.train.batch_size, 1))
-        rows = tokens[starts + torch.arange(shape.context + 1)].to(hardware.device)
-        with hardware.autocast():
-            loss = F.cross_entropy(forward(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-
-    return step
+    return PlainLoop(config, random_tokens(config), planned_vocab_size(config.tokenizer)).step
 
 
 def race(steps: dict[str, Step], device: torch.device, rounds: int, length: int = 10) -> dict[str, list[float]]:
@@ -220,6 +189,9 @@ def main() -> None:
     parser.add_argument("--against", metavar="COMMIT", help="time an earlier commit of this repository too")
     parser.add_argument("--verdict", action="store_true", help="measure the cost of a verdict, and not of a step")
     parser.add_argument("--seeds", type=int, default=8, help="for --verdict; default: %(default)s")
+    parser.add_argument(
+        "--to-loss", action="store_true", help="time the way to the plain loop's last loss, on real text"
+    )
     parser.add_argument("--commands", nargs=2, metavar=("SHORT", "LONG"), help="time every command, on these two texts")
     parser.add_argument("--only", default="", metavar="NAMES", help="for --commands, such as prepare,params")
     parser.add_argument("--rounds", type=int, help="default: 15 for a step, and 3 for a command")
@@ -232,6 +204,9 @@ def main() -> None:
     args.rounds = args.rounds or 15
     if args.verdict:
         show_verdict_costs(args.against, args.seeds, args.overrides)
+        return
+    if args.to_loss:
+        show_time_to_loss(load_config(args.overrides))
         return
     overrides = args.overrides or DEFAULT
     config = load_config(overrides)

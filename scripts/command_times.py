@@ -68,7 +68,12 @@ def cases(short: str, long: str) -> list[Case]:
             for size, tokens in zip(models, (100, 500))
         ),
         *(
-            Case(f"evaluate, {size}", f"evaluate {size}", f"evaluate {size}.hf {short}", trained[size])
+            Case(
+                f"evaluate, {size}",
+                f"evaluate {size} data.test_path={short}",
+                f"evaluate {size}.hf {short}",
+                trained[size],
+            )
             for size in models
         ),
         *(Case(f"export, {size}", f"export {size} {OUT}", f"export {size}.hf", trained[size]) for size in models),
@@ -126,6 +131,7 @@ class Contender:
 
     def seconds(self, command: str, program: tuple[str, ...] = ("-m", "mini_transformer")) -> float:
         shutil.rmtree(self.folder / OUT, ignore_errors=True)
+        (self.folder / ".ledger.jsonl").unlink(missing_ok=True)  # or an earlier study would add runs to this one
         words, began = [sys.executable, *program, *shlex.split(command)], time.perf_counter()
         done = subprocess.run(words, cwd=self.folder, env=self.environment, capture_output=True, text=True)
         if done.returncode:

@@ -145,3 +145,18 @@ def test_help_is_short_and_its_keys_are_real(command, capsys):
         else:
             assert re.split("[.=]", key)[1] in schema_defaults(StudyConfig)
     assert all(name in text for name in presets("study" if command == "study" else "ffn", None))
+
+
+def test_no_command_imports_more_than_it_needs(tiny):
+    """Each of these takes a good part of a second to import, or more."""
+    Path("log.csv").write_text("step,loss\n1,3\n2,2\n")
+    commands = [
+        (["diagnose", "log.csv", "--json"], "scipy"),
+        (["prepare", *tiny], "torch"),
+        (["params", "ffn=swiglu"], "matplotlib"),
+        (["train", *tiny, "train.steps=1", "run_dir=run"], "torch._dynamo"),
+        (["export", "run", "out"], "torch._dynamo"),
+    ]
+    code = f"import sys, mini_transformer.cli as c\nfor words, unneeded in {commands}:\n"
+    code += "    assert c.main(words) == 0 and unneeded not in sys.modules, words"
+    subprocess.run([sys.executable, "-c", code], check=True)

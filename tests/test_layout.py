@@ -162,9 +162,18 @@ def test_the_wheel_holds_the_configs_and_the_page():
     assert Path(subprocess.check_output([sys.executable, "-c", code], text=True).strip()).is_relative_to(Path.cwd())
 
 
-def test_the_benchmark_runs(tiny, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["benchmark.py", *tiny, "model.n_layers=1", "--rounds=1", "--no-compile"])
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ("--rounds=1 --no-compile", "(?s)transformers, fp32, eager.*ours, fp32, eager.*swiglu"),
+        ("--to-loss train.steps=4", r"transformers, LR \S+ +\d\.\d+ +4 .*\ndefault recipe +\d\.\d+"),
+        pytest.param(
+            "--commands a b --only=params,compare --rounds=1", r"compare, 300 logs +\d", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_the_benchmark_runs(tiny, monkeypatch, capsys, options, said):
+    monkeypatch.setattr(sys, "argv", ["benchmark.py", *tiny, "model.n_layers=1", *options.split()])
     monkeypatch.syspath_prepend(ROOT / "scripts")
     runpy.run_path(str(ROOT / "scripts" / "benchmark.py"), run_name="__main__")
-    out = capsys.readouterr().out
-    assert "transformers, fp32, eager" in out and "ours, fp32, eager" in out and "swiglu" in out
+    assert re.search(said, capsys.readouterr().out)

@@ -27,9 +27,8 @@ def training_batch(tokens: np.ndarray, config: Config, step: int, skip: int = 0)
     """
     size, context = config.train.batch_size, config.model.context
     windows = (len(tokens) - 1) // context
-    epochs, places = divmod(np.arange(skip + (step - 1) * size, skip + step * size), windows)
-    in_turn = range(epochs[0], epochs[-1] + 1)
-    starts = np.concatenate([_epoch(config.seed, i, windows, context)[places[epochs == i]] for i in in_turn])
+    numbers = range(skip + (step - 1) * size, skip + step * size)
+    starts = np.array([_epoch(config.seed, n // windows, windows, context)[n % windows] for n in numbers])
     return tokens[(starts[:, None] + np.arange(context + 1)) % len(tokens)].astype(np.int64)
 
 

@@ -18,6 +18,7 @@ from mini_transformer.errors import InputError
 
 MAX_TITLE_LINES = 50  # above the header, empty ones apart
 MAX_ROWS_ABOVE = 3  # lines of a title that have as many cells as the header. More are taken for data.
+BLANK = ("", "na", "n/a", "#n/a", "null", "none", "-")  # how people write a cell without a value
 HeaderTest = Callable[[list[str]], bool]
 # Numbers stay as they are spelled.
 JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=float, strict=False)

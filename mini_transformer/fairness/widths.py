@@ -16,7 +16,7 @@ from mini_transformer.errors import InputError, VariantError
 from mini_transformer.fairness.trace import FlopCounter, Tracer, Use
 from mini_transformer.isolation import seeded
 from mini_transformer.model.caller import Caller
-from mini_transformer.model.ffn import NoFFN
+from mini_transformer.model.ffn import DENSE_FFNS, NoFFN
 from mini_transformer.model.shape import ModelShape
 from mini_transformer.plugins.lookup import Variants
 from mini_transformer.plugins.registry import is_built_in, key_of, title
@@ -47,7 +47,8 @@ def _trial_pass(
     """A variant gets real values where that is cheap, since it may branch on them or keep what it computes."""
     on_meta = site.build_on_meta(name, hidden)
     length = min(context, 2 * TOKENS)
-    shape = max(TOKENS // length, 2), length
+    treats_tokens_alike = site.classes[name] in DENSE_FFNS.values()
+    shape = (2, 3) if treats_tokens_alike else (max(TOKENS // length, 2), length)
     with seeded(0, "trial"), torch.no_grad():
         if count_parameters(on_meta) > MAX_REAL_PARAMETERS:
             with suppress(RuntimeError, NotImplementedError), torch.device("meta"):

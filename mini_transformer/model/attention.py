@@ -1,5 +1,6 @@
 """Causal self-attention, with rotary positions and QK-norm if the architecture has them."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from mini_transformer.model.norm import RMSNorm
 from mini_transformer.model.shape import BUILDING
 
 ROTARY_BASE = 10_000.0
+FASTEST_ROWS = 32  # a CPU spends as long on a smaller product, or on a shorter row of a softmax
 Rotate = Callable[[Tensor], Tensor]
 
 
@@ -21,26 +23,33 @@ def rotary_speeds(head_dim: int, device: torch.device) -> Tensor:
 def rotary_table(length: int, head_dim: int, device: torch.device) -> Tensor:
     """Cosines and signed sines, (2, T, head_dim). Unit i turns with unit i + head_dim / 2, as in Llama."""
     angle = torch.arange(length, device=device)[:, None] * rotary_speeds(head_dim, device)
-    return torch.stack([torch.cat([angle.cos(), angle.cos()], -1), torch.cat([-angle.sin(), angle.sin()], -1)])
+    cos, sin = angle.cos(), angle.sin()
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])
 
 
 def rotate(x: Tensor, table: Tensor | None) -> Tensor:
     """Gives (B, heads, T, head_dim) its positions. There is no table if they are learned."""
     if table is None:
         return x
-    cos, sin = table
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+    x, (cos, sin) = x.transpose(1, 2), table[:, :, None]  # as it lies in memory
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).transpose(1, 2)
 
 
 def attend_by_products(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-    """The same as the fused kernel, which on a CPU is slow in 16 bits."""
-    length = q.shape[-2]
-    future = torch.full((length, length), -torch.inf, dtype=q.dtype, device=q.device).triu(1)
-    scores = torch.baddbmm(future, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=q.shape[-1] ** -0.5)
-    return (F.dropout(scores.softmax(-1), dropout) @ v.flatten(0, 1)).unflatten(0, q.shape[:2])
+    """The same as the fused kernel, which on a CPU is slow in 16 bits. Very short sequences share a product."""
+    shape, length = q.shape, q.shape[-2]
+    rows = length * math.gcd(max(FASTEST_ROWS // length, 1), shape[0] * shape[1])
+    q, k, v = (part.reshape(-1, rows, shape[-1]) for part in (q, k, v))
+    future = torch.full((rows, rows), -torch.inf, dtype=q.dtype, device=q.device).triu(1)
+    for start in range(length, rows, length):  # hide the sequences before
+        future[start:, :start] = -torch.inf
+    scores = torch.baddbmm(future, q, k.mT, alpha=shape[-1] ** -0.5)
+    return torch.bmm(F.dropout(scores.softmax(-1), dropout), v).view(shape)
 
 
 class Attention(nn.Module):
+    past: list[Tensor] | None = None  # while text is generated, the keys and values so far
+
     def __init__(self, d_model: int, n_heads: int) -> None:
         super().__init__()
         shape = BUILDING.get()
@@ -63,6 +72,11 @@ class Attention(nn.Module):
         if rotate is not None:
             q, k = rotate(q), rotate(k)
         q, k, dropout = q.type_as(v), k.type_as(v), self.dropout if self.training else 0.0
+        if self.past:  # x is one new position, which sees them all
+            k, v = self.past = [torch.cat(pair, 2) for pair in zip(self.past, (k, v))]
+            return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        if self.past is not None:
+            self.past = [k, v]
         if x.device.type == "cpu" and v.dtype != torch.float32:
             mixed = attend_by_products(q, k, v, dropout)
         else:

@@ -75,9 +75,9 @@ class XIELU(PlainFFN):
         self.alpha_n = nn.Parameter(torch.tensor([math.log(math.expm1(0.8 - 0.5))]))
 
     def activation(self, x: Tensor) -> Tensor:
-        positive = F.softplus(self.alpha_p) * x * x
-        negative = (0.5 + F.softplus(self.alpha_n)) * (torch.expm1(x.clamp(max=-1e-6)) - x)
-        return torch.where(x > 0, positive, negative) + 0.5 * x
+        """Each of the two curved terms is zero on the other's side. A slope without an axis leaves x in 16 bits."""
+        positive, negative = F.softplus(self.alpha_p[0]), 0.5 + F.softplus(self.alpha_n[0])
+        return x * (positive * F.relu(x) + 0.5) + negative * (F.elu(x) - x)
 
 
 class PolyNorm(PlainFFN):
@@ -89,9 +89,13 @@ class PolyNorm(PlainFFN):
         self.shift = nn.Parameter(torch.zeros(1))
 
     def activation(self, x: Tensor) -> Tensor:
-        x = x.type_as(self.mix)  # the sixth power inside the norm overflows fp16
-        cubic, square, linear = (F.rms_norm(x**power, x.shape[-1:], eps=1e-6) for power in (3, 2, 1))
-        return self.mix[0] * cubic + self.mix[1] * square + self.mix[2] * linear + self.shift
+        if x.dtype == torch.float16:  # which the sixth power would overflow
+            x = x.float()
+        square = x * x
+        fourth = square * square
+        mean_squares = torch.stack([power.mean(-1, keepdim=True) for power in (fourth * square, fourth, square)], -1)
+        a, b, c = (self.mix * (mean_squares.type_as(self.mix) + 1e-6).rsqrt()).type_as(x).unbind(-1)
+        return (a * square + b * x + c) * x + self.shift[0]
 
 
 class GLU(GatedFFN):

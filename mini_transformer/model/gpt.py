@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mini_transformer.model.attention import rotary_table
 from mini_transformer.model.block import Block
+from mini_transformer.model.caller import Penalty
 from mini_transformer.model.shape import ModelShape
 
 MAX_LOGITS = 2**26  # 256 MB in fp32
@@ -50,24 +51,27 @@ class Transformer(nn.Module):
         self, tokens: Tensor, targets: Tensor | None = None, z_loss: float = 0.0
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Logits (B, T, V). Given targets (B, T), it returns each token's loss and a penalty to train with."""
-        length = tokens.shape[1]
-        x, rotary = self.tokens(tokens), None  # (B, T, D)
-        if self.positions is None:
-            rotary = rotary_table(length, self.shape.head_dim, tokens.device)
-        else:
-            x = x + self.positions(torch.arange(length, device=tokens.device))
-        x = self.dropout(x)
-
-        parts_penalty = 0.0
-        for block in self.blocks:
-            x, penalty = block(x, rotary, tokens)
-            parts_penalty = parts_penalty + penalty / len(self.blocks)
-        x = self.norm(x)
-
+        x, parts_penalty = self.features(tokens)
         if targets is None:
             return self.logits(x)
         losses, z_penalty = self.losses(x, targets, z_loss)
         return losses, z_penalty + parts_penalty
+
+    def features(self, tokens: Tensor, start: int = 0) -> tuple[Tensor, Penalty]:
+        """What the head reads, (B, T, D), and the parts' penalty. `start` is the position of the first token."""
+        end = start + tokens.shape[1]
+        x, rotary = self.tokens(tokens), None
+        if self.positions is None:
+            rotary = rotary_table(end, self.shape.head_dim, tokens.device)[:, start:]
+        else:
+            x = x + self.positions(torch.arange(start, end, device=tokens.device))
+        x = self.dropout(x)
+
+        parts_penalty: Penalty = 0.0
+        for block in self.blocks:
+            x, penalty = block(x, rotary, tokens)
+            parts_penalty = parts_penalty + penalty / len(self.blocks)
+        return self.norm(x), parts_penalty
 
     def logits(self, x: Tensor) -> Tensor:
         if self.shape.logit_scale != 1:

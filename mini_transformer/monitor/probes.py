@@ -219,7 +219,7 @@ def nonlinearity(ffn: nn.Module, uses: dict[str, Use], x: Tensor, tokens: Tensor
     def curves(branch: str, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         """The real inputs, the points, and each unit's value at each point."""
         inputs, units = seen.made[branch][:, columns], torch.arange(width, device=x.device)
-        ends = inputs.flatten()[: 2**20].quantile(inputs.new_tensor([TAIL, 1 - TAIL])).tolist()
+        ends = np.quantile(inputs.flatten()[: 2**20].cpu().numpy(), [TAIL, 1 - TAIL]).tolist()
         points = torch.linspace(ends[0], ends[1], POINTS, device=x.device)
         at = torch.arange(POINTS, device=x.device)[:, None] * GROUPS + units % GROUPS
         tried = inputs.clone()

@@ -1,6 +1,5 @@
-"""Loads a stored run: its model, its tokenizer, the tokens to evaluate it on, and text that it writes."""
+"""Loads a stored run: its model, its tokenizer, and the tokens to evaluate it on."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from copy import deepcopy
@@ -13,16 +12,16 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from mini_transformer.config.schema import Config, Settings, changed, derive_seed
+from mini_transformer.config.schema import Config, Settings, changed
 from mini_transformer.console import warn
 from mini_transformer.data import tokenizer as tokenizing
 from mini_transformer.data.batches import Rows, evaluation_fingerprint, evaluation_rows, evaluation_splits
 from mini_transformer.data.cache import SPLITS, Corpus, prepare
-from mini_transformer.data.tokenizer import end_of_text
 from mini_transformer.errors import InputError, VariantCrashed, unknown
 from mini_transformer.fairness.build import GPT
 from mini_transformer.isolation import alone, matmul_precision, seeded, state_restored
 from mini_transformer.plugins.lookup import Variants, stored_variants
+from mini_transformer.run.sample import generate
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.storage.reuse import deciding_settings
 from mini_transformer.training import checkpoint
@@ -133,6 +132,11 @@ class Run(RunFolder):
         """The split that a study reports."""
         return "test" if "test" in self.rows else "val"
 
+    @cached_property
+    def measured_loss(self) -> float:
+        """The loss on that split, as it was when first asked for."""
+        return self.evaluate(split=self.held_out)
+
     def tokens(self, split: str = "test") -> tuple[Tensor, Tensor]:
         """The inputs and targets that the run was evaluated on, each (rows, context). A target of -1 is not scored."""
         inputs, targets = self._rows_of(split)
@@ -163,24 +167,6 @@ def load_run(path: str | Path, trust_code: bool = False) -> Run:
     run = Run(path, trust_code)
     run.validate()
     return run
-
-
-@torch.no_grad()
-def generate(
-    model: GPT, tokenizer: Tokenizer, prompt: str, tokens: int, temperature: float, top_k: int, seed: int
-) -> str:
-    """The prompt and its continuation. Without a prompt, it starts as a document does."""
-    if tokens < 0 or top_k < 1 or not 0 <= temperature < math.inf:
-        raise InputError("--tokens and --temperature must be 0 or more, and --top-k at least 1.")
-    if model.config.tokenizer.kind == "char" and (unseen := sorted(set(prompt) - set(tokenizer.get_vocab()))):
-        raise InputError(f"The prompt has characters that the model's text did not: {unseen}. Leave them out.")
-    ids = tokenizer.encode(prompt, add_special_tokens=False).ids or [end_of_text(tokenizer) or 0]
-    generator, known = torch.Generator().manual_seed(derive_seed(seed)), len(ids)
-    for _ in range(tokens):
-        logits, choices = model(torch.tensor([ids[-model.config.model.context :]]))[0, -1].sort(descending=True)
-        odds = ((logits[:top_k] - logits[0]) / max(temperature, 1e-9)).softmax(0)
-        ids.append(int(choices[torch.multinomial(odds, 1, generator=generator)]))
-    return tokenizer.decode(ids if prompt else ids[known:])
 
 
 def _corpus(run: RunFolder, changes: Settings) -> Corpus:

@@ -36,7 +36,7 @@ from mini_transformer.training.device import SMALL_MODEL, native_precision, pick
 
 Runs = dict[ArmConfig, Training]
 RUNS_PER_GPU = 4  # for small models
-PRELOAD = ("torch", "torch._dynamo", "scipy.special", "hydra", "rich.progress", "tokenizers")
+PRELOAD = ("torch", "scipy.special", "hydra", "rich.progress", "tokenizers")
 
 
 def plan_training(spec: StudySpec) -> Plan:

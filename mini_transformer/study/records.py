@@ -168,8 +168,8 @@ def move_report_aside(folder: Path) -> Path:
     return aside
 
 
-def _write_manifest(folder: Path, files: dict[str, list[str]]) -> None:
-    write_atomic(folder / MANIFEST, to_json({"format": FORMAT, "files": files}, 1))
+def _write_manifest(folder: Path, files: dict[str, list[str]], drawn_from: str | None = None) -> None:
+    write_atomic(folder / MANIFEST, to_json({"format": FORMAT, "files": files, "drawn_from": drawn_from}, 1))
 
 
 def claim_report(folder: Path, key: str) -> None:
@@ -181,10 +181,20 @@ def claim_report(folder: Path, key: str) -> None:
         )
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    _write_manifest(folder, own)
+    if not (folder / MANIFEST).exists():
+        _write_manifest(folder, own)
 
 
-def replace_report(folder: Path, files: dict[str, bytes]) -> Path | None:
+def intact_report(folder: Path, drawn_from: str) -> dict[str, bytes] | None:
+    """The report's files, if they were drawn from the same and none has been edited or removed."""
+    manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
+    if manifest.get("drawn_from") != drawn_from or (own := written(folder)) != manifest["files"]:
+        return None
+    files = {name: (folder / name).read_bytes() for name in own}
+    return files if all(_checksum(files[name]) in own[name] for name in own) else None
+
+
+def replace_report(folder: Path, files: dict[str, bytes], drawn_from: str | None) -> Path | None:
     """Writes a report. If anything of the last one would be lost, returns where that has been moved."""
     own = written(folder)
 
@@ -195,7 +205,7 @@ def replace_report(folder: Path, files: dict[str, bytes]) -> Path | None:
         return content != files.get(name)
 
     aside = move_report_aside(folder) if any(map(would_be_lost, own)) else None
-    _write_manifest(folder, {name: [_checksum(content)] for name, content in files.items()})
+    _write_manifest(folder, {name: [_checksum(content)] for name, content in files.items()}, drawn_from)
     for name, content in files.items():
         with writing(folder):
             (folder / name).parent.mkdir(exist_ok=True)

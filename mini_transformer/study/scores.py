@@ -35,7 +35,7 @@ Change = Callable[[Tensor, bool], Tensor]  # from activations, and whether an ou
 
 def _loss(run: Run) -> float:
     if run.on_other_text or not run.result or run.result.val_loss is None:
-        return run.evaluate(split=run.held_out)
+        return run.measured_loss
     return _stored(run.result, "loss")
 
 

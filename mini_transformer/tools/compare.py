@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mini_transformer.console import say, warn
-from mini_transformer.data.rows import RowReader, column_key, find_column
+from mini_transformer.data.rows import BLANK, RowReader, column_key, find_column
 from mini_transformer.data.text import Encoding, decode
 from mini_transformer.errors import InputError, Note, unknown
 from mini_transformer.report.answer import show_gaps
@@ -24,7 +24,6 @@ from mini_transformer.stats.verdicts import Difference, Losses
 from mini_transformer.stats.withheld import withhold
 from mini_transformer.study.output import NUMBER, Found, compile_pattern, last_number
 
-BLANK = ("", "na", "n/a", "#n/a", "null", "none", "-")
 SUMMARY = re.compile(
     r"(?i)(.* )?(sub|grand )?(total|sum|mean|average|avg|median|overall|all|sd|std|stdev)s?( .*|:|\.)?"
 )

@@ -34,7 +34,8 @@ def evaluate_run(
             fresh.rows, fresh.on_other_text = text[0], not text[1]
         return fresh
 
-    return {found.score.name: found.measure(load()) for found in scores}
+    shared = load()  # the default scores change nothing, and all come from one loss
+    return {found.score.name: found.measure(shared if found.score.name in DEFAULT else load()) for found in scores}
 
 
 def _data_settings(overrides: list[str]) -> Settings:

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mini_transformer.data.rows import column_key, find_column
+from mini_transformer.data.rows import BLANK, column_key, find_column
 from mini_transformer.errors import InputError
-from mini_transformer.tools.compare import BLANK
 
 # For each flag, such as --loss-column, the well-known names with the best first.
 KNOWN_NAMES = {

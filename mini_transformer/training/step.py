@@ -112,6 +112,8 @@ class Trainer:
     def evaluate(self, inputs: np.ndarray, targets: np.ndarray) -> Tensor:
         """The loss of each target. The processes share the batches out."""
         processes, size = self.processes, self.processes.micro_batch
+        if not self.config.train.micro_batch_size:
+            size = max(size, BATCH_TOKENS // inputs.shape[1])
         ours = np.arange(len(inputs)) // size % processes.world == processes.rank
         losses = torch.zeros(targets.shape, device=self.hardware.device)
         with self.observing(), self.hardware.autocast():

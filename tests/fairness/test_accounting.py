@@ -60,7 +60,8 @@ def test_widths(overrides, hidden):
 
 
 @pytest.mark.parametrize("overrides", ["ffn=gelu", "ffn=swiglu", "ffn=moe", "ffn=none", "ffn.shared=true", "arch=gpt2"])
-def test_counts_equal_those_of_the_real_model(make, overrides):
+def test_counts_equal_those_of_the_real_model(make, monkeypatch, overrides):
+    monkeypatch.setattr("mini_transformer.model.attention.FASTEST_ROWS", 1)  # or masked products would count too
     config = make(overrides)
     model, found = GPT(config, 257), measure(config, 257)
     assert found.params["total"] == sum(tensor.numel() for tensor in model.tensors().values())

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from helpers import WRITTEN, run, scramble, tokens
 from mini_transformer import GPT, InputError, load_run
+from mini_transformer.data.tokenizer import train_bpe
 from mini_transformer.fairness.accounting import measure
 from mini_transformer.model import gpt as loss
 from mini_transformer.model.attention import Attention, attend_by_products
@@ -15,6 +16,7 @@ from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.norm import RMSNorm
 from mini_transformer.model.shape import ModelShape
 from mini_transformer.plugins.registry import BUILT_IN_FFNS
+from mini_transformer.run.sample import generate
 
 
 def assert_same_with_gradients(fast, plain, leaves):
@@ -52,10 +54,24 @@ def test_parallel_blocks_add_both_branches_to_their_input(make):
     torch.testing.assert_close(block(x, None)[0], expected)
 
 
-def test_attention_by_products_equals_the_fused_kernel():
-    q, k, v = leaves = [leaf(2, 3, 7, 8) for _ in range(3)]
+@pytest.mark.parametrize(("batch", "heads", "length"), [(2, 3, 7), (4, 2, 8), (1, 3, 8), (2, 4, 1), (2, 2, 40)])
+def test_attention_by_products_equals_the_fused_kernel(batch, heads, length):
+    q, k, v = leaves = [leaf(batch, heads, length, 8) for _ in range(3)]
     plain = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     assert_same_with_gradients(attend_by_products(q, k, v, 0.0), plain, leaves)
+
+
+@pytest.mark.parametrize(
+    "settings", ["", "arch=gpt2 ffn=moe", "arch.macaron=true", "arch.local_mixing=true", f"ffn=conv {WRITTEN}"]
+)
+@pytest.mark.parametrize("prompt", ["a", "the cat", "a prompt that is longer than the context"])
+def test_generating_gives_the_text_of_a_whole_pass_for_each_token(make, settings, prompt):
+    model, tokenizer = scramble(GPT(make(*settings.split()), 257)).double().eval(), train_bpe([], 257)
+    ids = tokenizer.encode(prompt).ids
+    for _ in range(24):
+        ids.append(int(model(torch.tensor([ids[-16:]]))[0, -1].argmax()))
+    assert generate(model, tokenizer, prompt, 24, 0, 40, 0) == tokenizer.decode(ids)
+    assert all(block.attention.past is None for block in model.blocks)
 
 
 def test_rms_norm_equals_torch():

@@ -7,6 +7,7 @@ from helpers import rows
 from mini_transformer import PlainFFN, register_ffn, run_study
 from mini_transformer.config.values import read_yaml
 from mini_transformer.plugins.registry import REGISTRY
+from mini_transformer.report import figures
 from mini_transformer.study.store import read_stored
 
 SLOW = """
@@ -67,3 +68,18 @@ def test_a_stored_hash_that_looks_like_a_number_stays_text():
     path.write_text("stored:\n  format: 5\n  modules: {own.py: 5e6744713761}\n  text: [12e4567890123456]")
     stored = read_stored(path, read_yaml(path), trust_code=True)
     assert (stored.modules, stored.text) == ({"own.py": "5e6744713761"}, ["12e4567890123456"])
+
+
+def test_a_repeat_draws_its_page_again_only_if_that_is_out_of_date(fake_study, monkeypatch):
+    def page_after(*settings):
+        fake_study("study.variants=[gelu,relu]", "study.dir=s", *settings)
+        return Path("s/report.html").read_bytes()  # which holds the time at which its figures were drawn
+
+    monkeypatch.setattr(figures, "FIGURES", [figures.forest])
+    first = page_after()
+    assert page_after() == first
+    Path("s/figures/forest.png").unlink()
+    assert page_after() != first and Path("s/figures/forest.png").exists()
+    Path("s/report.html").write_text("edited")
+    assert b"<title>" in (second := page_after()) and Path("s/earlier/1/report.html").read_text() == "edited"
+    assert page_after("study.seeds=3") != second
