@@ -11,6 +11,7 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 
 MAX_KNOWN_BYTES, BYTES_PER_ENTRY = 2**27, 120
+SHARES = 8
 
 
 def word_starts(text: np.ndarray) -> np.ndarray:
@@ -81,8 +82,13 @@ class Encoder:
         return found
 
     def _by_tokenizer(self, texts: list[str]) -> list[bytes]:
-        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, self.dtype).tobytes() for encoding in encodings]
+        """It takes a share at a time, since its own record of each token is far larger than the token."""
+        share = len(texts) // SHARES + 1
+        return [
+            np.array(encoding.ids, self.dtype).tobytes()
+            for start in range(0, len(texts), share)
+            for encoding in self.tokenizer.encode_batch_fast(texts[start : start + share], add_special_tokens=False)
+        ]
 
 
 def _join(parts: list[bytes]) -> tuple[bytes, np.ndarray]:
