@@ -1,4 +1,5 @@
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 from helpers import ROOT
@@ -27,6 +28,7 @@ def test_the_tour():
     assert pictures == 2
 
 
+@pytest.mark.slow
 def test_from_a_class_in_a_cell_to_a_verdict_and_a_multiplier(tiny):
     settings = [*tiny, "study.seeds=2", "study.max_seeds=3", "study.lrs=0.02", "study.workers=2", "train.steps=4"]
     ladder = ["study.ladder=[16,32]", "study.tokens_per_param=0.04"]

@@ -19,10 +19,10 @@ slow = pytest.mark.slow
 KNOWN_MISSES = "noisier with the LR", "one in six escapes a parabola", "one in six escapes a V"
 
 
-@pytest.mark.parametrize("curve", ["parabola", "cliff", "V", "a false dip"])
+@pytest.mark.parametrize("curve", ["parabola", "cliff", "a false dip"])
 def test_equal_arms_seldom_get_a_verdict_however_many_seeds(curve):
-    count = 1000 if curve == "V" else 100  # its rate is near 6%, which a hundred studies cannot tell from 7%
-    assert simulated.false_verdicts(count, 3, curve=curve, seeds=30) <= 0.07
+    """A V's rate is near 6%, which a hundred studies cannot tell from 7%. `test_false_verdicts` has a thousand."""
+    assert simulated.false_verdicts(100, 3, curve=curve, seeds=30) <= 0.07
 
 
 def test_that_check_fails_the_best_point_of_a_grid_with_no_allowance_for_tuning():

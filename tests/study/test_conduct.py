@@ -12,7 +12,7 @@ import pytest
 from scipy import stats
 
 from helpers import finish, rows, start, steps_logged, wait_for
-from mini_transformer import load_study
+from mini_transformer import PlainFFN, load_study, register_ffn
 
 pytestmark = pytest.mark.real_workers
 
@@ -93,7 +93,9 @@ def test_one_failure_does_not_stop_the_rest(tiny, cli):
         "@register_ffn('dies')\nclass B(PlainFFN):\n"
         "    def activation(self, x): return x if len(x) != 4 else os._exit(9)\n"  # 4 is a training batch
     )
-    arms = "study.variants=[relu,raises,dies,gelu]", "ffn.module=own.py"
+    in_a_notebook = {"activation": lambda _, x: x.sin(), "__module__": "__main__"}
+    register_ffn("typed")(type("Typed", (PlainFFN,), in_a_notebook))
+    arms = "study.variants=[relu,raises,dies,typed]", "ffn.module=own.py"
     status, out, error = cli("study", *arms, *tiny, "study.lrs=0.01", "study.seeds=1", "study.dir=s", "study.workers=2")
     assert status == 2 and "failed: 2" in error and "my bug" in out and "status 9" in out
     assert [(row["stage"], row["status"]) for row in rows("s/runs.csv")] == [
