@@ -18,7 +18,6 @@ from mini_transformer.data.cache import prepare
 from mini_transformer.training.device import keep_freed_memory
 from mini_transformer.training.optim import learning_rate
 
-LR_MULTIPLES = (1, 2, 4)  # of the config's LR. The plain loop gets the best of them, and ours is not tuned.
 HALVINGS = 4
 
 
@@ -40,6 +39,14 @@ def plain_run(config: Config, lr_multiple: float) -> Reached:
         return Reached(
             loop.loss(*map(torch.from_numpy, evaluation_splits(corpus, config)["val"])).item(), steps, seconds
         )
+
+
+def best_plain_run(config: Config) -> tuple[Reached, float]:
+    """It doubles the config's LR for as long as that helps. Ours is not tuned."""
+    best, multiple = plain_run(config, 1), 1
+    while (run := plain_run(config, 2 * multiple)).loss < best.loss:
+        best, multiple = run, 2 * multiple
+    return best, multiple * config.optim.lr
 
 
 def our_run(config: Config, steps: int) -> Reached:
@@ -66,11 +73,8 @@ def first_to_reach(config: Config, loss: float) -> Reached:
 
 def show_time_to_loss(config: Config) -> None:
     keep_freed_memory()  # as our runs do
-    plain, multiple = min((plain_run(config, multiple), multiple) for multiple in LR_MULTIPLES)
-    loops = {
-        f"transformers, LR {multiple * config.optim.lr:g}": plain,
-        "default recipe": first_to_reach(config, plain.loss),
-    }
+    plain, lr = best_plain_run(config)
+    loops = {f"transformers, LR {lr:g}": plain, "default recipe": first_to_reach(config, plain.loss)}
     rows = [
         (
             name,
