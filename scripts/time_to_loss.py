@@ -37,7 +37,7 @@ def plain_run(config: Config, lr_multiple: float) -> Reached:
     loop.model.eval()
     with torch.no_grad():
         return Reached(
-            loop.loss(*map(torch.from_numpy, evaluation_splits(corpus, config)["val"])).item(), steps, seconds
+            loop.loss(*map(torch.from_numpy, evaluation_splits(corpus, config)["val"].rows)).item(), steps, seconds
         )
 
 

@@ -70,7 +70,7 @@ def cost_of_plain_loop(config: Config, seeds: int) -> Cost:
     """transformers' Llama under AdamW, at the shape and on the tokens of `config`, on one core."""
     corpus, shape, losses = prepare(config), config.model, {}
     tokens = torch.from_numpy(corpus.tokens("train").astype(np.int64))
-    held_out = evaluation_splits(corpus, config)
+    held_out = {split: evaluation.rows for split, evaluation in evaluation_splits(corpus, config).items()}
 
     def train(ffn: str, lr: float, seed: int) -> float:
         torch.manual_seed(seed)

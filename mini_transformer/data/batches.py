@@ -1,12 +1,14 @@
 """Which tokens a step trains on, and which tokens every evaluation uses."""
 
 import hashlib
+import math
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from mini_transformer.config.schema import Config, derive_seed, digest
-from mini_transformer.data.cache import Corpus
+from mini_transformer.data.cache import HELD_OUT, Corpus
 from mini_transformer.storage.folder import RunFolder
 
 Rows = tuple[np.ndarray, np.ndarray]
@@ -44,8 +46,23 @@ def windows_drawn(run: RunFolder) -> dict[str, int]:
     return run.drawn_before | {key: run.drawn_before.get(key, 0) + steps * run.config.train.batch_size}
 
 
-def evaluation_rows(tokens: np.ndarray, config: Config) -> Rows:
-    """Inputs and targets, each (rows, context), from blocks spread evenly over a split. A target of -1 is unscored."""
+class Evaluation(NamedTuple):
+    """The part of a split that a model is scored on."""
+
+    rows: Rows  # inputs and targets, each (rows, context). A target of -1 is not scored
+    text_bytes: float  # of the text that the targets were encoded from
+
+    @property
+    def tokens(self) -> int:
+        return int((self.rows[1] >= 0).sum())
+
+    def bits_per_byte(self, loss: float) -> float:
+        """Converts a mean loss in nats."""
+        return loss * self.tokens / max(self.text_bytes, 1) / math.log(2)
+
+
+def evaluation_of(tokens: np.ndarray, sizes: np.ndarray, config: Config) -> Evaluation:
+    """Takes blocks that are spread evenly over a split. `sizes` has the bytes that each token stands for."""
     context, available, block = config.model.context, len(tokens) - 1, EVAL_BLOCK
     wanted = EVAL_TOKENS if config.train.eval_tokens is None else config.train.eval_tokens
     if not 0 < wanted < available:
@@ -58,15 +75,18 @@ def evaluation_rows(tokens: np.ndarray, config: Config) -> Rows:
     lead = np.minimum(np.arange(len(starts)) % places * block, starts)[:, None]
     offsets = np.arange(-(-block // context) * context) - lead
     positions = starts[:, None] + np.minimum(offsets, block - 1)
-    targets = np.where((offsets >= 0) & (offsets < block), tokens[positions + 1].astype(np.int64), -1)
-    return tokens[positions].astype(np.int64).reshape(-1, context), targets.reshape(-1, context)
+    is_scored = (offsets >= 0) & (offsets < block)
+    targets = np.where(is_scored, tokens[positions + 1].astype(np.int64), -1)
+    rows = tokens[positions].astype(np.int64).reshape(-1, context), targets.reshape(-1, context)
+    return Evaluation(rows, float(sizes[positions[is_scored] + 1].sum(dtype=float)))
 
 
-def evaluation_splits(corpus: Corpus, config: Config) -> dict[str, Rows]:
-    splits = {split: corpus.tokens(split) for split in ("val", "test")}
-    return {split: evaluation_rows(tokens, config) for split, tokens in splits.items() if len(tokens) > 1}
+def evaluation_splits(corpus: Corpus, config: Config) -> dict[str, Evaluation]:
+    splits = [split for split in HELD_OUT if corpus.meta["tokens"][split] > 1]
+    return {split: evaluation_of(corpus.tokens(split), corpus.sizes(split), config) for split in splits}
 
 
-def evaluation_fingerprint(splits: dict[str, Rows]) -> str:
+def evaluation_fingerprint(splits: dict[str, Evaluation]) -> str:
     """Hashes the tokens to be predicted. Two losses are comparable only if these hashes are equal."""
-    return hashlib.sha256(b"".join(targets[targets >= 0].tobytes() for _, targets in splits.values())).hexdigest()[:16]
+    all_targets = [evaluation.rows[1] for evaluation in splits.values()]
+    return hashlib.sha256(b"".join(targets[targets >= 0].tobytes() for targets in all_targets)).hexdigest()[:16]

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -18,20 +19,23 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer
 
-from mini_transformer.config.schema import Config, DataConfig, TokenizerConfig, digest
+from mini_transformer.config.schema import Config, TokenizerConfig, digest
 from mini_transformer.console import progress, say, say_detail, warn
 from mini_transformer.data import tokenizer as tokenizing
-from mini_transformer.data.sources import Source, local_source, training_source
+from mini_transformer.data.sources import Source, all_sources
+from mini_transformer.data.spans import SpanMeter, Spans
 from mini_transformer.data.splits import Piece, Spool
 from mini_transformer.errors import InputError
 from mini_transformer.formats import FORMAT, read_json
 from mini_transformer.storage.files import file_hash, to_json, write_atomic, writing
 from mini_transformer.storage.folder import RunFolder
 
-CACHE_VERSION = 5  # raise it when a change to the readers gives a text other tokens
-SPLITS = ("train", "val", "test")
+CACHE_VERSION = 6  # raise it when a change to the readers gives a text other tokens
+SPLITS, HELD_OUT = ("train", "val", "test"), ("val", "test")
+MAX_LOST = 0.01  # the share of a split's characters that a tokenizer may lose
 CHARACTERS_PER_TOKEN = 6  # how much text to read for data.max_tokens; subword tokens average 3 to 5
 BATCH_CHARACTERS, MAX_THREADS = 2**21, 8
+SAMPLE_CHARACTERS = 2**21  # of a split that is not scored, this much shows what the tokenizer loses
 
 
 @dataclass
@@ -48,8 +52,24 @@ class Corpus:
             return np.empty(0, self.meta["dtype"])
         return np.memmap(self.path / f"{split}.bin", self.meta["dtype"], "r")
 
+    def sizes(self, split: str) -> np.ndarray:
+        """The bytes of text that each token stands for. Only a split that was prepared to be scored has them."""
+        if not self.meta["tokens"][split]:
+            return np.empty(0, "<f4")
+        return np.memmap(self.path / f"{split}.sizes", "<f4", "r")
+
+    def require_little_lost(self) -> None:
+        split, share = max(self.meta["lost"].items(), key=lambda item: item[1])
+        if share > MAX_LOST:
+            raise InputError(
+                f"The tokenizer loses {share:.1%} of the characters in the {split} split, and the limit is "
+                f"{MAX_LOST:.0%}. It drops them or turns them into its unknown token, which would flatter the loss. "
+                "Train with tokenizer=bpe, which loses nothing, or with a tokenizer that was made for such text."
+            )
+
     def require(self, context: int) -> None:
-        """Refuse a text that is too short for one window, or leaves nothing to evaluate on."""
+        """Refuses a text that the tokenizer loses, or that is too short for one window or for an evaluation."""
+        self.require_little_lost()
         counts = self.meta["tokens"]
         if counts["train"] <= context:
             raise InputError(
@@ -63,7 +83,8 @@ class Corpus:
             )
 
 
-def prepare(config: Config) -> Corpus:
+def prepare(config: Config, scored: tuple[str, ...] = HELD_OUT) -> Corpus:
+    """`scored` are the splits on which a model may be evaluated."""
     data = config.data
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mini-transformer")
     root = Path(data.cache_dir or default).expanduser().absolute()
@@ -78,19 +99,17 @@ def prepare(config: Config) -> Corpus:
     settings = {key: value for key, value in asdict(data).items() if not key.endswith(unkeyed)}
     kind = pretrained.to_str() if pretrained else [config.tokenizer.kind, config.tokenizer.vocab_size]
     note = root / f"{digest(data.hub, data.revision, settings, kind)}.revision"
-    sources = {"train": training_source(data, note)}
-    for split, path in ("val", data.val_path), ("test", data.test_path):
-        if path:
-            sources[split] = local_source(f"data.{split}_path", path, data)
+    sources = all_sources(data, note)
     contents = {split: source.content for split, source in sources.items()}
-    folder = root / digest(CACHE_VERSION, contents, settings, kind)
+    may_add_end = bool(pretrained and not config.init_from and tokenizing.end_of_text(pretrained) is None)
+    folder = root / digest(CACHE_VERSION, contents, settings, kind, scored, may_add_end)
     if not _intact(folder):
         with writing(folder), FileLock(folder.with_suffix(".lock")):
             if not _intact(folder):  # another process may have built it meanwhile
                 if folder.exists():
                     warn(f"The cached tokens in {folder} are damaged, and are being made again.")
                 say(f"Preparing {sources['train'].name}")
-                _build(folder, config, sources, pretrained)
+                _build(folder, config, sources, pretrained, scored)
     if (commit := sources["train"].commit) and not (note.exists() and note.read_text() == commit):
         write_atomic(note, commit)
 
@@ -109,6 +128,8 @@ def _describe(corpus: Corpus, sources: dict[str, Source]) -> None:
         say_detail(f"Empty rows or files skipped: {meta['skipped_rows']:,}.")
     if skipped := [path.name for source in sources.values() for path in source.skipped_files]:
         warn(f"Files of other kinds skipped: {len(skipped):,} ({textwrap.shorten(', '.join(skipped), 200)}).")
+    if meta["documents"] > 1 and not meta["has_end"]:
+        warn("The run's tokenizer has no end-of-text token, so nothing separates the documents.")
     if meta["leaked_documents"]:
         warn(
             f"Held-out documents that also occur in the training split: {meta['leaked_documents']:,}. "
@@ -121,7 +142,8 @@ def _fingerprint(folder: Path) -> str:
 
 
 def _checksum(folder: Path, meta: dict[str, Any]) -> str:
-    return digest(file_hash(folder / "tokenizer.json"), meta | {"checksum": None})
+    files = [folder / "tokenizer.json", *(folder / f"{split}.sizes" for split in SPLITS)]
+    return digest(list(map(file_hash, files)), meta | {"checksum": None})
 
 
 def _intact(folder: Path) -> bool:
@@ -132,7 +154,9 @@ def _intact(folder: Path) -> bool:
         return False
 
 
-def _build(folder: Path, config: Config, sources: dict[str, Source], pretrained: Tokenizer | None) -> None:
+def _build(
+    folder: Path, config: Config, sources: dict[str, Source], pretrained: Tokenizer | None, scored: tuple[str, ...]
+) -> None:
     partial = folder.with_suffix(".partial")
     for stale in partial, folder:
         shutil.rmtree(stale, ignore_errors=True)
@@ -145,8 +169,10 @@ def _build(folder: Path, config: Config, sources: dict[str, Source], pretrained:
             if pretrained and config.tokenizer.kind == "char":
                 _require_known_characters(spool.alphabet, pretrained, config.init_from)
             tokenizer = pretrained or _fit_tokenizer(spool, config.tokenizer)
+            if spool.documents > 1 and not config.init_from and tokenizing.end_of_text(tokenizer) is None:
+                tokenizer.add_special_tokens([tokenizing.END_OF_TEXT])
             write_atomic(partial / "tokenizer.json", tokenizer.to_str())
-            meta = _encode(spool, pretrained or tokenizing.load(partial / "tokenizer.json"), partial, config.data)
+            meta = _encode(spool, pretrained or tokenizing.load(partial / "tokenizer.json"), partial, scored)
         meta["checksum"] = _checksum(partial, meta)
         write_atomic(partial / "meta.json", to_json(meta, 2))
         partial.rename(folder)
@@ -181,7 +207,7 @@ def _read(spool: Spool, config: Config, sources: dict[str, Source]) -> None:
 
 def _fit_tokenizer(spool: Spool, config: TokenizerConfig) -> Tokenizer:
     if config.kind == "char":
-        return tokenizing.for_characters(spool.alphabet, spool.documents > 1)
+        return tokenizing.for_characters(spool.alphabet)
     size = tokenizing.planned_vocab_size(config)
     if size == tokenizing.BYTE_VOCAB:
         return tokenizing.train_bpe([], size)
@@ -201,32 +227,44 @@ def _batches(spool: Spool) -> Iterator[list[Piece]]:
     yield batch
 
 
-def _encode(spool: Spool, tokenizer: Tokenizer, folder: Path, config: DataConfig) -> dict[str, Any]:
+def _encode(spool: Spool, tokenizer: Tokenizer, folder: Path, scored: tuple[str, ...]) -> dict[str, Any]:
     from mini_transformer.data.encoder import Encoder  # pyarrow is slow to import
 
     vocab_size, end = tokenizing.vocab_size(tokenizer), tokenizing.end_of_text(tokenizer)
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
     encoder = Encoder(tokenizer, dtype)
+    meter = SpanMeter(tokenizer, encoder.about)
     separator = np.array([end] if end is not None and spool.documents > 1 else [], dtype)
     counts, done = dict.fromkeys(SPLITS, 0), 0
-    cap, threads = config.max_tokens or 2**63, min(os.cpu_count() or 1, MAX_THREADS)
+    lost, measured = Counter[str](), Counter[str]()  # characters
+    cap, threads = spool.config.max_tokens or 2**63, min(os.cpu_count() or 1, MAX_THREADS)
+    stride = spool.characters["train"] // SAMPLE_CHARACTERS + 1
 
-    def encoded(batch: list[Piece]) -> Iterator[tuple[Piece, np.ndarray]]:
+    def encoded(batch: list[Piece]) -> list[tuple[Piece, np.ndarray, Spans | None]]:
         wanted = [piece for piece in batch if counts[piece.split] < cap]
-        return zip(wanted, encoder.encode([piece.text for piece in wanted]))
+        return [
+            (piece, ids, meter.measure(piece.text, ids) if piece.split in scored or i % stride == 0 else None)
+            for i, (piece, ids) in enumerate(zip(wanted, encoder.encode([piece.text for piece in wanted])))
+        ]
 
     with ExitStack() as stack:
         update = stack.enter_context(progress("Tokenizing", spool.characters.total()))
         files = {split: stack.enter_context((folder / f"{split}.bin").open("wb")) for split in SPLITS}
+        sizes = {split: stack.enter_context((folder / f"{split}.sizes").open("wb")) for split in SPLITS}
         pool, batches = stack.enter_context(ThreadPoolExecutor(threads)), _batches(spool)
         while wave := list(itertools.islice(batches, 2 * threads)):  # `map` would read all the text at once
-            for piece, ids in itertools.chain.from_iterable(pool.map(encoded, wave)):
+            for piece, ids, spans in itertools.chain.from_iterable(pool.map(encoded, wave)):
                 ids = (np.append(ids, separator) if piece.ends_document else ids)[: cap - counts[piece.split]]
                 files[piece.split].write(ids.tobytes())
                 counts[piece.split] += len(ids)
+                if spans:
+                    lost[piece.split] += spans.lost
+                    measured[piece.split] += len(piece.text)
+                if spans and piece.split in scored:  # the separator stands for no text
+                    sizes[piece.split].write(np.append(spans.sizes, 0)[: len(ids)].astype("<f4").tobytes())
             done += sum(len(piece.text) for batch in wave for piece in batch)
             update(done, f"{sum(counts.values()) / 1e6:.1f}M tokens")
-        for file in files.values():
+        for file in *files.values(), *sizes.values():
             file.flush()
             os.fsync(file.fileno())
     return {
@@ -236,6 +274,8 @@ def _encode(spool: Spool, tokenizer: Tokenizer, folder: Path, config: DataConfig
         "vocab_size": vocab_size,
         "dtype": dtype,
         "tokens": counts,
+        "lost": {split: lost[split] / max(measured[split], 1) for split in SPLITS},
+        "has_end": end is not None,
         "documents": spool.documents,
         "skipped_rows": spool.skipped_rows,
         "leaked_documents": spool.leaked(),

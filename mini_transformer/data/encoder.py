@@ -38,7 +38,7 @@ class Encoder:
         self.tokenizer, self.dtype = tokenizer, dtype
         self.known: dict[bytes, bytes] = {}  # the tokens of each word
         self.known_bytes = 0
-        about = json.loads(tokenizer.to_str())
+        self.about = about = json.loads(tokenizer.to_str())
         model, splitter = about["model"], about["pre_tokenizer"] or {"type": None}
         is_plain_bpe = (
             model["type"] == "BPE"

@@ -10,11 +10,11 @@ from functools import cache
 from pathlib import Path
 
 from mini_transformer.data.documents import READERS
+from mini_transformer.data.split_names import own_splits
 from mini_transformer.data.text import binary_kind, suffix
 from mini_transformer.errors import InputError
 from mini_transformer.storage.folder import OWN_FILES, REPORT_TABLES
 
-SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
 OUR_MARKS = ("run.json", "study.json", ".report.json", "multirun.yaml", "pyvenv.cfg")
 OUTPUT_SIGNS = (  # files that, together, show a folder to hold no text of the user's
     *((mark,) for mark in OUR_MARKS),
@@ -70,7 +70,7 @@ def find_files(key: str, text: str) -> tuple[dict[str, list[Path]], list[Path]]:
     asked = [file for file in found if suffix(file) in READERS or (is_glob and file.suffix == path.suffix != "")]
     content = [file for file in found if not NOTES.fullmatch(file.name) and _may_be_text(file)]
     asked_content = sorted(set(asked) & set(content))
-    splits = _own_splits(asked_content or content, root, others_allowed=bool(asked_content))
+    splits = own_splits(asked_content or content, root, key == "data.path", only_if_all_named=not asked_content)
     if not splits:
         has_records = any(suffix(file) not in PLAIN for file in asked_content)  # a README beside those is not data
         splits = {"train": [file for file in asked if not (has_records and NOTES.fullmatch(file.name))]}
@@ -94,29 +94,6 @@ def _files_in(folder: Path) -> list[Path]:
 def _may_be_text(file: Path) -> bool:
     media = (mimetypes.guess_type(file.name)[0] or "").startswith(("image/", "audio/", "video/", "font/"))
     return file.suffix == ".ts" or not (media or binary_kind(file) or file.suffix in (".pyc", ".so", ".lock"))
-
-
-def _own_splits(files: list[Path], root: Path, others_allowed: bool) -> dict[str, list[Path]]:
-    """Finds splits by names such as train.txt, wiki.valid.raw and test/0.txt. A word within a longer name counts
-    only if every file has one, since it may belong to a title."""
-
-    def split_of(file: Path, whole_names: bool) -> str | None:
-        parts = [part.lower() for part in file.relative_to(root).parts]
-        words = [part.partition(".")[0] for part in parts] if whole_names else re.findall("[a-z]+", " ".join(parts))
-        return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
-
-    named = {file: split_of(file, whole_names=False) for file in files}
-    if None in named.values():
-        if not others_allowed or not any(split_of(file, whole_names=True) == "train" for file in files):
-            return {}
-        named = {file: split_of(file, whole_names=True) or "train" for file in files}
-    if "train" not in named.values() or set(named.values()) == {"train"}:
-        return {}
-    return {
-        split: [file for file in files if named[file] == split]
-        for split in SPLIT_NAMES.values()
-        if split in named.values()
-    }
 
 
 def _require_most_is_read(where: str, root: Path, read: set[Path], unread: list[Path], found: list[Path]) -> None:

@@ -3,7 +3,7 @@
 import os
 import re
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,12 +13,14 @@ from typing import Any
 from mini_transformer.config.schema import DataConfig
 from mini_transformer.console import warn
 from mini_transformer.data.documents import Document, from_records, read_documents
-from mini_transformer.data.folders import SPLIT_NAMES, find_files, walk
+from mini_transformer.data.folders import find_files, walk
+from mini_transformer.data.split_names import UNCLEAR
 from mini_transformer.data.text import suffix
 from mini_transformer.errors import InputError, first_line
 from mini_transformer.storage.files import file_hash
 
 Splits = dict[str, Iterable[Document]]
+SPLIT_NAMES = {"train": "train", "validation": "val", "valid": "val", "val": "val", "dev": "val", "test": "test"}
 NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 GENERATED = {"encodings", "pydoc_data"}  # machine-written tables, which would be a fifth of the text
 
@@ -62,14 +64,22 @@ class Source:
     name: str
     content: object  # changes whenever the text does
     open: Callable[[], Splits]  # always has "train"
+    files: dict[str, list[Path]] = field(default_factory=dict)  # by split
     skipped_files: list[Path] = field(default_factory=list)
     commit: str | None = None  # of a Hub dataset
 
 
-def training_source(config: DataConfig, note: Path) -> Source:
-    """`note` is where the cache keeps a Hub dataset's commit."""
+def all_sources(config: DataConfig, note: Path) -> dict[str, Source]:
+    """The source of the training text, and of each split that has its own. `note` keeps a Hub dataset's commit."""
+    paths = {"val": config.val_path, "test": config.test_path}
+    own = {split: local_source(f"data.{split}_path", path, config) for split, path in paths.items() if path}
+    taken = {file.resolve() for split, one in own.items() for file in one.files.get(split, one.files.get("train", []))}
+    return {"train": _training_source(config, note, taken), **own}
+
+
+def _training_source(config: DataConfig, note: Path, taken: Set[Path]) -> Source:
     if config.path:
-        return local_source("data.path", config.path, config)
+        return local_source("data.path", config.path, config, taken)
     if config.hub:
         return _hub_source(config.hub, config, note)
     root = Path(sysconfig.get_path("stdlib"))
@@ -78,13 +88,22 @@ def training_source(config: DataConfig, note: Path) -> Source:
     return _file_source("the Python standard library", {"train": files}, DataConfig())
 
 
-def local_source(key: str, text: str, config: DataConfig) -> Source:
+def local_source(key: str, text: str, config: DataConfig, taken: Set[Path] = frozenset()) -> Source:
+    """`taken` are files that another key holds out. A folder goes without them, unless it has no other text."""
     path = Path(os.path.expanduser(text))
     if any(os.path.isfile(path / marker) for marker in ("dataset_dict.json", "dataset_info.json")):
         return Source(text, _hashes(walk(path)), partial(_open_saved, path, config))
     if os.path.isfile(path):
         return _file_source(text, {"train": [path]}, config)
     splits, skipped = find_files(key, text)
+    free = {split: [file for file in files if file.resolve() not in taken] for split, files in splits.items()}
+    if free["train"]:
+        splits = {split: files for split, files in free.items() if files}
+    if unclear := splits.pop(UNCLEAR, None):
+        warn(
+            f"Files left out, since their names suggest that they are held out: {len(unclear):,}, such as "
+            f"{unclear[0]}. Give such a file as data.val_path or data.test_path, or rename it to train on it."
+        )
     source = _file_source(text, splits, config)
     source.skipped_files = skipped
     return source
@@ -117,7 +136,7 @@ def _file_source(name: str, splits: dict[str, list[Path]], config: DataConfig) -
         listing = "; ".join(f"{split}: {_listed(files)}" for split, files in splits.items())
         name += f" with its own splits ({listing})"
     content = hashes if len(splits) > 1 else hashes["train"]
-    return Source(name, content, lambda: {split: documents(files) for split, files in splits.items()})
+    return Source(name, content, lambda: {split: documents(files) for split, files in splits.items()}, splits)
 
 
 def _listed(files: list[Path]) -> str:

@@ -1,10 +1,9 @@
 """The four kinds of tokenizer, all as `tokenizers` objects."""
 
-import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from mini_transformer.config.schema import MAX_VOCAB, TokenizerConfig
@@ -13,6 +12,7 @@ from mini_transformer.errors import InputError, first_line
 
 END_OF_TEXT = "<|endoftext|>"
 KNOWN_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+END_NAME = re.compile("(eos|eot|eod|end|endof(text|sentence|sequence|document))(token)?")  # its letters alone
 BYTE_VOCAB = 257
 
 
@@ -20,9 +20,15 @@ def load(path: Path) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:
-        raise InputError(f"Cannot load {path} as a tokenizer.json: {first_line(error)}.") from None
+        cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else first_line(error)
+        raise InputError(
+            f"Cannot load {path} as a tokenizer.json: {cause}. A SentencePiece model, such as tokenizer.model, must "
+            "be converted: give the tokenizer.json that `save_pretrained` of transformers writes for it."
+        ) from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None  # which would give a text other tokens each time
     tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text is text
     if vocab_size(tokenizer) > MAX_VOCAB:
         raise InputError(f"{path} has a vocabulary past the limit of {MAX_VOCAB:,} tokens.")
@@ -43,11 +49,10 @@ def pretrained_file(name: str) -> Path:
         ) from None
 
 
-def for_characters(alphabet: set[str], many_documents: bool) -> Tokenizer:
-    """One document needs no end-of-text token, which keeps Tiny Shakespeare at its 65."""
+def for_characters(alphabet: set[str]) -> Tokenizer:
+    """It gets an end-of-text token only if there are several documents, which keeps Tiny Shakespeare at its 65."""
     tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(sorted(alphabet))}, []))
     tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens([END_OF_TEXT] * many_documents)
     return tokenizer
 
 
@@ -76,21 +81,6 @@ def planned_vocab_size(config: TokenizerConfig) -> int:
 
 
 def end_of_text(tokenizer: Tokenizer) -> int | None:
-    return next((i for i in map(tokenizer.token_to_id, KNOWN_ENDS) if i is not None), None)
-
-
-def count_bytes(tokenizer: Tokenizer, rows: np.ndarray) -> int:
-    """The UTF-8 length of the text that rows of tokens stand for. Padding (-1) and special tokens have none."""
-    if not isinstance(tokenizer.decoder, decoders.ByteLevel):
-        return sum(len(text.encode()) for text in tokenizer.decode_batch([row[row >= 0].tolist() for row in rows]))
-    # A token may hold part of a character, which decoding would replace; its spelling has one letter for each byte.
-    special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-    ids, counts = np.unique(rows[rows >= 0], return_counts=True)
-    return sum(
-        len(tokenizer.id_to_token(i) or "") * n for i, n in zip(ids.tolist(), counts.tolist()) if i not in special
-    )
-
-
-def bits_per_byte(loss: float, tokenizer: Tokenizer, targets: np.ndarray) -> float:
-    """Converts a mean loss in nats, over the `targets` that are not -1, to bits for each byte of text."""
-    return loss * int((targets >= 0).sum()) / max(count_bytes(tokenizer, targets), 1) / math.log(2)
+    special = [token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items()) if token.special]
+    other_ends = [name for name in special if END_NAME.fullmatch(re.sub("[^a-z]", "", name.lower()))]
+    return next((i for i in map(tokenizer.token_to_id, (*KNOWN_ENDS, *other_ends)) if i is not None), None)

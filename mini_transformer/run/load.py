@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from mini_transformer.config.schema import Config, Settings, changed
 from mini_transformer.console import warn
 from mini_transformer.data import tokenizer as tokenizing
-from mini_transformer.data.batches import Rows, evaluation_fingerprint, evaluation_rows, evaluation_splits
-from mini_transformer.data.cache import SPLITS, Corpus, prepare
+from mini_transformer.data.batches import Evaluation, Rows, evaluation_fingerprint, evaluation_of, evaluation_splits
+from mini_transformer.data.cache import HELD_OUT, SPLITS, Corpus, prepare
 from mini_transformer.errors import InputError, VariantCrashed, unknown
 from mini_transformer.fairness.build import GPT
 from mini_transformer.isolation import alone, matmul_precision, seeded, state_restored
@@ -92,8 +92,8 @@ class Run(RunFolder):
         """`variants` stand in for the run's copy of its code, and are known to compute the same."""
         super().__init__(path)
         self.trust_code, self.variants = trust_code, variants
-        self.read_rows: Callable[[], dict[str, Rows]] = partial(own_rows, RunFolder(path))
-        self.on_other_text = False  # whether `rows` has been replaced by tokens that are not the run's own
+        self.read_splits: Callable[[], dict[str, Evaluation]] = partial(own_splits, RunFolder(path))
+        self.on_other_text = False  # whether `splits` has been replaced by tokens that are not the run's own
 
     @cached_property
     def config(self) -> Config:
@@ -123,14 +123,14 @@ class Run(RunFolder):
         return model
 
     @cached_property
-    def rows(self) -> dict[str, Rows]:
+    def splits(self) -> dict[str, Evaluation]:
         """The evaluation tokens by split, read again from the run's text."""
-        return self.read_rows()
+        return self.read_splits()
 
     @property
     def held_out(self) -> str:
         """The split that a study reports."""
-        return "test" if "test" in self.rows else "val"
+        return "test" if "test" in self.splits else "val"
 
     @cached_property
     def measured_loss(self) -> float:
@@ -154,9 +154,9 @@ class Run(RunFolder):
         return generate(self.model, self.tokenizer, prompt, tokens, temperature, top_k, seed)
 
     def _rows_of(self, split: str) -> Rows:
-        if split not in self.rows:
-            raise unknown(f"split of {self.path}:", split, self.rows)
-        return self.rows[split]
+        if split not in self.splits:
+            raise unknown(f"split of {self.path}:", split, self.splits)
+        return self.splits[split].rows
 
 
 def load_run(path: str | Path, trust_code: bool = False) -> Run:
@@ -169,14 +169,14 @@ def load_run(path: str | Path, trust_code: bool = False) -> Run:
     return run
 
 
-def _corpus(run: RunFolder, changes: Settings) -> Corpus:
+def _corpus(run: RunFolder, changes: Settings, scored: tuple[str, ...] = HELD_OUT) -> Corpus:
     """Prepares the run's text. It uses the stored tokenizer where the settings may not give that again."""
     config: Config = run.config
     if config.data.cache_dir and not Path(config.data.cache_dir).is_dir():
         changes = {"data.cache_dir": None} | changes
     if config.init_from or config.tokenizer.name or any(key in changes for key in SOURCE_KEYS):
         changes = changes | {"init_from": str(run.path)}
-    return prepare(changed(config, changes))
+    return prepare(changed(config, changes), scored)
 
 
 def _is_own(run: RunFolder, corpus: Corpus) -> bool:
@@ -186,7 +186,7 @@ def _is_own(run: RunFolder, corpus: Corpus) -> bool:
     return evaluation_fingerprint(evaluation_splits(corpus, run.config)) == run.result.data["eval_fingerprint"]
 
 
-def own_rows(run: RunFolder) -> dict[str, Rows]:
+def own_splits(run: RunFolder) -> dict[str, Evaluation]:
     """The inputs and targets that the run was evaluated on, by split."""
     try:
         corpus = _corpus(run, {})
@@ -200,25 +200,26 @@ def own_rows(run: RunFolder) -> dict[str, Rows]:
     return evaluation_splits(corpus, run.config)
 
 
-def rows_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Rows], bool]:
-    """Returns the rows that other `data.` settings give, and whether they are the run's own text."""
+def splits_of_text(run: RunFolder, changes: Settings) -> tuple[dict[str, Evaluation], bool]:
+    """Returns the splits that other `data.` settings give, and whether they are the run's own text."""
     if {"data.path", "data.hub"} & set(changes):
         changes = dict.fromkeys(SOURCE_KEYS) | changes
     files = {split: path for split in ("val", "test") if (path := changes.get(f"data.{split}_path"))}
     with suppress(InputError) if files else nullcontext():  # a held-out file does not need the run's own text
-        corpus = _corpus(run, changes)
+        corpus = _corpus(run, changes, HELD_OUT if files else SPLITS)
         if _is_own(run, corpus):
             return evaluation_splits(corpus, run.config), True
     if not files:
-        return dict.fromkeys(("val", "test"), _all_rows(corpus, run.config)), False
+        return dict.fromkeys(HELD_OUT, _all_of(corpus, run.config)), False
     no_source = changes | dict.fromkeys(SOURCE_KEYS)
-    corpora = {split: _corpus(run, no_source | {"data.path": path}) for split, path in files.items()}
-    rows = {split: _all_rows(corpus, run.config) for split, corpus in corpora.items()}
-    return dict.fromkeys(("val", "test"), next(iter(rows.values()))) | rows, False
+    corpora = {split: _corpus(run, no_source | {"data.path": path}, SPLITS) for split, path in files.items()}
+    splits = {split: _all_of(corpus, run.config) for split, corpus in corpora.items()}
+    return dict.fromkeys(HELD_OUT, next(iter(splits.values()))) | splits, False
 
 
-def _all_rows(corpus: Corpus, config: Config) -> Rows:
+def _all_of(corpus: Corpus, config: Config) -> Evaluation:
+    corpus.require_little_lost()
     tokens = np.concatenate([corpus.tokens(split) for split in SPLITS])
     if len(tokens) < 2:
         raise InputError("Too little text: a loss needs at least two tokens.")
-    return evaluation_rows(tokens, config)
+    return evaluation_of(tokens, np.concatenate([corpus.sizes(split) for split in SPLITS]), config)

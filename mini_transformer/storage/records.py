@@ -92,6 +92,7 @@ class DataFacts(TypedDict):
     train_tokens: int
     eval_fingerprint: str
     eval_tokens: dict[str, int]
+    eval_bytes: dict[str, float]  # of the text that those were encoded from
     leaked_documents: int  # held out, with an exact copy in the training split
 
 

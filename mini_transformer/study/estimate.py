@@ -14,7 +14,7 @@ import torch
 
 from mini_transformer.config.schema import Settings
 from mini_transformer.console import progress
-from mini_transformer.data.batches import evaluation_rows
+from mini_transformer.data.batches import evaluation_splits
 from mini_transformer.errors import InputError
 from mini_transformer.formats import read_json
 from mini_transformer.run.spec import RunSpec
@@ -84,7 +84,7 @@ def likely_seconds(plan: Plan) -> float:
 
 def _steps_with_evaluation(run: Training) -> float:
     """A forward pass counts as a third of a step, and a score as one evaluation."""
-    train, rows = run.config.train, len(evaluation_rows(run.corpus.tokens("val"), run.config)[0])
+    train, rows = run.config.train, len(evaluation_splits(run.corpus, run.config)["val"].rows[0])
     evaluations = 2 + len(run.scores) + ((train.steps - 1) // train.eval_every if train.eval_every else 0)
     return train.steps + evaluations * rows / train.batch_size / 3
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import decoders
 from torch import Tensor, nn
 
-from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.errors import InputError, unknown
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.trace import PRODUCTS, Tracer, Use, memory
@@ -40,9 +40,12 @@ def _loss(run: Run) -> float:
 
 
 def _bits_per_byte(run: Run) -> float:
-    if run.on_other_text or not run.result or run.result.val_loss is None:
-        return bits_per_byte(_loss(run), run.tokenizer, run.rows[run.held_out][1])
-    return _stored(run.result, "bpb")
+    """A result without `eval_bytes` counted the bytes of decoded tokens, which only some tokenizers keep."""
+    if not run.on_other_text and run.result and run.result.val_loss is not None:
+        is_pretrained = run.config.tokenizer.name
+        if "eval_bytes" in run.result.data or not is_pretrained or type(run.tokenizer.decoder) is decoders.ByteLevel:
+            return _stored(run.result, "bpb")
+    return run.splits[run.held_out].bits_per_byte(_loss(run))
 
 
 def _stored(result: Result, what: str) -> float:
@@ -183,7 +186,7 @@ def _model(run: Run) -> GPT:
 
 
 def _fp32_loss(run: Run) -> float:
-    return mean_loss(run.model, run.rows[run.held_out], "fp32")
+    return mean_loss(run.model, run.splits[run.held_out].rows, "fp32")
 
 
 def _with_smallest_zeroed(run: Run, share: float) -> tuple[float, float]:

@@ -83,7 +83,7 @@ class Training(RunSpec):
         variants = self.variants if folder.code_hashes[-1] == self.code_hash else None  # None: the run's own copy
         for found in self.scores:
             run = Run(folder.path, self.config.trust_code, variants)
-            run.read_rows = partial(evaluation_splits, self.corpus, self.config)
+            run.read_splits = partial(evaluation_splits, self.corpus, self.config)
             try:
                 values[found.score] = found.measure(run)
             except InputError as error:

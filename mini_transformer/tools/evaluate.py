@@ -8,7 +8,7 @@ from mini_transformer.config.schema import Settings
 from mini_transformer.errors import InputError
 from mini_transformer.plugins.registry import of_kind
 from mini_transformer.plugins.snapshot import snapshot_module
-from mini_transformer.run.load import Run, load_run, rows_of_text
+from mini_transformer.run.load import Run, load_run, splits_of_text
 from mini_transformer.storage.code import CODE_FOLDER, Code
 from mini_transformer.study.scores import BUILT_IN, find_score
 
@@ -24,14 +24,14 @@ def evaluate_run(
     if stored := _stored_scores(run, set(names) - {*BUILT_IN, *given}):
         modules.append(stored)
     scores = [find_score(name, modules) for name in dict.fromkeys(names or DEFAULT)]
-    text = rows_of_text(run, changes) if changes else None
-    read_once = cache(run.read_rows)
+    text = splits_of_text(run, changes) if changes else None
+    read_once = cache(run.read_splits)
 
     def load() -> Run:
         fresh = load_run(path, trust_code)
-        fresh.read_rows = read_once
+        fresh.read_splits = read_once
         if text:
-            fresh.rows, fresh.on_other_text = text[0], not text[1]
+            fresh.splits, fresh.on_other_text = text[0], not text[1]
         return fresh
 
     shared = load()  # the default scores change nothing, and all come from one loss

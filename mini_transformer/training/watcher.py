@@ -9,7 +9,6 @@ from torch import Tensor
 from mini_transformer.console import warn
 from mini_transformer.data.batches import evaluation_fingerprint, evaluation_splits
 from mini_transformer.data.cache import Corpus
-from mini_transformer.data.tokenizer import bits_per_byte
 from mini_transformer.errors import Note
 from mini_transformer.fairness.widths import output_layers
 from mini_transformer.monitor import probes
@@ -25,7 +24,7 @@ EXCERPT = 160  # characters
 class Watcher:
     def __init__(self, trainer: Trainer, corpus: Corpus) -> None:
         self.trainer, self.corpus, self.config = trainer, corpus, trainer.config
-        self.rows = evaluation_splits(corpus, self.config)
+        self.splits = evaluation_splits(corpus, self.config)
         self.probing = self.config.train.diagnostics
         self.notes: list[Note] = []
         self.at_start = learned_values(trainer.model)  # before any checkpoint is loaded
@@ -38,32 +37,30 @@ class Watcher:
             self.notes.append(note)
 
     def loss(self, split: str) -> float:
-        inputs, targets = self.rows[split]
+        inputs, targets = self.splits[split].rows
         self.latest[split] = self.trainer.evaluate(inputs, targets)
         return float(self.latest[split].sum(1).double().numpy().sum() / (targets >= 0).sum())
 
     @property
     def held_out(self) -> str:
-        return "test" if "test" in self.rows else "val"
+        return "test" if "test" in self.splits else "val"
 
     def details(self) -> Details:
         """Gathers the diagnostics to store. Call it after the final weights have been evaluated."""
         model, split = self.trainer.model, self.held_out
         with self.trainer.observing():
             curve = middle_nonlinearity(model, self._probe_rows()[0])
-        by_token = loss_by_token(self.latest[split].double().numpy(), self.rows[split][1])
+        by_token = loss_by_token(self.latest[split].double().numpy(), self.splits[split].rows[1])
         return Details(start=self.at_start, end=learned_values(model), by_token=by_token, nonlinearity=curve)
 
     def _probe_rows(self) -> tuple[Tensor, Tensor]:
-        inputs, targets = self.rows["val"]
+        inputs, targets = self.splits["val"].rows
         count = min(max(PROBE_TOKENS // self.config.model.context, 1), len(inputs))
         rows = np.arange(count) * (len(inputs) // count)
         return self.trainer.hardware.put(inputs[rows]), self.trainer.hardware.put(targets[rows])
 
     def bits_per_byte(self, split: str, loss: float | None) -> float | None:
-        if loss is None:
-            return None
-        return bits_per_byte(loss, self.corpus.tokenizer, self.rows[split][1])
+        return None if loss is None else self.splits[split].bits_per_byte(loss)
 
     def describe(self) -> DataFacts:
         """Describes the data and the evaluation tokens, so that a report can tell whether losses are comparable."""
@@ -75,8 +72,9 @@ class Watcher:
             vocab_size=meta["vocab_size"],
             train_tokens=meta["tokens"]["train"],
             leaked_documents=meta["leaked_documents"],
-            eval_fingerprint=evaluation_fingerprint(self.rows),
-            eval_tokens={split: int((targets >= 0).sum()) for split, (_, targets) in self.rows.items()},
+            eval_fingerprint=evaluation_fingerprint(self.splits),
+            eval_tokens={split: evaluation.tokens for split, evaluation in self.splits.items()},
+            eval_bytes={split: evaluation.text_bytes for split, evaluation in self.splits.items()},
         )
 
     def remeasure(self, step: int) -> tuple[float, str]:

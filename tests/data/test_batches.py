@@ -1,7 +1,15 @@
 import numpy as np
 import pytest
 
-from mini_transformer.data.batches import evaluation_rows, training_batch
+from mini_transformer.data.batches import evaluation_of, training_batch
+
+
+def evaluation_rows(tokens, config):
+    """Each token stands for as many bytes as its number."""
+    (inputs, targets), text_bytes = evaluation_of(tokens, tokens, config)
+    assert text_bytes == targets[targets >= 0].sum()
+    return inputs, targets
+
 
 TOKENS = np.arange(16 * 40 + 1)
 

@@ -11,8 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from helpers import finish, run, start
 from mini_transformer import load_config
 from mini_transformer.data.cache import prepare
-from mini_transformer.data.sources import training_source
-from mini_transformer.data.tokenizer import count_bytes
+from mini_transformer.data.sources import all_sources
 
 
 def corpus_of(*overrides):
@@ -79,7 +78,7 @@ def test_bpe_learns_from_the_training_split_only_and_loses_nothing(text_file):
     corpus = corpus_of(f"data.path={text_file}", "data.val_path=val.txt", "tokenizer=bpe", "tokenizer.vocab_size=300")
     assert "zz" not in corpus.tokenizer.get_vocab() and "Ġthe" in corpus.tokenizer.get_vocab()
     assert corpus.tokenizer.decode(corpus.tokens("val").tolist()) == held_out
-    assert count_bytes(corpus.tokenizer, corpus.tokens("val")[None]) == len(held_out.encode())
+    assert corpus.sizes("val").sum() == len(held_out.encode())
     whole = corpus.tokenizer.encode(text_file.read_text()).ids  # as if it had not been read in pieces
     assert corpus.tokens("train")[:15_000].tolist() == whole[:15_000]
 
@@ -147,7 +146,7 @@ def test_a_capped_hub_stream_stops_early_and_exits():
 
 
 def test_the_built_in_corpus_is_the_library_without_its_tests():
-    source = training_source(load_config().data, Path())
+    source = all_sources(load_config().data, Path())["train"]
     texts = ["".join(document) for document in source.open()["train"]]
     assert sum(map(len, texts)) == pytest.approx(9e6, rel=0.25)
     assert Path(json.decoder.__file__).read_text("utf-8") in texts

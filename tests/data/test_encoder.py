@@ -38,7 +38,7 @@ def with_a_phrase():
 TOKENIZERS = {
     "bpe": changed,
     "bytes": lambda: train_bpe([], 257),
-    "char": lambda: for_characters(set("".join(PARTS)), True),
+    "char": lambda: for_characters(set("".join(PARTS))),
     "prefix": lambda: changed(pre_tokenizer=pre_tokenizers.ByteLevel(add_prefix_space=True)),
     "no pattern": lambda: changed(pre_tokenizer=pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)),
     "normaliser": lambda: changed(normalizer=normalizers.Strip()),

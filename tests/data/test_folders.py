@@ -72,3 +72,43 @@ def test_the_shared_cases(name, documents):
     assert (
         prepare(load_config(["tokenizer=bytes", f"data.path={shared(f'cases/{name}')}"])).meta["documents"] == documents
     )
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "test"),
+    [
+        ("train.jsonl", "val.jsonl", "eval.jsonl"),
+        ("train.jsonl", "eval.jsonl", "test.jsonl"),
+        ("training.txt", "validation.txt", "Testing.TXT"),
+        ("a.txt b.txt", "held-out.txt", ""),
+        ("extra.txt train.en.txt", "val_2023.txt", "test.en.txt"),
+        ("news.txt", "news.dev.txt", "NewsTest.txt"),
+        ("corpus.txt", "devset.txt", "test-00001-of-00002.txt"),
+        ("train_test_split/train.txt", "", "train_test_split/test.txt"),
+        ("eval/train.txt", "eval/valid.txt", ""),
+        ("train/the-turing-test.txt", "holdout/the-train.txt", ""),
+    ],
+)
+def test_a_file_with_a_held_out_name_is_held_out(train, val, test):
+    given = {"train": train.split(), "val": val.split(), "test": test.split()}
+    expected = {split: [Path(name).name for name in names] for split, names in given.items() if names}
+    assert found(*sum(given.values(), [])) == expected
+
+
+def test_programs_name_no_splits():
+    assert found("eval.py", "model.py", "test_model.py", "train.py", path="texts/*.py").keys() == {"train"}
+
+
+def test_held_out_files_alone_are_no_training_text():
+    with pytest.raises(InputError, match="Name the file to train on"):
+        found("test.txt", "val.txt")
+    assert found(path="texts/test*") == {"train": ["test.txt"]}
+
+
+@pytest.mark.parametrize(("name", "is_given"), [("wiki_test.txt", False), ("wiki_test.txt", True), ("spare.txt", True)])
+def test_a_file_that_may_be_held_out_is_not_trained_on(name, is_given, capsys):
+    found("books.txt", name)
+    Path("texts/books.txt").write_text("x" * 100)
+    corpus = prepare(load_config(["tokenizer=bytes", "data.path=texts", *[f"data.test_path=texts/{name}"] * is_given]))
+    assert set(corpus.tokenizer.decode(corpus.tokens("train").tolist())) == {"x"}
+    assert ("data.test_path" in capsys.readouterr().out) != is_given
