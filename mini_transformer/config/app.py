@@ -43,6 +43,7 @@ from mini_transformer.config.help import run_help
 from mini_transformer.config.schema import (
     GROUPS,
     MISSING,
+    OPTIONS,
     Config,
     Settings,
     flatten,
@@ -81,7 +82,7 @@ def to_hydra_overrides(overrides: Sequence[str], config_dir: str | None, multiru
             prefix, text, count = "+" * is_own_group(key, config_dir), ",".join(names), len(names)
         else:
             require_key(key, Config)
-            prefix = "++" if key.startswith("ffn.options") else ""  # the schema does not list a variant's options
+            prefix = "++" if key.startswith(OPTIONS) else ""
             text, count = _value(key, text, multirun)
         sweep.overrides.append(f"{prefix}{key}={text}")
         if count > 1:

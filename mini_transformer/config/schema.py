@@ -33,6 +33,7 @@ Switch = Literal["auto", "true", "false"]
 # The parts beside the FFN that a user may register, each with the key that chooses it.
 PART_KEYS = {"norm": "arch.norm", "attention": "arch.attention", "optimizer": "optim.name"}
 BUILT_IN_OPTIMIZERS = ("muon", "adamw")
+OPTIONS = ("ffn.options", "optim.options")  # the keys below these are the user's own, and not the schema's
 Settings = dict[str, Any]  # a dotted key with its value, or a group with the name of a preset
 T = TypeVar("T")
 GROUPS = ("model", "arch", "data", "tokenizer", "optim", "experiment")
@@ -143,6 +144,7 @@ class OptimConfig:
     adaptive_clip: bool = False
     skip_spikes: bool = False
     z_loss: Amount = 0.0
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of one's own optimiser
 
 
 @dataclass(kw_only=True)
@@ -282,7 +284,7 @@ def from_settings(settings: Settings) -> Config:
 
 def require_key(key: str, schema: type, prefix: str = "") -> None:
     """A key's last part says most about what was meant: `lr` and `train.lr` are both taken for `optim.lr`."""
-    if key in schema_defaults(schema) or key.startswith("ffn.options."):
+    if key in schema_defaults(schema) or key.startswith(tuple(f"{options}." for options in OPTIONS)):
         return
     keys = [*schema_defaults(schema), *[*GROUPS, "ffn"] * (schema is Config)]
 
@@ -303,7 +305,7 @@ def validated(schema: type[T], settings: Settings, prefix: str = "") -> T:
         require_key(key, schema, prefix)
         if isinstance(value, str) and value == MISSING:
             raise InputError(f"This config needs a value for {key}. Add {key}=...")
-        if not key.startswith("ffn.options"):  # those are the variant's to judge
+        if not key.startswith(OPTIONS):
             values[key] = _as_meant(value)
     try:
         return _adapter(schema).validate_python([unflatten(values)])[0]  # type: ignore[arg-type]

@@ -57,9 +57,10 @@ def sizes_of(model: GPT) -> Sizes:
         "ffn": sum(ffn.spec.traced.flops for ffn in model.ffns),
         "embedding": 2 * shape.d_model * model.tokens.num_embeddings,
     }
-    for kind, spec in model.own_specs.items():
-        if spec.traced.flops or kind in work:
-            work[kind] = spec.traced.flops * sum(part.spec.name == spec.name for part in model.parts)
+    for kind, specs in model.own_specs.items():
+        flops = sum(part.spec.traced.flops for part in model.parts if part.spec.name == specs[0].name)
+        if flops or kind in work:
+            work[kind] = flops
     cost = work["ffn"] if config.ffn.match == "flops" else params["ffn"]
     return Sizes(
         params=params,
@@ -82,7 +83,7 @@ def show_roles(model: GPT) -> None:
     cells = [(*row, str(count)) for row, count in rows.items()]
     if left_out := show_table(header, cells, optional=("Shape", "LR multiple", "Initial sd", "Fan-in", "Count")):
         say(f"A wider terminal also shows: {', '.join(left_out)}.")
-    for spec in model.own_specs.values():
+    for spec, *_ in model.own_specs.values():
         say(f"In {spec.title}, a tensor is drawn like that only if its constructor gives it a plain random draw.")
     if names := own_init_names(model):
         say(f"After that draw, reset_parameters of {', '.join(names)} sets its own values.")
@@ -134,7 +135,9 @@ def treatment(model: GPT, notes: list[Note]) -> Treatment:
         in_ffns = {name: role for name, role in model.roles.items() if role.part == "ffn"}
         return inner_names(name for name, role in in_ffns.items() if role.optimizer == optimizer)
 
-    return Treatment(tensors_of("muon"), tensors_of("adamw"), own_init_names(model), notes)
+    return Treatment(
+        tensors_of("muon"), tensors_of("adamw"), own_init_names(model), notes, model.optimizes_only_matrices
+    )
 
 
 def treatment_notes(model: GPT) -> list[Note]:
@@ -187,6 +190,6 @@ def _about_positions(model: GPT) -> Iterator[Note]:
     if attention and call and not call.takes_rotate and model.positions is None:
         yield Note(
             "no_positions",
-            f"{attention.title} takes no `rotate`, so the model has no positions unless it makes its own.",
+            f"{attention[0].title} takes no `rotate`, so the model has no positions unless it makes its own.",
             "Add that argument to its forward, or set arch.position=learned.",
         )

@@ -14,7 +14,7 @@ from mini_transformer.fairness.widths import PartSpec, add_hidden_dropout, block
 from mini_transformer.model.gpt import Transformer
 from mini_transformer.model.shape import ModelShape
 from mini_transformer.plugins.lookup import Variants, find_variants
-from mini_transformer.plugins.registry import key_of, kind_and_name
+from mini_transformer.plugins.registry import key_of, kind_and_name, takes_only_matrices
 
 
 class GPT(Transformer):
@@ -38,10 +38,9 @@ class GPT(Transformer):
             built: dict[nn.Module, PartSpec] = {}
 
             def make(kind: str, layer: int) -> nn.Module:
-                site = site_of(kind, config, shape, variants, layer)
                 if kind not in own_specs:
-                    return site.build(key_of(kind, config), 0)
-                spec = replace(own_specs[kind], site=site)
+                    return site_of(kind, config, shape, variants, layer).build(key_of(kind, config), 0)
+                spec = own_specs[kind][layer]
                 module = build_part(spec, f"{kind} {len(built)}", config.seed)
                 built[module] = spec
                 return module
@@ -60,6 +59,14 @@ class GPT(Transformer):
                 initialise(self, self.roles, self.parts, config.seed, config.ffn.init)
                 if config.arch.init == "local":
                     start_local(self, config.seed)
+            for name, role in self.roles.items():
+                if role.optimizer is None:  # or its gradient would count towards the norm that is clipped
+                    self.get_parameter(name).requires_grad_(False)
+
+    @property
+    def optimizes_only_matrices(self) -> bool:
+        """Whether the optimiser is a user's that leaves all but the blocks' matrices to AdamW."""
+        return takes_only_matrices(self.variants.classes[key_of("optimizer", self.config)])
 
     def _assign_roles(self) -> None:
         config, base_width = self.config, self.config.arch.base_width
@@ -70,13 +77,13 @@ class GPT(Transformer):
             base = base_config, model_shape(base_config, self.shape.vocab_size), self.variants
             at_base = self._traced_uses(block_specs(*base), own_part_specs(*base))
         declared, self.unmatched_patterns = declared_roles({part.path: part.module for part in self.parts})
-        self.roles = tensor_roles(self, config, uses, at_base, declared)
+        self.roles = tensor_roles(self, config, uses, at_base, declared, self.optimizes_only_matrices)
 
-    def _traced_uses(self, specs: list[PartSpec], own_specs: dict[str, PartSpec]) -> dict[str, Use]:
+    def _traced_uses(self, specs: list[PartSpec], own_specs: dict[str, list[PartSpec]]) -> dict[str, Use]:
         """Returns each tensor's use, by its name in the model. The specs may be those of another width."""
         uses: dict[str, Use] = {}
         for path, module, spec in self.parts:
-            traced = (own_specs.get(kind_and_name(spec.name)[0]) or specs[spec.site.layer]).traced
+            traced = own_specs.get(kind_and_name(spec.name)[0], specs)[spec.site.layer].traced
             uses |= {f"{path}.{name}": traced.uses.get(name, Use("unknown")) for name, _ in module.named_parameters()}
         return uses
 

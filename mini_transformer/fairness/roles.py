@@ -80,10 +80,19 @@ class Role:
 
 
 def tensor_roles(
-    model: nn.Module, config: Config, traced: dict[str, Use], at_base: dict[str, Use], declared: dict[str, Declared]
+    model: nn.Module,
+    config: Config,
+    traced: dict[str, Use],
+    at_base: dict[str, Use],
+    declared: dict[str, Declared],
+    only_matrices: bool,
 ) -> dict[str, Role]:
-    """`at_base` has the traced uses at muP's base width. Without muP they are `traced`."""
-    arch, optimizer, d_model, roles = config.arch, config.optim.name, config.model.d_model, {}
+    """`at_base` has the traced uses at muP's base width. Without muP they are `traced`.
+
+    A user's optimiser takes AdamW's place, or with `only_matrices` Muon's.
+    """
+    arch, d_model, roles = config.arch, config.model.d_model, {}
+    optimizer = "muon" if only_matrices else config.optim.name
     for name, weight in model.named_parameters():
         part, inner_name = _locate(name)
         use = traced.get(name) or _built_in_use(part, inner_name, weight, d_model)
@@ -94,8 +103,9 @@ def tensor_roles(
         else:
             role = _other_role(part, use, arch)
         role = _as_declared(role, wish, inner_name)
-        if optimizer not in BUILT_IN_OPTIMIZERS and role.optimizer and not wish.optimizer:  # it takes AdamW's place
-            role = replace(role, optimizer=optimizer)
+        in_place_of_adamw = optimizer not in BUILT_IN_OPTIMIZERS and role.optimizer and not wish.optimizer
+        if in_place_of_adamw or (only_matrices and role.optimizer == "muon"):
+            role = replace(role, optimizer=config.optim.name)
         roles[name] = role
     return roles
 

@@ -1,6 +1,6 @@
 """Matches each FFN's width, by trial passes that also give its cost and the uses of its tensors."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ T = TypeVar("T")
 TOKENS = 1024  # enough to reach most experts
 MAX_REAL_PARAMETERS = 20_000_000  # a larger FFN is tried on the meta device, if it allows that
 TOLERANCE = 0.01
-ROUND_WIDTH = 8
+ROUND_WIDTH, MAX_PADDING = 8, 2048
 
 
 @dataclass
@@ -73,12 +73,17 @@ def trial_flops(site: Site, name: str, hidden: int, context: int) -> int:
 
 def trace_part(site: Site, name: str, hidden: int, context: int) -> Traced:
     def attempt(ffn: nn.Module, x: Tensor, tokens: Tensor) -> Traced:
-        call = Caller(ffn)
+        call, as_built = Caller(ffn), _stored_shapes(ffn)
         with Tracer(ffn, x, tokens) as whole:
             output, returned = call.forward(ffn, x, tokens)
             _require_output(site, name, output, x)
             _require_penalty(name, returned, "as the second value of forward")
             _require_penalty(name, call.penalty(ffn, x, tokens), "from penalty")
+        if resized := sorted(dict(_stored_shapes(ffn) - as_built)):
+            raise VariantError(
+                f"{title(name)} builds or resizes `{resized[0]}` as it runs, so its saved weights would not load. "
+                "Register that buffer with persistent=False. A parameter must be made in __init__."
+            )
         if name.startswith("norm:") and (call.has_penalty or isinstance(returned, Tensor)):
             raise VariantError(f"{title(name)} has a penalty, which only an FFN or an attention may add to the loss.")
         idle = 0
@@ -89,6 +94,10 @@ def trace_part(site: Site, name: str, hidden: int, context: int) -> Traced:
         return Traced(uses, _flops(ffn, x, tokens), idle, whole.free_matrices(uses))
 
     return _trial_pass(site, name, hidden, context, attempt)
+
+
+def _stored_shapes(module: nn.Module) -> set[tuple[str, torch.Size]]:
+    return {(name, value.shape) for name, value in module.state_dict().items() if isinstance(value, Tensor)}
 
 
 def _describe(value: object) -> str:
@@ -131,10 +140,18 @@ def site_of(kind: str, config: Config, shape: ModelShape, variants: Variants, la
     return Site({key: variants.classes[key]}, config.ffn, shape, shape.bias, layer, variants.earlier_call)
 
 
-def own_part_specs(config: Config, shape: ModelShape, variants: Variants) -> dict[str, PartSpec]:
-    """Traces the user's own norm and attention, if there are any. The built-in ones need no trace."""
-    own = [kind for kind in ("norm", "attention") if not is_built_in(key_of(kind, config))]
-    return {kind: _spec(site_of(kind, config, shape, variants), key_of(kind, config), 0, shape.context) for kind in own}
+def own_part_specs(config: Config, shape: ModelShape, variants: Variants) -> dict[str, list[PartSpec]]:
+    """Traces the user's own norm and attention, with a spec for each layer. The built-in ones need no trace."""
+    specs: dict[str, list[PartSpec]] = {}
+    for kind, layers in ("norm", shape.n_layers + 1), ("attention", shape.n_layers):
+        if is_built_in(key := key_of(kind, config)):
+            continue
+        first, *later = (site_of(kind, config, shape, variants, layer) for layer in range(layers))
+        depends_on_layer = "layer" in Signature(variants.classes[key], kind).names
+        specs[kind] = [spec := _spec(first, key, 0, shape.context)]
+        for site in later:
+            specs[kind].append(_spec(site, key, 0, shape.context) if depends_on_layer else replace(spec, site=site))
+    return specs
 
 
 def block_specs(
@@ -142,7 +159,7 @@ def block_specs(
 ) -> list[PartSpec]:
     """`widths` are those of a stored run, which stand even if its variant would now be matched otherwise."""
     ffn, model = config.ffn, config.model
-    variants.require_options(ffn)
+    variants.require_options(config)
     depends_on_layer = not ffn.shared and any("layer" in Signature(cls).names for cls in variants.ffns.values())
     names = ffn.layers or [ffn.name] * model.n_layers
     specs = []
@@ -237,14 +254,20 @@ def fit_width(cost: Callable[[int], int], target: int, multiple_of: int | None) 
         return min(widths[max(above - 1, 0) : above + 1], key=lambda hidden: abs(excess(hidden)))
 
     if multiple_of:
-        return nearest(multiple_of)
-    finest = nearest(1)
-    if excess(finest) == 0:
-        return finest
-    for hidden in map(nearest, (64, 8)):
-        if abs(excess(hidden)) <= TOLERANCE * target:
-            return hidden
-    return finest
+        return _unpadded(excess, nearest(multiple_of), multiple_of)
+    if excess(best := nearest(1)) != 0:
+        best = next((hidden for hidden in map(nearest, (64, 8)) if abs(excess(hidden)) <= TOLERANCE * target), best)
+    return _unpadded(excess, best, 1)
+
+
+def _unpadded(cost: Callable[[int], int], hidden: int, step: int) -> int:
+    """An FFN that pads its width costs the same at several. It gets the widest, at which it uses all its units."""
+    widths = range(step, hidden + MAX_PADDING * step, step)
+    if cost(hidden + step) != cost(hidden) or cost(widths[-1]) == cost(hidden):  # the latter ignores its width
+        return hidden
+    alike = widths[bisect_left(widths, cost(hidden), key=cost) : bisect_right(widths, cost(hidden), key=cost)]
+    rounds_down = step == 1 and alike[0] % len(alike) == 0
+    return alike[0] if rounds_down else alike[-1]
 
 
 def output_layers(ffn: nn.Module, spec: PartSpec) -> list[nn.Module]:

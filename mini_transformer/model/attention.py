@@ -28,9 +28,13 @@ def rotary_table(length: int, head_dim: int, device: torch.device) -> Tensor:
 
 
 def rotate(x: Tensor, table: Tensor | None) -> Tensor:
-    """Gives (B, heads, T, head_dim) its positions. There is no table if they are learned."""
+    """Gives (B, heads, T, any even width) its positions. There is no table if they are learned."""
     if table is None:
         return x
+    if (width := x.shape[-1]) != table.shape[-1]:  # in a user's attention, which always starts at position 0
+        if width % 2:
+            raise ValueError(f"`rotate` turns pairs of units, so it needs an even width, and not {width}")
+        table = rotary_table(table.shape[1], width, x.device)
     x, (cos, sin) = x.transpose(1, 2), table[:, :, None]  # as it lies in memory
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).transpose(1, 2)
 

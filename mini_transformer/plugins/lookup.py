@@ -1,5 +1,6 @@
 """The classes that a config's parts are built from, and the code that they stand for."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from mini_transformer.config.schema import PART_KEYS, Config, FFNConfig
+from mini_transformer.config.schema import PART_KEYS, Config
 from mini_transformer.console import warn
 from mini_transformer.errors import InputError, VariantCrashed, first_line, out_of_memory, unknown
 from mini_transformer.plugins.imports import FOLDER, IMPORTER, located, users_frames
@@ -16,6 +17,8 @@ from mini_transformer.plugins.site import EarlierCall, Signature
 from mini_transformer.plugins.snapshot import PICKLE, load_code, merged, snapshot_classes, snapshot_module, sources_of
 from mini_transformer.storage.code import CODE_FOLDER, Code, is_untrusted_path
 from mini_transformer.storage.folder import RunFolder
+
+HALF_PRECISION = re.compile(r"(?i:float16|bf16|fp16|dtype)|Half")  # as errors name it
 
 
 @dataclass
@@ -61,17 +64,22 @@ class Variants:
     def origin(self) -> str:
         return " or ".join(self.code.modules if self.code else []) or "this program"
 
-    def takes(self, option: str) -> bool:
-        return any(Signature(builder).takes_option(option) for builder in self.ffns.values())
+    def _signatures(self, section: str) -> list[Signature]:
+        """Those of the builders that get the options of `ffn` or of `optim`. A built-in optimiser has none."""
+        kind = "ffn" if section == "ffn" else "optimizer"
+        return [Signature(one, kind) for key, one in self.classes.items() if one and kind_and_name(key)[0] == kind]
 
-    def require_options(self, config: FFNConfig) -> None:
-        unknown_options = [option for option in config.options if not self.takes(option)]
-        if not unknown_options:
-            return
-        known = [name for builder in self.ffns.values() for name in Signature(builder).options]
-        if not known:
-            raise InputError(f"Unknown option ffn.options.{unknown_options[0]}: ffn={config.label} has no options.")
-        raise unknown(f"option of ffn={config.label}:", unknown_options[0], known)
+    def takes(self, section: str, option: str) -> bool:
+        return any(signature.takes_option(option) for signature in self._signatures(section))
+
+    def require_options(self, config: Config) -> None:
+        for section, part in ("ffn", f"ffn={config.ffn.label}"), ("optim", f"optim.name={config.optim.name}"):
+            for option in getattr(config, section).options:
+                if self.takes(section, option):
+                    continue
+                if known := [name for signature in self._signatures(section) for name in signature.options]:
+                    raise unknown(f"option of {part}:", option, known)
+                raise InputError(f"Unknown option {section}.options.{option}: {part} has no options.")
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -86,10 +94,13 @@ class Variants:
                 raise
             if traceback.extract_tb(error.__traceback__)[-1].name == "_engine_run_backward":  # which keeps no line
                 failure = f"The backward pass of the code in {self.origin} failed: {first_line(error)}."
-                raise VariantCrashed(failure) from error
-            if not users_frames(error):
+            elif users_frames(error):
+                failure = f"{self.title} failed at {located(error)}."
+            else:
                 raise
-            raise VariantCrashed(f"{self.title} failed at {located(error)}.") from error
+            if HALF_PRECISION.search(str(error)):
+                failure += " If it cannot take 16-bit tensors, cast them, or set precision=fp32."
+            raise VariantCrashed(failure) from error
 
 
 def find_variants(config: Config, modules: dict[str, Code] | None = None) -> Variants:

@@ -1,6 +1,7 @@
 """What has been registered by name."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,7 +34,7 @@ class Scorer(NamedTuple):
     higher_is_better: bool | None = None  # None: it was not said
 
 
-def _registering(kind: str, name: str) -> Callable[[Variant], Variant]:
+def _registering(kind: str, name: str, only: str | None = None) -> Callable[[Variant], Variant]:
     if not isinstance(name, str):
         raise InputError(f'register_{kind} needs a name: write @register_{kind}("my_{kind}").')
     key = name if kind == "ffn" else f"{kind}:{name}"
@@ -44,6 +45,9 @@ def _registering(kind: str, name: str) -> Callable[[Variant], Variant]:
         if isinstance(builder, nn.Module) or not callable(builder):
             raise InputError(f"{title(key)} must be a class or a function, since each use builds its own.")
         REGISTRY[key] = builder
+        if only:  # the mark goes on a wrapper, since the class may be torch's, or have another name too
+            REGISTRY[key] = marked = partial(builder)
+            vars(marked).update(only=only, __module__=builder.__module__)
         REGISTERED.append(key)
         return builder
 
@@ -65,9 +69,18 @@ def register_attention(name: str) -> Callable[[Variant], Variant]:
     return _registering("attention", name)
 
 
-def register_optimizer(name: str) -> Callable[[Variant], Variant]:
-    """Adds a choice for `optim.name`. It is called with `(parameters, lr)`, and returns a torch optimiser."""
-    return _registering("optimizer", name)
+def register_optimizer(name: str, only: str | None = None) -> Callable[[Variant], Variant]:
+    """Adds a choice for `optim.name`. It is called with `(parameters, lr)`, and returns a torch optimiser.
+
+    With `only="matrices"` it gets the tensors that Muon would get, and AdamW gets the rest.
+    """
+    if only not in (None, "matrices"):
+        raise InputError(f'register_optimizer takes only="matrices" or nothing, and not only={only!r}.')
+    return _registering("optimizer", name, only)
+
+
+def takes_only_matrices(builder: object) -> bool:
+    return isinstance(builder, partial) and vars(builder).get("only") == "matrices"
 
 
 def register_score(name: str, higher_is_better: bool | None = None) -> Callable[[Variant], Variant]:

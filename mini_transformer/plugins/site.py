@@ -19,9 +19,16 @@ from mini_transformer.model.shape import ModelShape, building
 from mini_transformer.plugins.imports import located
 from mini_transformer.plugins.registry import Classes, is_built_in, kind_and_name, title
 
-SIZES = {"ffn": ("d_model", "hidden"), "norm": ("width",), "attention": ("d_model", "n_heads")}
+SIZES = {
+    "ffn": ("d_model", "hidden"),
+    "norm": ("width",),
+    "attention": ("d_model", "n_heads"),
+    "optimizer": ("parameters",),
+}
 BIAS_NAMES = ("bias", "biases", "use_bias", "has_bias", "with_bias", "add_bias", "mlp_bias", "ffn_bias")
 SUPPLIED = (*BIAS_NAMES, "layer", "n_layers", "vocab_size", "config", "site")
+NOT_SIZES = (*BIAS_NAMES, "layer", "n_layers", "eps", "epsilon")
+SMALLEST_WIDTH = 8  # a smaller default is an axis, a power or a scale
 EarlierCall = Literal["sizes", "bias third"] | None  # only for loading a run whose parts were not called by name
 MULTIPLES = {"mult", "multiplier", "ratio", "factor", "expansion", "expand"}
 FFN_ADVICE = "Give any further argument as ffn.options.NAME, and set ffn.multiple_of if it takes only some widths."
@@ -53,10 +60,11 @@ class Signature:
 
     @property
     def not_a_size(self) -> str | None:
-        """A parameter that stands where a size goes, and whose default is a rate, a flag or a word."""
-        for p in self.sizes:
+        """A parameter that stands where a size goes, and whose name or default shows that it is something else."""
+        for place, p in enumerate(self.sizes):
             is_a_rate = isinstance(p.default, float) and p.default < 1
-            if is_a_rate or isinstance(p.default, bool | str) or p.name in BIAS_NAMES:
+            is_too_small = place == 0 and isinstance(p.default, int | float) and p.default < SMALLEST_WIDTH
+            if is_a_rate or is_too_small or isinstance(p.default, bool | str) or p.name in NOT_SIZES:
                 return p.name
         return None
 

@@ -86,6 +86,8 @@ def _baseline(base: StoredArm) -> Iterator[str]:
     if arch.base_width:
         yield f"Initial scales, learning rates and logits follow muP, from a base width of {arch.base_width}."
     optimiser = OPTIMISERS.get(optim.name, f"the optimiser {optim.name}")
+    if optim.options:
+        optimiser += f" at {', '.join(f'{key}={value}' for key, value in optim.options.items())}"
     warmup = f"{optim.warmup:.0%} of steps" if optim.warmup < 1 else f"{optim.warmup:g} steps"
     clipping = f"clipping at {optim.clip:g}" if optim.clip else "no clipping"
     yield (
@@ -130,6 +132,8 @@ def _arms(study: Comparison) -> Iterator[str]:
             yield f"It has {abs(more):,} {'more' if more > 0 else 'fewer'} non-embedding parameters ({share:+.2%})."
         if own := arms[0].treatment.own_init:
             yield f"In {label}, {', '.join(own)} then applied its own initialisation."
+        if arms[0].treatment.only_matrices:
+            yield f"In {label}, {arms[0].config.optim.name} got only the blocks' matrices, and AdamW the rest."
         if split := next((arm.treatment for arm in arms if arm.treatment.muon and arm.treatment.adamw), None):
             yield f"In the FFN of {label}, Muon got {split.muon}, and AdamW {split.adamw}."
 

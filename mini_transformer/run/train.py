@@ -208,8 +208,9 @@ def _train(
     try:
         with on_stop_signal(signals.append):
             loop.run(tracker, signals)
-            ending = _ending(loop)
-            result = on_main(lambda: write_result(loop, sizes, ending, plots))
+            with trainer.optimizer.evaluating():
+                ending = _ending(loop)
+                result = on_main(lambda: write_result(loop, sizes, ending, plots))
             exit_code = EXIT_CODES.get(ending.status, 128 + loop.stopped_by)
             signum = loop.stopped_by or on_main(lambda: signals[0] if signals else 0)
     finally:

@@ -40,7 +40,7 @@ def _without_effect(config: Config) -> Iterator[tuple[list[str], str]]:
     if optim.name != "muon":
         yield ["optim.momentum"], "without Muon"
     if optim.name not in BUILT_IN_OPTIMIZERS:
-        yield ["optim.beta1", "optim.beta2"], f"on optim.name={optim.name}, which has its own settings"
+        yield ["optim.beta1", "optim.beta2"], f"on optim.name={optim.name}, which takes its settings from optim.options"
     if optim.schedule != "wsd":
         yield ["optim.decay"], f"with optim.schedule={optim.schedule}"
     if optim.schedule == "constant":

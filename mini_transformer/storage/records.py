@@ -104,6 +104,7 @@ class Treatment:
     adamw: str = ""
     own_init: list[str] = field(default_factory=list)  # variants with a reset_parameters
     notes: list[Note] = field(default_factory=list)
+    only_matrices: bool = False  # a user's optimiser took Muon's place
 
 
 class Result(dict[str, Any]):

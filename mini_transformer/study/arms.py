@@ -12,6 +12,7 @@ from mini_transformer.config.compose import build, layered, parse
 from mini_transformer.config.schema import (
     BUILT_IN_OPTIMIZERS,
     GROUPS,
+    OPTIONS,
     Config,
     ModelConfig,
     Settings,
@@ -126,7 +127,7 @@ def read_variants(given: Any, study_keys: Iterable[str]) -> list[tuple[str, Sett
 
 def _is_a_key(name: str, value: Any, study_keys: Iterable[str], titles: list[str]) -> bool:
     keys = {*schema_defaults(Config), *GROUPS, "ffn", "resize"}
-    if name.startswith("ffn.options") or isinstance(value, int | float):
+    if name.startswith(OPTIONS) or isinstance(value, int | float):
         return True
     if name == "baseline":  # a fair name for an arm, unless it points at another
         return value in titles

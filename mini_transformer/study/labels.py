@@ -21,7 +21,8 @@ NAMES_FFN = {"ffn", "ffn.name", "ffn.layers"}
 def choose_ffns(arms: list[ArmConfig], shared: Settings, modules: dict[str, Code]) -> list[ArmConfig]:
     """`modules` gets a snapshot of each file of variants, so that the study reads it only once."""
     arms = [_with_its_ffn(arm, shared, modules) for arm in arms]
-    arms = _share_out_options(arms, [find_variants(arm.config, modules) for arm in arms])
+    for section in "ffn", "optim":
+        arms = _share_out_options(section, arms, [find_variants(arm.config, modules) for arm in arms])
     for (name, _), count in Counter((arm.name, arm.tuned) for arm in arms).items():
         if count > 1:
             raise InputError(f"Two arms are named '{name}'. Give each its own name.")
@@ -66,18 +67,19 @@ def _from_title(arm: ArmConfig, known: list[str], chosen_for_all: bool) -> str:
     )
 
 
-def _share_out_options(arms: list[ArmConfig], variants: list[Variants]) -> list[ArmConfig]:
-    """An option that is shared, swept or tuned goes to the variants that take it. The others are run once."""
-    taken = {option for arm, its in zip(arms, variants) for option in arm.config.ffn.options if its.takes(option)}
+def _share_out_options(section: str, arms: list[ArmConfig], variants: list[Variants]) -> list[ArmConfig]:
+    """An option that is shared, swept or tuned goes to the parts that take it. The others are run once."""
+    prefix, given = f"{section}.options", [getattr(arm.config, section).options for arm in arms]
+    taken = {option for options, its in zip(given, variants) for option in options if its.takes(section, option)}
     kept: list[ArmConfig] = []
-    for arm, its in zip(arms, variants):
-        unwanted = {f"ffn.options.{option}" for option in taken if not its.takes(option)} - set(arm.own)
-        options = {key: value for key, value in arm.config.ffn.options.items() if f"ffn.options.{key}" not in unwanted}
+    for arm, options, its in zip(arms, given, variants):
+        unwanted = {f"{prefix}.{option}" for option in taken if not its.takes(section, option)} - set(arm.own)
+        wanted = {key: value for key, value in options.items() if f"{prefix}.{key}" not in unwanted}
         plain = replace(
             arm,
             point=arm.point.without(unwanted),
             tuned_point=arm.tuned_point.without(unwanted),
-            config=changed(arm.config, {"ffn.options": options}),
+            config=changed(arm.config, {prefix: wanted}),
         )
         was_renamed = (plain.name, plain.tuned) != (arm.name, arm.tuned)
         if not was_renamed or (plain.name, plain.tuned) not in [(other.name, other.tuned) for other in kept]:

@@ -115,7 +115,7 @@ def arms_beyond(best: ArmConfig, task: Training, known: list[ArmConfig]) -> Iter
     """`known` are all of one arm's combinations. A new one must build and run, at the same size and cost."""
     settings, tags = best.tuned_point.settings, best.tuned_point.tags
     for key in tags:
-        if not re.fullmatch(r"(ffn|ffn\.options|optim)\.\w+", key) or (value := _next_value(key, best, known)) is None:
+        if not re.fullmatch(r"(ffn|optim)(\.options)?\.\w+", key) or (value := _next_value(key, best, known)) is None:
             continue
         with suppress(InputError):
             run = task.changed({key: value})

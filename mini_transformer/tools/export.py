@@ -14,13 +14,13 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mini_transformer.data.tokenizer import end_of_text
 from mini_transformer.errors import InputError
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.widths import site_of
-from mini_transformer.isolation import seeded
+from mini_transformer.isolation import seeded, state_restored
 from mini_transformer.model.attention import ROTARY_BASE
 from mini_transformer.model.norm import EPS
 from mini_transformer.plugins.imports import located
@@ -92,7 +92,10 @@ def convert_with_code(run: Run) -> tuple[dict[str, Any], dict[str, Tensor], dict
     with model.variants.running():
         recipe = json.loads(json.dumps(_recipe(model)))
     builder = (TEMPLATES / "builder.py.txt").read_text() + _embedded(model)
-    tensors = _checked_tensors(model, builder, recipe)
+    try:
+        recipe, tensors = _checked(model, builder, recipe, rebuilds_caches=True)
+    except InputError:  # what a pass changes was no cache, and must be stored
+        recipe, tensors = _checked(model, builder, recipe, rebuilds_caches=False)
     settings = {
         "architectures": ["MiniTransformerForCausalLM"],
         "model_type": "mini_transformer",
@@ -156,24 +159,47 @@ def _embedded(model: GPT) -> str:
 
 
 @torch.no_grad()
-def _checked_tensors(model: GPT, builder: str, recipe: dict[str, Any]) -> dict[str, Tensor]:
-    """Builds the model as the export will, and requires the same logits of it."""
+def _checked(model: GPT, builder: str, recipe: dict[str, Any], rebuilds_caches: bool) -> Exported:
+    """Builds the model as the export will, and requires the same logits of it. Returns its recipe and its tensors.
+
+    With `rebuilds_caches`, whatever a first pass changes is stored as the constructor leaves it.
+    """
     tokens = torch.randint(model.shape.vocab_size, (2, model.shape.context), generator=torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as folder, seeded(0, "export"):
         Path(folder, "builder.py").write_text(builder, "utf-8")
         try:
-            copy = runpy.run_path(str(Path(folder, "builder.py")))["build"](recipe).eval()
-            tensors = {name: _tensor(model, name).clone() for name in copy.state_dict()}
+            build = runpy.run_path(str(Path(folder, "builder.py")))["build"]
+            caches = _changed_by_a_pass(build(recipe | {"numbers": {}}), tokens[:1]) if rebuilds_caches else set()
+            numbers = {
+                path: {key: value for key, value in values.items() if f"{path}.{key}" not in caches}
+                for path, values in recipe["numbers"].items()
+            }
+            copy = build(recipe := recipe | {"numbers": numbers}).eval()
+            tensors = {name: _tensor(copy if name in caches else model, name).clone() for name in copy.state_dict()}
             copy.load_state_dict(tensors)
             logits = copy(tokens)
         except Exception as error:
             raise InputError(f"This model's code does not run away from this package: {located(error)}.") from error
-    if not torch.allclose(logits, model(tokens), atol=TOLERANCE, rtol=TOLERANCE):
-        raise InputError("An export would give other logits. Keep all that the model's code remembers in buffers.")
-    return {f"model.{name}": tensor for name, tensor in tensors.items()}
+    with state_restored(model, parameters=False):
+        if not torch.allclose(logits, model(tokens), atol=TOLERANCE, rtol=TOLERANCE):
+            raise InputError("An export would give other logits. Keep all that the model's code remembers in buffers.")
+    return recipe, {f"model.{name}": tensor for name, tensor in tensors.items()}
 
 
-def _tensor(model: GPT, name: str) -> Tensor:
+def _changed_by_a_pass(model: nn.Module, tokens: Tensor) -> set[str]:
+    """The attributes that it assigns in evaluation mode, such as a table and the length that it was made for."""
+
+    def attributes() -> dict[str, object]:
+        scopes = {path: vars(module) | module._buffers for path, module in model.named_modules()}
+        return {f"{path}.{key}": value for path, scope in scopes.items() for key, value in scope.items()}
+
+    model.eval()
+    before = attributes()
+    model(tokens)
+    return {name for name, value in attributes().items() if value is not before.get(name)}
+
+
+def _tensor(model: nn.Module, name: str) -> Tensor:
     path, _, attribute = name.rpartition(".")
     return getattr(model.get_submodule(path), attribute).detach()
 

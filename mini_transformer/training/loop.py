@@ -64,7 +64,7 @@ class Loop:
             from_cpu = state.get("device") == "cpu"
             self.trainer.python_state.load(state.get("python", ""), from_cpu)
             if own := self.trainer.optimizer.own:
-                own.load(state["own optimizer"], from_cpu)
+                own.load(state, from_cpu)
 
     def run(self, tracker: Tracker, signals: list[int]) -> None:
         """Trains to the last step, unless the run diverges or a stop signal appears in `signals`."""
@@ -202,7 +202,8 @@ class Loop:
         self.folder.append("metrics.jsonl", [], durable=True)
         state = {"step": self.step, "scaler": self.trainer.scaler.state_dict(), "monitor": self.monitor.state_dict()}
         state |= python | {"device": self.hardware.device.type}
-        checkpoint.save(self.folder.path / f"checkpoint-{self.step:08d}.safetensors", tensors, state)
+        with self.trainer.optimizer.evaluating():
+            checkpoint.save(self.folder.path / f"checkpoint-{self.step:08d}.safetensors", self.trainer.tensors(), state)
         checkpoint.prune(self.folder, self.step, 2, self.monitor.trouble_from)
         self.saved_step = self.step
 
@@ -211,7 +212,7 @@ class Loop:
         try:
             saved: dict[str, str | bytes] = {"python": self.trainer.python_state.save()}
             if with_optimizer and (own := self.trainer.optimizer.own):
-                saved["own optimizer"] = own.save()
+                saved |= own.save()
         except CannotBeSaved as name:
             fact = f"{name} changes in training, and cannot be saved."
             advice = (

@@ -4,7 +4,7 @@ import base64
 import inspect
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,7 @@ from mini_transformer.plugins.imports import IMPORTER, is_users
 MAX_BYTES = 2**25  # it is kept in the header of a safetensors file
 NOT_STATE = TORCHS_OWN | {"_buffers", "_abc_impl", "forward"}
 Slot = tuple[Any, str]  # an object, and the name of one of its attributes
+Reached = dict[int, tuple[str, Any]]  # each object with its name, by its id
 
 
 class CannotBeSaved(Exception):
@@ -29,8 +30,9 @@ class CannotBeSaved(Exception):
 class PythonState:
     """Tracks a model's Python state. It is made before the first pass, so that it knows what has changed."""
 
-    def __init__(self, model: GPT, owners: dict[str, Any] | None = None) -> None:
-        """`owners` are the objects to watch, if not the model's own modules."""
+    def __init__(self, model: GPT, owners: dict[str, Any] | None = None, elsewhere: Iterable[object] = ()) -> None:
+        """`owners` are the objects to watch, if not the model's own modules. The caller saves those in `elsewhere`."""
+        self.elsewhere = {id(value): value for value in elsewhere}
         self.model, self.owners = model, model.own_modules if owners is None else owners
         self.at_first = self._contents()
 
@@ -39,11 +41,11 @@ class PythonState:
         return self.model.tokens.weight.device
 
     def _slots(self) -> dict[str, Slot]:
-        seen: set[int] = set()
-        return dict(slot for path, owner in self.owners.items() for slot in _slots(path, owner, seen))
+        self.reached: Reached = {}
+        return dict(slot for path, owner in self.owners.items() for slot in _slots(path, owner, self.reached))
 
     def _contents(self) -> dict[str, object]:
-        return {name: _content(getattr(*slot)) for name, slot in self._slots().items()}
+        return {name: _content(getattr(*slot), self.elsewhere) for name, slot in self._slots().items()}
 
     def save(self) -> str:
         """What has changed, as text that holds no code. Empty if nothing has."""
@@ -61,10 +63,11 @@ class PythonState:
         if not saved:
             return
         slots = self._slots()
+        owners = dict(self.reached.values())
         for name, value in load_plain(base64.b64decode(saved), self.device, from_cpu).items():
             path, _, key = name.rpartition(".")
             if name not in slots:  # it did not exist at first
-                slots[name] = self.owners[path] if path in self.owners else self.model.get_submodule(path), key
+                slots[name] = owners[path] if path in owners else self.model.get_submodule(path), key
             _assign(*slots[name], value)
 
 
@@ -77,11 +80,11 @@ def load_plain(saved: bytes, device: torch.device, from_cpu: bool) -> Any:
     return torch.load(io.BytesIO(saved), placed, weights_only=True)
 
 
-def _slots(name: str, owner: Any, seen: set[int]) -> Iterator[tuple[str, Slot]]:
+def _slots(name: str, owner: Any, seen: Reached) -> Iterator[tuple[str, Slot]]:
     """All that can be reached from `owner` through the user's own objects, classes, functions and modules."""
     if id(owner) in seen:
         return
-    seen.add(id(owner))
+    seen[id(owner)] = name, owner
     inner, places = _holdings(owner)
     for label, (holder, key) in places.items():
         value = getattr(holder, key, None)
@@ -105,8 +108,6 @@ def _holdings(owner: Any) -> tuple[dict[str, Any], dict[str, Slot]]:
     if isinstance(owner, nn.Module):
         keys += sorted(owner._non_persistent_buffers_set)
         inner |= dict(owner.named_children())
-    if isinstance(owner, torch.optim.Optimizer):  # these are saved with the checkpoint's tensors
-        keys = [key for key in keys if key not in ("state", "param_groups")]
     if isinstance(owner, type):
         inner |= {key: value for key, value in vars(owner).items() if _is_users_own(value) and callable(value)}
     else:
@@ -137,20 +138,24 @@ def is_plain(value: Any) -> bool:
 
 
 class _ContentPickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, elsewhere: Container[int]) -> None:
+        super().__init__(file)
+        self.elsewhere = elsewhere
+
     def persistent_id(self, value: Any) -> object:
-        if isinstance(value, nn.Parameter | nn.Module | ModuleType | type):
+        if isinstance(value, nn.Parameter | nn.Module | ModuleType | type) or id(value) in self.elsewhere:
             return id(value)
         if isinstance(value, Tensor):  # part of a pass's graph is of no use to the next pass
             return "transient" if value.grad_fn else value.cpu().flatten().contiguous().view(torch.uint8).numpy()
         return None
 
 
-def _content(value: object) -> object:
+def _content(value: object, elsewhere: Container[int]) -> object:
     """Equal for as long as the value has not changed."""
     if isinstance(value, Tensor) and value.grad_fn:
         return None
     try:
-        _ContentPickler(file := io.BytesIO()).dump(value)
+        _ContentPickler(file := io.BytesIO(), elsewhere).dump(value)
     except (pickle.PicklingError, TypeError, RuntimeError):  # a lock or a file is no state, but a generator is
         return object() if inspect.isgenerator(value) else None
     return file.getvalue()

@@ -38,7 +38,8 @@ class Watcher:
 
     def loss(self, split: str) -> float:
         inputs, targets = self.splits[split].rows
-        self.latest[split] = self.trainer.evaluate(inputs, targets)
+        with self.trainer.optimizer.evaluating():
+            self.latest[split] = self.trainer.evaluate(inputs, targets)
         return float(self.latest[split].sum(1).double().numpy().sum() / (targets >= 0).sum())
 
     @property

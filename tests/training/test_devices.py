@@ -150,7 +150,7 @@ def test_a_users_optimiser_takes_its_state_from_a_cpu_to_another_device(make):
     state = checkpoint.load_latest(RunFolder("run"), {}, "")
     own = optim.OwnOptimizer(model := GPT(config, 257))
     model.tokens.to("meta")
-    own.load(state["own optimizer"], from_cpu=state["device"] == "cpu")
+    own.load(state, from_cpu=state["device"] == "cpu")
     tensors = tree_leaves([list(one.state.values()) for one in own.optimizers])
     assert tensors and all(tensor.is_meta for tensor in tensors)
 
