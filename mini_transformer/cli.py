@@ -270,7 +270,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("--by", action="append", metavar="COLUMN", help="it names each run's arm; give one or more")
     parser.add_argument("--value", metavar="COLUMN", help="the column with each run's result")
     parser.add_argument("--seed-column", metavar="COLUMN", help="pair the runs by this column")
-    parser.add_argument("--pattern", metavar="REGEX", help="its last match in a log file is the result")
+    parser.add_argument(
+        "--pattern",
+        metavar="REGEX",
+        help="its last match in a log is the result. A group named step shows which logs are cut short",
+    )
     parser.add_argument("--baseline", help="default: the first arm")
     parser.add_argument("--margin", type=float, help="the gap within which two arms are equivalent")
     direction = parser.add_mutually_exclusive_group()

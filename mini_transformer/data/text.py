@@ -5,6 +5,7 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from mini_transformer.errors import InputError, first_line
 
 MAX_RECORD = 2**25  # characters in a row, line or JSON value
+MAX_LOG_BYTES = 2**28
 BLOCK = 2**20
 # Binary files that people bring, by a pattern of their names.
 BINARY_KINDS = {
@@ -47,6 +49,18 @@ def open_bytes(path: Path) -> Any:
 
         return pyarrow.input_stream(str(path), "zstd")
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def require_small_log(path: Path) -> None:
+    """The limit is on what the file holds once it is unpacked. `decode` reports a file that cannot be read."""
+    size = 0
+    with suppress(OSError, EOFError, zlib.error), open_bytes(path) as file:
+        while size <= MAX_LOG_BYTES and (block := file.read(BLOCK)):
+            size += len(block)
+    if size > MAX_LOG_BYTES:
+        raise InputError(
+            f"{path} is past the limit of {MAX_LOG_BYTES >> 20} MB of text. Keep only its steps and its losses."
+        )
 
 
 def binary_kind(path: Path) -> InputError | None:

@@ -10,7 +10,7 @@ import uuid
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -125,6 +125,8 @@ def register_again(code: Code) -> None:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, FunctionType) and hasattr(obj, "hooked"):  # torch wraps `step` once an optimiser is built
+            obj = obj.__wrapped__  # type: ignore[attr-defined]
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and getattr(reduced, "__getitem__", None) and "skeleton" in reduced[0].__name__:
             # Without the id by which cloudpickle would load the copy over the live class.

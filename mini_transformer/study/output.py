@@ -105,6 +105,7 @@ def end_descendants(pid: int, seconds_to_save: float = 0) -> None:
 class Found(NamedTuple):
     value: float
     matches: int
+    step: str | None = None  # of the last match, if the pattern has a group of that name
 
 
 def compile_regex(text: str, key: str) -> re.Pattern[str]:
@@ -116,7 +117,7 @@ def compile_regex(text: str, key: str) -> re.Pattern[str]:
 
 def compile_pattern(text: str, key: str) -> re.Pattern[str]:
     pattern = compile_regex(text, key)
-    if pattern.groups > 1 and "value" not in pattern.groupindex:
+    if len(_result_groups(pattern)) > 1 and "value" not in pattern.groupindex:
         raise InputError(f"{key} '{text}' has {pattern.groups} groups. Name the one with the result: (?P<value>...).")
     return pattern
 
@@ -150,14 +151,19 @@ def last_number(pattern: re.Pattern[str], output: str) -> Found:
     for mended in _with_stand_in(output, last, stand_in):
         later = _matches(pattern, mended)
         if later and (number := _number_in(later[-1])).start() > (last.start() if last else -1):
-            return Found(math.nan if number[0] == stand_in else float(number[0]), len(later))
+            value = math.nan if number[0] == stand_in else float(number[0])
+            return Found(value, len(later), later[-1].groupdict().get("step"))
     if not last:
         raise ValueError(f"nothing matches '{pattern.pattern}'")
-    return Found(float(last[0]), len(matches))
+    return Found(float(last[0]), len(matches), matches[-1].groupdict().get("step"))
+
+
+def _result_groups(pattern: re.Pattern[str]) -> list[int]:
+    return [group for group in range(1, pattern.groups + 1) if group != pattern.groupindex.get("step")]
 
 
 def _group(pattern: re.Pattern[str]) -> int:
-    return pattern.groupindex.get("value", pattern.groups)
+    return pattern.groupindex.get("value", max(_result_groups(pattern), default=0))
 
 
 def _matches(pattern: re.Pattern[str], output: str) -> list[re.Match[str]]:

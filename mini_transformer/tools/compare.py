@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mini_transformer.console import say, warn
 from mini_transformer.data.rows import BLANK, RowReader, column_key, find_column
-from mini_transformer.data.text import Encoding, decode
+from mini_transformer.data.text import Encoding, decode, require_small_log
 from mini_transformer.errors import InputError, Note, unknown
 from mini_transformer.report.answer import show_gaps
 from mini_transformer.report.arms import ResultRow, rank_by_gap, result_row
@@ -22,20 +22,21 @@ from mini_transformer.stats.arm import Arm
 from mini_transformer.stats.compare import compare_by_seed
 from mini_transformer.stats.verdicts import Difference, Losses
 from mini_transformer.stats.withheld import withhold
-from mini_transformer.study.output import NUMBER, Found, compile_pattern, last_number
+from mini_transformer.study.output import COLOUR, NUMBER, Found, compile_pattern, last_number
 
 SUMMARY = re.compile(
     r"(?i)(.* )?(sub|grand )?(total|sum|mean|average|avg|median|overall|all|sd|std|stdev)s?( .*|:|\.)?"
 )
 Records = list[tuple[int, dict[str, str]]]  # each with its line
-WHOLE_LOG = 0.9  # a log is short if it has under this share of the longest one's matches
+TRACEBACK = "Traceback (most recent call last)"
+WITH_A_STEP = r"as in 'step (?P<step>\d+) .*loss (\S+)'"
 
 
 @dataclass
 class RunValues:
     by_arm: dict[str, dict[int, float | None]] = field(default_factory=dict)  # by seed, or else by position
     cautions: list[str] = field(default_factory=list)
-    short_logs: dict[str, str] = field(default_factory=dict)  # by arm, one that ends well before the others
+    short_logs: dict[str, str] = field(default_factory=dict)  # by arm, how one of its logs ends too early
 
 
 class _Run(NamedTuple):
@@ -43,6 +44,13 @@ class _Run(NamedTuple):
     arm: str
     value: str
     seed: str | None  # None: the table has no column of seeds
+
+
+class _Log(NamedTuple):
+    arm: str
+    path: Path
+    found: Found
+    crashed: bool  # after its last result
 
 
 def read_table(path: Path, encoding: Encoding, by: list[str], value: str, seed: str | None) -> RunValues:
@@ -130,7 +138,7 @@ def read_logs(arms: list[str], pattern_text: str, encoding: Encoding) -> RunValu
     """Each of `arms` is NAME=GLOB."""
     pattern, results = compile_pattern(pattern_text, "--pattern"), RunValues()
     owners: dict[Path, str] = {}
-    logs: list[tuple[str, Path, Found]] = []
+    logs: list[_Log] = []
     for name, equals, files in (arm.partition("=") for arm in arms):
         if not (name and equals):
             raise InputError(f"With --pattern, give each arm as NAME='GLOB', in quotes. '{name}' is not.")
@@ -138,20 +146,52 @@ def read_logs(arms: list[str], pattern_text: str, encoding: Encoding) -> RunValu
             if path.resolve() in owners:
                 raise InputError(f"{path} is given twice, for '{owners[path.resolve()]}' and for '{name}'.")
             owners[path.resolve()] = name
+            require_small_log(path)
             output = "".join(decode(path, encoding))
             try:
-                logs.append((as_name(name), path, last_number(pattern, output)))
+                found = last_number(pattern, output)
             except ValueError as error:
-                logs.append((as_name(name), path, Found(math.nan, 0)))
+                found = Found(math.nan, 0)
                 results.cautions.append(f"In {path}, {error}.")
-    if not (most := max(found.matches for _, _, found in logs)):
+            _, traceback, after = output.rpartition(TRACEBACK)
+            logs.append(_Log(as_name(name), path, found, bool(traceback) and not pattern.search(COLOUR.sub("", after))))
+    if not any(log.found.matches for log in logs):
         raise InputError(f"No file has a result. {results.cautions[0]} Check --pattern.")
-    for name, path, (value, matches) in logs:
-        if math.isfinite(value) and matches < WHOLE_LOG * most:  # a run that diverged may well stop early
-            results.short_logs[name], value = str(path), math.nan
-        runs = results.by_arm.setdefault(name, {})
-        runs[len(runs)] = value if math.isfinite(value) else None
+
+    finite = [log for log in logs if math.isfinite(log.found.value)]  # a run that diverged may well stop early
+    short = _short_by_step(finite) if "step" in pattern.groupindex else _short_without_steps(finite)
+    for log in logs:
+        if log in short:
+            results.short_logs[log.arm] = f"{log.path} {short[log]}"
+        elif log.crashed:
+            results.cautions.append(f"{log.path} ends in a traceback.")
+        runs = results.by_arm.setdefault(log.arm, {})
+        runs[len(runs)] = log.found.value if math.isfinite(log.found.value) and log not in short else None
     return results
+
+
+def _short_by_step(logs: list[_Log]) -> dict[_Log, str]:
+    """Says how each short log ends. One step makes no difference to a long run, since trainers count from 0 or 1."""
+    steps = {}
+    for log in logs:
+        if not NUMBER.fullmatch(text := re.sub(r"[,_\s]", "", log.found.step or "")):
+            raise InputError(f"In {log.path}, the last step, '{text[:40]}', is not a number. Check --pattern.")
+        steps[log] = float(text)
+    last = max(steps.values(), default=0)
+    short = {log: step for log, step in steps.items() if step < last - (1 if last >= 100 else 0)}
+    return {log: f"ends at step {step:,.10g} of {last:,.10g}" for log, step in short.items()}
+
+
+def _short_without_steps(logs: list[_Log]) -> dict[_Log, str]:
+    by_count = {log.found.matches: log.path for log in logs}
+    if len(by_count) > 1:
+        fewest, most = min(by_count), max(by_count)
+        raise InputError(
+            f"{by_count[most]} has {most:,} matches, and {by_count[fewest]} has {fewest:,}. That "
+            f"run may have been cut short, or evaluated less often. To tell, add the step to --pattern, {WITH_A_STEP}. "
+            "If runs are meant to differ in length, match only the final result."
+        )
+    return {log: "ends in a traceback" for log in logs if log.crashed}
 
 
 def _files(pattern: str) -> list[Path]:
@@ -172,11 +212,11 @@ def judge_results(
     baseline = as_name(baseline) or next(iter(table))
     found = compare_by_seed(table, baseline, margin, paired, higher_is_better)
     arms = {name: Arm(name, baseline) for name in table}
-    for name, log in results.short_logs.items():
+    for name, how in results.short_logs.items():
         advice = (
             "Finish it, or if runs are meant to differ in length, give a pattern that matches only the final result."
         )
-        arms[name].faults = [Note("short_log", f"{log} ends well before the other logs, so that run is lost.", advice)]
+        arms[name].faults = [Note("short_log", f"{how}, so that run is lost.", advice)]
     for name, gap in found.items():
         withhold(gap, arms[name], arms[baseline], table)
     rows = [result_row(name, runs, runs, found.get(name, Difference("baseline"))) for name, runs in table.items()]

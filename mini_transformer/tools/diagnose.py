@@ -14,15 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from mini_transformer.data.rows import column_key
-from mini_transformer.data.text import Encoding, given_encoding, suffix
+from mini_transformer.data.text import Encoding, given_encoding, require_small_log, suffix
 from mini_transformer.errors import InputError
 from mini_transformer.monitor.events import Curve, replay
 from mini_transformer.monitor.spikes import SPIKE_SHARE, share_of_loss
 from mini_transformer.storage.folder import RunFolder
-from mini_transformer.tools.log_columns import HELD_OUT, Log, Series, words
+from mini_transformer.tools.log_columns import Log, Series, kind_of
 from mini_transformer.tools.log_files import read_records, records_by_pattern
 
-MAX_BYTES, MAX_LOGS = 2**28, 50
+MAX_LOGS = 50
 LOG_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".log", ".out", ".txt")
 MAX_RUNS = 200  # restarts included
 NEIGHBOURS = 5  # the rows to either side of a step that say what its loss was
@@ -77,8 +77,7 @@ def _only_log(folder: Path, asked: Asked) -> Curve:
 
 
 def _read_log(path: Path, asked: Asked) -> Curve:
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is past the limit of {MAX_BYTES >> 20} MB. Keep only its step and loss columns.")
+    require_small_log(path)
     given = {column_key(name) for name in (asked.step, asked.loss, asked.val, asked.lr) if name}
     if asked.pattern:
         log = Log(path, records_by_pattern(path, asked.encoding, asked.pattern), given)
@@ -106,9 +105,12 @@ def _read_log(path: Path, asked: Asked) -> Curve:
         """W&B's export has the run's name before each metric's."""
         return [name for name in names if name != loss and name.rpartition(" - ")[0] == loss.rpartition(" - ")[0]]
 
-    held_out = [log.named(asked.val, "val")] if asked.val else of_this_run(log.candidates("val"))
-    if len(held_out) == 1 and (val := beside(held_out[0])).steps.size:
-        finite = np.isfinite(val.values)
+    if asked.val:
+        held_out = [log.named(asked.val, "val")]
+    else:  # another run in the log may use another name
+        names = of_this_run([name for name in log.columns if kind_of(name) == "val"])
+        held_out = log.candidates("val", among=[name for name in names if len(runs) == 1 or beside(name).steps.size])
+    if len(held_out) == 1 and (finite := np.isfinite((val := beside(held_out[0])).values)).any():
         curve.val_steps, curve.val_loss = val.steps[finite], val.values[finite]
         used.append(f"validation loss from {held_out[0]}")
     rates = [log.named(asked.lr, "lr")] if asked.lr else log.candidates("lr", loss)
@@ -117,12 +119,8 @@ def _read_log(path: Path, asked: Asked) -> Curve:
         used.append(f"learning rate from {rates[0]}")
 
     curve.notes.append(f"Read {path}. Columns: {'; '.join(used)}.")
-    unread = held_out or [name for name in log.names if HELD_OUT.intersection(words(name)) and name != loss]
-    if len(held_out) != 1 and unread:
-        curve.notes.append(
-            f"Overfitting was not looked for. If {' or '.join(map(repr, unread[:10]))} is a validation loss, "
-            "name it with --val-column."
-        )
+    if not len(curve.val_steps):
+        curve.notes.append(_no_validation(held_out if len(held_out) > 1 else log.may_be_validation(loss, step)))
     if len(rates) > 1:
         curve.notes.append(f"It has several learning rates: {', '.join(rates[:10])}. Choose one with --lr-column.")
     rows = len(log.lines)
@@ -133,6 +131,13 @@ def _read_log(path: Path, asked: Asked) -> Curve:
     )
     curve.notes += [f"It restarts from step {at:,} at line {log.lines[row]:,}." for row, at in run.restarts[:10]]
     return curve
+
+
+def _no_validation(candidates: list[str]) -> str:
+    if not candidates:
+        return "Overfitting was not looked for, since no validation loss was found."
+    listing = " or ".join(map(repr, candidates[:10]))
+    return f"Overfitting was not looked for. If {listing} is a validation loss, name it with --val-column."
 
 
 def _without_gaps(series: Series) -> Series:

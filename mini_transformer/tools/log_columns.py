@@ -6,7 +6,7 @@ A column is taken unasked if it has a well-known name, or is the only one that m
 import itertools
 import re
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -27,6 +27,7 @@ KNOWN_NAMES = {
 }
 HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 LOSS_WORDS = {"loss", "losses", "nll", "bpb", "bpc", "bits"}
+NOT_LOSSES = {"acc", "accuracy", "top", "f", "auc", "bleu", "epoch", "tokens", "norm", "mfu", "runtime", "second"}
 STEP_WORDS = {"step", "steps", "iter", "iters", "iteration", "iterations", "it", "updates", "batch"}
 ABOUT_ANOTHER = {"scale", "scaler", "weight", "min", "max", "std", "best", "per", "time", "ms", "sec", "s"}
 LEADING_NUMBER = "the line's first number"
@@ -80,6 +81,7 @@ class Log:
         self.path, self.given = path, given
         self.columns: dict[str, Column] = defaultdict(Column)
         self.names: dict[str, bool] = {}  # all that were seen, and whether each is kept
+        self.unkept: Counter[str] = Counter()  # how many values each of the others has
         self.labels: dict[str, int] = {}  # a number for each run that the log names
         self.titles: set[str] = set()  # the words that rows begin with
         self.lines, self.row_labels = array("q"), array("q")
@@ -96,7 +98,9 @@ class Log:
         for name, cell in record.items():
             if name not in self.names:
                 self.names[name] = self._keeps(name)
-            if self.names[name] and cell is not None and str(cell).strip().casefold() not in BLANK:
+            if not self.names[name]:
+                self.unkept[name] += cell not in (None, "")
+            elif cell is not None and str(cell).strip().casefold() not in BLANK:
                 column = self.columns[name]
                 try:
                     column.values.append(float(cell))
@@ -134,9 +138,9 @@ class Log:
             f"{self.path} has no values of '{name}', only of {listing}. Name one with --{kind}-column. {PATTERN_ADVICE}"
         )
 
-    def candidates(self, kind: str, beside: str | None = None) -> list[str]:
+    def candidates(self, kind: str, beside: str | None = None, among: list[str] | None = None) -> list[str]:
         """The columns that may be of this kind. A well-known name rules the others out."""
-        names = [name for name in self.columns if kind_of(name) == kind]
+        names = [name for name in self.columns if kind_of(name) == kind] if among is None else among
         if beside:
             names = self._logged_beside(names, beside)
         else:  # a single value is a summary
@@ -145,6 +149,14 @@ class Log:
             if found := [name for name in names if " ".join(words(name)) == known]:
                 return [name for name in found if not name.startswith("_")] or found  # `_step` is W&B's own count
         return names
+
+    def may_be_validation(self, *taken: str | None) -> list[str]:
+        """All that recur, unless their names rule them out. Those that are logged least often come first."""
+        losses = {name: len(column.rows) for name, column in self.columns.items() if kind_of(name) in ("loss", "val")}
+        counts = {name: count for name, count in self.unkept.items() if name not in self._label_names} | losses
+        other = NOT_LOSSES | ABOUT_ANOTHER
+        names = [name for name in counts if LOSS_WORDS.intersection(words(name)) or other.isdisjoint(words(name))]
+        return sorted((name for name in names if counts[name] > 1 and name not in taken), key=counts.__getitem__)
 
     def _logged_beside(self, names: list[str], beside: str) -> list[str]:
         """Those that recur as `beside` does, which a setting in a banner does not. Those on its rows come first."""

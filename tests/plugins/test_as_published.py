@@ -8,6 +8,8 @@ from torch import nn
 
 from helpers import run, shared
 from mini_transformer import GPT, InputError, load_run, register_ffn
+from mini_transformer.data.batches import training_batch
+from mini_transformer.data.cache import prepare
 from mini_transformer.fairness.accounting import measure, treatment_notes
 from mini_transformer.model.ffn import GELU
 
@@ -192,6 +194,41 @@ def test_tensor_roles(make, build):
     for roles, said in ({"up.*": {"rate": 1}}, "rate=1"), ({"*": {"optimizer": "muon"}}, "only a matrix"):
         with pytest.raises(InputError, match=said):
             GPT(declaring(roles), 257)
+
+
+def test_an_lr_of_0_trains_as_a_frozen_tensor_does(make):
+    register_ffn("declared")(type("Declared", (GELU,), {"tensor_roles": {"up.*": {"lr": 0}}, "__module__": __name__}))
+    config = make("ffn=declared", "train.steps=1")
+    model, batch = GPT(make(), 257), torch.from_numpy(training_batch(prepare(config).tokens("train"), config, 1))
+    model(batch[:, :-1], batch[:, 1:])[0].mean().backward()
+    trained = torch.cat([weight.grad.flatten() for name, weight in model.named_parameters() if ".up." not in name])
+    assert run(config).metrics[0]["grad_norm"] == pytest.approx(trained.norm().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("units", "settings", "width"),
+    [
+        (lambda hidden: -(-hidden // 4) * 4, "", 128),
+        (lambda hidden: -(-hidden // 48) * 48, "", 144),
+        (lambda hidden: -(-hidden // 64) * 64, "ffn.multiple_of=8", 128),
+        (lambda hidden: -(-hidden // 32) * 32, "ffn.match=flops", 128),
+        (lambda hidden: max(hidden // 4, 1) * 4, "", 128),
+    ],
+)
+def test_an_ffn_that_rounds_its_width_gets_one_that_wastes_nothing(make, units, settings, width):
+    register_ffn("rounds")(lambda d_model, hidden: GELU(d_model, units(hidden), False))
+    assert GPT(make("ffn=rounds", *settings.split()), 257).widths == [width] * 2
+
+
+def test_an_error_about_16_bits_names_the_precision(make):
+    @register_ffn("numpy")
+    class Numpy(GELU):
+        def forward(self, x):
+            self.up(x).detach().numpy()
+            return super().forward(x)
+
+    with pytest.raises(InputError, match="BFloat16.*precision=fp32"):
+        run(make("ffn=numpy", "precision=bf16"))
 
 
 D, H = 32, 16

@@ -11,6 +11,7 @@ from helpers import ROOT, record, run, stop_at
 from mini_transformer import GPT, Attention, InputError, load_run, register_attention, register_norm, register_optimizer
 from mini_transformer.config.compose import parse
 from mini_transformer.fairness.accounting import sizes_of
+from mini_transformer.model.attention import rotary_table, rotate
 from mini_transformer.report.methods import methods as write_methods
 from mini_transformer.study.spec import load_study_spec
 
@@ -150,9 +151,40 @@ def test_every_kind_of_part_gets_its_arguments_by_name(make, cli):
     assert cli("export", folder.path, "out", "--with-code")[0] == 0  # which requires the same logits
 
 
+def test_each_layer_of_an_attention_has_its_own_roles_and_flops(make):
+    @register_attention("gated_later")
+    class GatedLater(Attention):
+        def __init__(self, d_model, n_heads, layer):
+            super().__init__(d_model, n_heads)
+            self.gate = nn.Linear(d_model, d_model, bias=False) if layer else nn.Identity()
+
+        def forward(self, x, rotate):
+            return super().forward(x, rotate) * self.gate(x).sigmoid()
+
+    plain, model = GPT(make(), 257), GPT(make("arch.attention=gated_later"), 257)
+    assert model.roles["blocks.1.attention.gate.weight"].optimizer == "muon"
+    assert sizes_of(model).flops["attention"] - sizes_of(plain).flops["attention"] == 2 * 32 * 32
+
+
+@pytest.mark.parametrize("width", [2, 6, 16, 24])
+def test_rotate_takes_any_even_width(width):
+    x, table = torch.randn(2, 3, 5, width, generator=torch.Generator().manual_seed(0)), rotary_table(5, 16, "cpu")
+    angle = torch.arange(5.0).double()[:, None] * 10_000 ** (-torch.arange(0, width, 2).double() / width)
+    turned = torch.complex(*x.double().chunk(2, -1)) * torch.exp(1j * angle)
+    torch.testing.assert_close(rotate(x, table), torch.cat([turned.real, turned.imag], -1).float())
+    with pytest.raises(ValueError, match="even width, and not 1"):
+        rotate(x[..., :1], table)
+
+
 class OverTheBatch(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.mT).mT
+
+
+class StoredTable(Attention):
+    def forward(self, x, rotate):
+        self.register_buffer("table", torch.ones(x.shape[1], 1))
+        return super().forward(x, rotate) * self.table
 
 
 class FixedRate(torch.optim.SGD):
@@ -170,6 +202,9 @@ class FixedRate(torch.optim.SGD):
         ("optim.name=lbfgs", "optim.name=lbfgs cannot take a step"),
         ("arch.norm=linear", r"(?s)Nothing fills `out_features` of arch.norm=linear.*@register_norm"),
         ("arch.norm=no_width", "has `eps` where it is given its sizes"),
+        ("arch.norm=axis", "has `dim` where it is given its sizes"),
+        ("arch.norm=power", "has `p` where it is given its sizes"),
+        ("arch.attention=stored_table", "builds or resizes `table` as it runs.* persistent=False"),
         ("ffn.module=own.py arch.attention=plain arch.init=local", "Subclass that"),
         ("ffn.module=own.py arch.norm=rmss", "Unknown arch.norm 'rmss'. Did you mean 'rms'"),
         ("ffn.module=[own.py,twin.py] arch.norm=rms", "both register arch.norm=rms"),
@@ -180,6 +215,9 @@ def test_refusals(make, settings, said):
     register_norm("batch")(OverTheBatch)
     register_norm("linear")(nn.Linear)
     register_norm("no_width")(lambda eps=1e-6: nn.Identity())
+    register_norm("axis")(lambda dim=-1: nn.Identity())
+    register_norm("power")(lambda p=2: nn.Identity())
+    register_attention("stored_table")(StoredTable)
     register_optimizer("fixed")(FixedRate)
     register_optimizer("lbfgs")(torch.optim.LBFGS)
     with pytest.raises(InputError, match=said):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 from scipy import stats
 
@@ -123,11 +124,66 @@ def test_log_files(cli):
     found = answer(cli, *arms)
     assert found["results"][1]["diff"] == pytest.approx(np.mean(NEW) - np.mean(OLD)) and not found["cautions"]
     Path("old9.log").write_text("step 1 val_loss:9\nKilled")
+    assert "add the step to --pattern" in cli("compare", *arms)[2]
+    arms = *arms[:-1], r"step (?P<step>\d+) val_loss:(\S+)"
     base, new = answer(cli, *arms)["results"]
     assert (base["loss_mean"], base["diverged"]) == (pytest.approx(np.mean(OLD)), 1)
-    assert new["verdict"] == "no verdict" and new["reason"].startswith("old9.log ends well before")
+    assert new["verdict"] == "no verdict" and new["reason"].startswith("old9.log ends at step 1 of 2")
     assert new["reason"] in " ".join(cli("compare", *arms)[1].split())
     assert "given twice" in cli("compare", "all=*.log", *arms)[2]
+
+
+def write_logs(arm, values, steps, ending=""):
+    for i, value in enumerate(values):
+        lines = [f"step {step:,} | val loss {value + (steps[-1] - step) / 100}\n" for step in steps]
+        Path(f"{arm}{i}.log").write_text("".join(lines) + ending)
+
+
+BY_STEP, ARMS = r"--pattern=step (?P<step>\S+) .* loss (\S+)", ("old=old*.log", "new=new*.log")
+CRASH = 'Traceback (most recent call last):\n  File "train.py", line 9\nOSError: no space\n'
+
+
+@pytest.mark.parametrize("steps", [range(400, 2001, 400), range(499, 2000, 500), [2000]])
+def test_finished_logs_count_however_often_they_evaluate(cli, steps):
+    write_logs("old", OLD, range(20, 2001, 20))
+    write_logs("new", NEW, steps)
+    assert answer(cli, *ARMS, BY_STEP)["results"][1]["p"] == pytest.approx(
+        stats.ttest_ind(NEW, OLD, equal_var=False)[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "ending", "pattern", "said"),
+    [
+        (range(20, 1981, 20), "", BY_STEP, "ends at step 1,980 of 2,000"),
+        (range(10, 1001, 10), "", BY_STEP, "ends at step 1,000 of 2,000"),  # with as many matches
+        (range(10, 1001, 10), CRASH, r"--pattern=loss (\S+)", "ends in a traceback"),
+    ],
+)
+def test_an_arm_whose_logs_end_early_gets_no_verdict(cli, steps, ending, pattern, said):
+    write_logs("old", OLD, range(20, 2001, 20))
+    write_logs("new", NEW, steps, ending)
+    new = answer(cli, *ARMS, pattern)["results"][1]
+    assert new["verdict"] == "no verdict" and said in new["reason"]
+
+
+def test_a_crash_after_the_last_step_is_only_mentioned(cli):
+    write_logs("old", OLD, [100, 200])
+    write_logs("new", NEW, [100, 200], CRASH)
+    found = answer(cli, *ARMS, BY_STEP)
+    assert found["results"][1]["n"] == len(NEW) and "new0.log ends in a traceback." in found["cautions"]
+    write_logs("new", NEW, [100], CRASH + "step 200 | val loss 1\n")  # it was restarted
+    assert not answer(cli, *ARMS, r"--pattern=loss (\S+)")["cautions"]
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz", ".zst"])
+def test_the_limit_on_a_log_is_on_its_text(cli, monkeypatch, suffix):
+    monkeypatch.setattr("mini_transformer.data.text.MAX_LOG_BYTES", 2**20)
+    with pyarrow.output_stream(name := f"a.log{suffix}") as file:  # which compresses by the suffix
+        file.write(b"step 1 loss 2.5\n" * 2**17)
+    for command in ("diagnose", name), ("compare", f"a={name}", r"--pattern=loss (\S+)"):
+        status, _, error = cli(*command)
+        assert status == 2 and "past the limit of 1 MB" in error
 
 
 @pytest.mark.parametrize(
@@ -144,6 +200,8 @@ def test_log_files(cli):
         (r"\bloss=([\d.]+)", "loss=2.9 best_val_loss=inf", 2.9),
         (r"loss=([\d.]+)", "loss=nan\nloss=2.9\nnorm=inf", 2.9),
         (r"norm=[\d.]+ loss=([\d.]+)", "norm=1.0 loss=2.9\nnorm=inf loss=7.5", 7.5),
+        (r"loss (\S+) at (?P<step>\d+)", "loss 2.5 at 100", 2.5),
+        (r"step (?P<step>\d+) loss [\d.]+", "step 10 loss 2.5\nstep 20 loss nan", np.nan),
         (r"(val|test) (?P<value>\S+)$", "val 1\ntest -2\ninfo", -2),
     ],
 )

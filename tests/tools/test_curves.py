@@ -255,6 +255,34 @@ def test_validation_that_was_not_read_is_named():
     assert "If 'val_metric' is a validation loss" in " ".join(curve.notes)
 
 
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ("", "since no validation loss was found"),
+        ("val_acc=0.3 epoch=1", "since no validation loss was found"),
+        ("hol=3 eval=0.2 eval_accuracy=0.2", "If 'hol' or 'eval' is a validation loss"),
+        ("val_loss_per_token=3", "If 'val_loss_per_token' is"),
+        ("val_nll=3 test_bpb=1", "If 'val_nll' or 'test_bpb' is"),
+        ("val_loss=nan", "Overfitting was not looked for"),
+        ("val_loss=3", "validation loss from val_loss"),
+    ],
+)
+def test_it_always_says_which_validation_it_read(more, said):
+    assert said in " ".join(logged([f"step={i} loss={4 - i / 10} {more}" for i in range(9)]).notes)
+
+
+def test_each_run_of_a_log_has_its_own_name_for_validation():
+    def one_run(name, start):
+        return [
+            line for i in range(9) for line in (f"step {i} | loss: {start - i / 10}", f"step {i} | {name}: {9 - i}")
+        ]
+
+    lines = [*one_run("validation bpc", 4), *one_run("validation loss", 6)]
+    for number, name in enumerate(["validation bpc", "validation loss"], 1):
+        curve = logged(lines, run=number)
+        assert f"validation loss from {name}" in curve.notes[0] and list(curve.val_loss) == list(range(9, 0, -1))
+
+
 def test_echoed_code_and_a_log_with_only_validation():
     echoed = ['print(f"{spent / step:.1f}")', *(f"option_{i} = {i}" for i in range(40))]
     curve = logged([*echoed, *(f"step:{i} val_loss:{4 - i / 8}" for i in range(9))])

@@ -1,7 +1,9 @@
 """Stock transformers classes are the independent implementation that the whole model is held against."""
 
 import errno
+import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -172,3 +175,40 @@ def test_with_its_code_any_model_loads_without_this_package(make, cli):
         torch.testing.assert_close([logits, saved_again], [expected] * 2)
         assert text == ours.generate("the cat", tokens=20, temperature=0)
     assert cli("sample", "runs/moe", "--prompt=a", "--tokens=100")[1] == load_run("runs/moe").generate("a") + "\n"
+
+
+LAZY = """import torch
+from mini_transformer import Attention, register_attention
+@register_attention("lazy")
+class Lazy(Attention):
+    def __init__(self, d_model, n_heads):
+        super().__init__(d_model, n_heads)
+        self.made_for, self.steps = 0, 0
+        {start}
+    def after_step(self):
+        self.steps += 1
+    def forward(self, x, rotate):
+        if {is_stale}:
+            self.made_for, self.table = x.shape[1], {table}
+        return super().forward(x, rotate) * self.table[0][: x.shape[1], None] * self.steps
+"""
+RAMP = "torch.arange(x.shape[1])[None].cos()"
+
+
+@pytest.mark.parametrize(
+    ("start", "is_stale", "table"),
+    [
+        ("self.table = None", "self.made_for != x.shape[1]", f"({RAMP}[0], None)"),
+        ("self.register_buffer('table', torch.ones(1, 2), persistent=False)", "self.made_for < x.shape[1]", RAMP),
+        ("self.table = torch.ones(1, 16)", "not self.made_for", "x.detach().std() * torch.rand(1, 16)"),  # no cache
+    ],
+)
+def test_a_table_that_is_built_at_the_first_call(make, cli, start, is_stale, table):
+    Path("lazy.py").write_text(LAZY.format(start=start, is_stale=is_stale, table=table))
+    folder = run(make("ffn.module=lazy.py", "arch.attention=lazy", "train.steps=2", "train.diagnostics=false")).path
+    assert cli("export", folder, "out", "--with-code")[0] == 0
+    exported = runpy.run_path("out/builder.py")["build"](json.loads(Path("out/config.json").read_text())["recipe"])
+    torch.nn.ModuleDict({"model": exported}).eval().load_state_dict(load_file("out/model.safetensors"))
+    ours = load_run(folder).model
+    for length in 5, 16, 7:
+        torch.testing.assert_close(exported(tokens(2, length)), ours(tokens(2, length)))
