@@ -21,7 +21,7 @@ from mini_transformer.config.schema import Config, changed
 from mini_transformer.console import console, is_brief, refuse, say, warn
 from mini_transformer.data.text import given_encoding
 from mini_transformer.errors import BAD_INPUT, DIVERGED, InputError, Interrupted
-from mini_transformer.run.summary import show_intent, show_sample
+from mini_transformer.run.summary import show_intent, show_sample, warn_of_unused_settings
 from mini_transformer.storage.code import Code
 from mini_transformer.storage.files import to_json
 from mini_transformer.storage.folder import DIAGNOSIS
@@ -70,22 +70,10 @@ def params(argv: list[str]) -> int:
 
     def job(config: Config, _: bool) -> Done:
         from mini_transformer.data.tokenizer import planned_vocab_size
-        from mini_transformer.fairness.accounting import (
-            build_on_meta,
-            show_roles,
-            show_sizes,
-            sizes_of,
-            treatment_notes,
-        )
-        from mini_transformer.run.unused import warn_of_unused_settings
+        from mini_transformer.fairness.accounting import build_on_meta, show_parameters
 
         warn_of_unused_settings(config)
-        model = build_on_meta(config, planned_vocab_size(config.tokenizer))
-        show_roles(model)
-        show_sizes(config.ffn, sizes_of(model))
-        for note in treatment_notes(model):
-            warn(note)
-        say(f"Counted with a vocabulary of {model.tokens.num_embeddings:,}.")
+        show_parameters(build_on_meta(config, planned_vocab_size(config.tokenizer)))
         return Done(0)
 
     return run_app(job, argv)
@@ -96,7 +84,6 @@ def prepare(argv: list[str]) -> int:
 
     def job(config: Config, _: bool) -> Done:
         from mini_transformer.data import cache
-        from mini_transformer.run.unused import warn_of_unused_settings
 
         warn_of_unused_settings(config)
         corpus = cache.prepare(config)
@@ -270,11 +257,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("--by", action="append", metavar="COLUMN", help="it names each run's arm; give one or more")
     parser.add_argument("--value", metavar="COLUMN", help="the column with each run's result")
     parser.add_argument("--seed-column", metavar="COLUMN", help="pair the runs by this column")
-    parser.add_argument(
-        "--pattern",
-        metavar="REGEX",
-        help="its last match in a log is the result. A group named step shows which logs are cut short",
-    )
+    parser.add_argument("--pattern", metavar="REGEX", help="its last match is a log's result; a group may be step")
     parser.add_argument("--baseline", help="default: the first arm")
     parser.add_argument("--margin", type=float, help="the gap within which two arms are equivalent")
     direction = parser.add_mutually_exclusive_group()

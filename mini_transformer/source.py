@@ -11,7 +11,7 @@ from mini_transformer.errors import InputError
 PACKAGE = Path(__file__).parent
 # All that cannot affect a run's result. Every other file counts, a new one included.
 ABLATION_LAYER = ("stats/", "study/", "report/", "tools/", "api.py")
-OUTPUT = ("console.py", "config/help.py", "run/sample.py", "run/summary.py", "run/unused.py", "monitor/plots.py")
+OUTPUT = ("console.py", "config/help.py", "run/sample.py", "run/summary.py", "monitor/plots.py")
 NOT_HASHED = (*ABLATION_LAYER, *OUTPUT, "__init__.py", "__main__.py", "cli.py")
 
 

@@ -5,6 +5,7 @@ import random
 from dataclasses import asdict
 
 from mini_transformer.run.train import _claim
+from mini_transformer.storage.files import write_record
 
 QUALITY = {"swiglu": -0.1, "geglu": -0.2, "linear": 0.3, "none": 0.5}
 SIZES = {}
@@ -42,4 +43,4 @@ def run(task, folder, threads, gpu):
     }
     result |= {"tokens_per_second": 1, "precision": config.precision, "hardware": {"name": "fake", "device": "cpu"}}
     result["versions"] = {"mini_transformer": "0", "code": spec.trainer_hash, "torch": "0"}
-    folder.write_record("result.json", result | SIZES[task.arm_key])
+    write_record(folder.path / "result.json", result | SIZES[task.arm_key])

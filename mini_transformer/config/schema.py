@@ -37,6 +37,7 @@ OPTIONS = ("ffn.options", "optim.options")  # the keys below these are the user'
 Settings = dict[str, Any]  # a dotted key with its value, or a group with the name of a preset
 T = TypeVar("T")
 GROUPS = ("model", "arch", "data", "tokenizer", "optim", "experiment")
+BYTE_VOCAB = 257  # every byte, and end-of-text
 MAX_EXPERTS_IN_ALL = 2**15
 # By pydantic's name for the fault.
 FAULTS = {
@@ -369,7 +370,7 @@ def _check_combinations(config: Config) -> None:
         raise InputError(f"Both data.path and data.hub ({data.hub}) are set. Choose one source of text.")
     if data.val_fraction + data.test_fraction >= 1:
         raise InputError("data.val_fraction and data.test_fraction leave nothing to train on. Lower them.")
-    if tokenizer.kind == "bpe" and (tokenizer.vocab_size or 0) < 257:
-        raise InputError("tokenizer.vocab_size must be at least 257 for BPE: every byte, and end-of-text.")
+    if tokenizer.kind == "bpe" and (tokenizer.vocab_size or 0) < BYTE_VOCAB:
+        raise InputError(f"tokenizer.vocab_size must be at least {BYTE_VOCAB} for BPE: every byte, and end-of-text.")
     if (tokenizer.kind == "pretrained") != bool(tokenizer.name):
         raise InputError("tokenizer=pretrained and tokenizer.name (a Hub id or a tokenizer.json) go together.")

@@ -19,11 +19,11 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer
 
-from mini_transformer.config.schema import Config, TokenizerConfig, digest
+from mini_transformer.config.schema import BYTE_VOCAB, Config, DataConfig, TokenizerConfig, digest
 from mini_transformer.console import progress, say, say_detail, warn
 from mini_transformer.data import tokenizer as tokenizing
+from mini_transformer.data.documents import has_columns
 from mini_transformer.data.sources import Source, all_sources
-from mini_transformer.data.spans import SpanMeter, Spans
 from mini_transformer.data.splits import Piece, Spool
 from mini_transformer.errors import InputError
 from mini_transformer.formats import FORMAT, read_json
@@ -48,15 +48,18 @@ class Corpus:
         return tokenizing.load(self.path / "tokenizer.json")
 
     def tokens(self, split: str) -> np.ndarray:
-        if not self.meta["tokens"][split]:
-            return np.empty(0, self.meta["dtype"])
-        return np.memmap(self.path / f"{split}.bin", self.meta["dtype"], "r")
+        return self._mapped(split, "bin", self.meta["dtype"])
 
     def sizes(self, split: str) -> np.ndarray:
         """The bytes of text that each token stands for. Only a split that was prepared to be scored has them."""
-        if not self.meta["tokens"][split]:
-            return np.empty(0, "<f4")
-        return np.memmap(self.path / f"{split}.sizes", "<f4", "r")
+        if self.meta["lost"][split] > MAX_LOST:  # so that a stored run with such a tokenizer gets no bits per byte
+            return np.full(self.meta["tokens"][split], np.nan)
+        return self._mapped(split, "sizes", "<f4")
+
+    def _mapped(self, split: str, kind: str, dtype: str) -> np.ndarray:
+        return (
+            np.memmap(self.path / f"{split}.{kind}", dtype, "r") if self.meta["tokens"][split] else np.empty(0, dtype)
+        )
 
     def require_little_lost(self) -> None:
         split, share = max(self.meta["lost"].items(), key=lambda item: item[1])
@@ -114,11 +117,11 @@ def prepare(config: Config, scored: tuple[str, ...] = HELD_OUT) -> Corpus:
         write_atomic(note, commit)
 
     corpus = Corpus(folder, read_json(folder / "meta.json"))
-    _describe(corpus, sources)
+    _describe(corpus, sources, data)
     return corpus
 
 
-def _describe(corpus: Corpus, sources: dict[str, Source]) -> None:
+def _describe(corpus: Corpus, sources: dict[str, Source], config: DataConfig) -> None:
     meta, counts = corpus.meta, corpus.meta["tokens"]
     say_detail(
         f"Data: {sources['train'].name}. Documents: {meta['documents']:,}. Vocabulary: {meta['vocab_size']:,}.\n"
@@ -128,6 +131,9 @@ def _describe(corpus: Corpus, sources: dict[str, Source]) -> None:
         say_detail(f"Empty rows or files skipped: {meta['skipped_rows']:,}.")
     if skipped := [path.name for source in sources.values() for path in source.skipped_files]:
         warn(f"Files of other kinds skipped: {len(skipped):,} ({textwrap.shorten(', '.join(skipped), 200)}).")
+    files = [file for source in sources.values() for listed in source.files.values() for file in listed]
+    if config.column != DataConfig.column and sources["train"].files and not any(map(has_columns, files)):
+        warn(f"data.column={config.column} has no effect on plain text, which has no columns.")
     if meta["documents"] > 1 and not meta["has_end"]:
         warn("The run's tokenizer has no end-of-text token, so nothing separates the documents.")
     if meta["leaked_documents"]:
@@ -167,7 +173,7 @@ def _build(
                 spool = Spool(file, config.data, lambda count: update(count, f"{count / 1e6:.1f}M characters"))
                 _read(spool, config, sources)
             if pretrained and config.tokenizer.kind == "char":
-                _require_known_characters(spool.alphabet, pretrained, config.init_from)
+                tokenizing.require_characters(pretrained, spool.alphabet, "The text")
             tokenizer = pretrained or _fit_tokenizer(spool, config.tokenizer)
             if spool.documents > 1 and not config.init_from and tokenizing.end_of_text(tokenizer) is None:
                 tokenizer.add_special_tokens([tokenizing.END_OF_TEXT])
@@ -178,14 +184,6 @@ def _build(
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def _require_known_characters(alphabet: set[str], tokenizer: Tokenizer, run: str | None) -> None:
-    if unseen := alphabet - set(tokenizer.get_vocab()):
-        raise InputError(
-            f"The text has characters that the tokenizer of init_from={run} lacks: "
-            f"{sorted(unseen)[:20]}. Remove them, or start from a run with tokenizer=bpe or bytes."
-        )
 
 
 def _read(spool: Spool, config: Config, sources: dict[str, Source]) -> None:
@@ -209,7 +207,7 @@ def _fit_tokenizer(spool: Spool, config: TokenizerConfig) -> Tokenizer:
     if config.kind == "char":
         return tokenizing.for_characters(spool.alphabet)
     size = tokenizing.planned_vocab_size(config)
-    if size == tokenizing.BYTE_VOCAB:
+    if size == BYTE_VOCAB:
         return tokenizing.train_bpe([], size)
     wanted = min(max(1000 * size, 4_000_000), 32_000_000)  # characters, spread over the training split
     training = (piece for split, piece, _ in spool if split == "train")
@@ -228,12 +226,11 @@ def _batches(spool: Spool) -> Iterator[list[Piece]]:
 
 
 def _encode(spool: Spool, tokenizer: Tokenizer, folder: Path, scored: tuple[str, ...]) -> dict[str, Any]:
-    from mini_transformer.data.encoder import Encoder  # pyarrow is slow to import
+    from mini_transformer.data.encoder import Encoder, Spans  # pyarrow is slow to import
 
     vocab_size, end = tokenizing.vocab_size(tokenizer), tokenizing.end_of_text(tokenizer)
     dtype = "<u2" if vocab_size <= 2**16 else "<u4"
     encoder = Encoder(tokenizer, dtype)
-    meter = SpanMeter(tokenizer, encoder.about)
     separator = np.array([end] if end is not None and spool.documents > 1 else [], dtype)
     counts, done = dict.fromkeys(SPLITS, 0), 0
     lost, measured = Counter[str](), Counter[str]()  # characters
@@ -243,7 +240,7 @@ def _encode(spool: Spool, tokenizer: Tokenizer, folder: Path, scored: tuple[str,
     def encoded(batch: list[Piece]) -> list[tuple[Piece, np.ndarray, Spans | None]]:
         wanted = [piece for piece in batch if counts[piece.split] < cap]
         return [
-            (piece, ids, meter.measure(piece.text, ids) if piece.split in scored or i % stride == 0 else None)
+            (piece, ids, encoder.measure(piece.text, ids) if piece.split in scored or i % stride == 0 else None)
             for i, (piece, ids) in enumerate(zip(wanted, encoder.encode([piece.text for piece in wanted])))
         ]
 

@@ -1,10 +1,12 @@
-"""Encodes much text quickly, to exactly the tokens that the tokenizer gives.
+"""Encodes much text quickly, to exactly the tokens that the tokenizer gives, and measures the text behind each.
 
 Text repeats its words, and a byte-level BPE encodes each word by itself. So each distinct word is encoded only once.
 """
 
+import itertools
 import json
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,12 @@ from tokenizers import Tokenizer
 
 MAX_KNOWN_BYTES, BYTES_PER_ENTRY = 2**27, 120
 SHARES = 8
+WHITESPACE = [code for code in range(0x3001) if chr(code).isspace()]
+
+
+class Spans(NamedTuple):
+    sizes: np.ndarray  # for each token, the bytes of text that it stands for
+    lost: int  # characters that were dropped, or became the unknown token. Whitespace does not count
 
 
 def word_starts(text: np.ndarray) -> np.ndarray:
@@ -38,7 +46,7 @@ class Encoder:
         self.tokenizer, self.dtype = tokenizer, dtype
         self.known: dict[bytes, bytes] = {}  # the tokens of each word
         self.known_bytes = 0
-        self.about = about = json.loads(tokenizer.to_str())
+        about = json.loads(tokenizer.to_str())
         model, splitter = about["model"], about["pre_tokenizer"] or {"type": None}
         is_plain_bpe = (
             model["type"] == "BPE"
@@ -52,6 +60,17 @@ class Encoder:
             self.starts_in = character_starts
         elif is_plain_bpe and splitter.get("use_regex"):
             self.starts_in = word_starts
+        self.unknown = model.get("unk_id", tokenizer.token_to_id(model.get("unk_token") or ""))
+        self.is_dropped = cache(lambda character: not tokenizer.encode(character, add_special_tokens=False).ids)
+
+        # A byte-level token is spelled with one letter for each byte. Without any rules, a token is its text.
+        is_byte_level = "ByteLevel" in str(about["pre_tokenizer"])
+        vocab = tokenizer.get_vocab()
+        self.spelled = np.full(max(vocab.values(), default=0) + 1, np.nan)
+        if is_byte_level or not (about["pre_tokenizer"] or about["normalizer"] or model.get("byte_fallback")):
+            for token, number in vocab.items():
+                if number != self.unknown:
+                    self.spelled[number] = len(token if is_byte_level else token.encode())
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """Returns the tokens of each text."""
@@ -71,6 +90,24 @@ class Encoder:
         ids = np.frombuffer(content, self.dtype)
         return np.split(ids, token_edges // ids.itemsize)[1:-1]
 
+    def measure(self, text: str, tokens: np.ndarray) -> Spans:
+        """Tokens that spell the text out give their own sizes. The tokenizer's offsets are far slower."""
+        if (sizes := self.spelled[tokens]).sum() == len(text.encode()):
+            return Spans(sizes, 0)
+        offsets = self.tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
+        starts, ends = np.fromiter(itertools.chain.from_iterable(offsets), np.int64).reshape(-1, 2).T
+        codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+        def covered_by(chosen: np.ndarray | slice) -> np.ndarray:
+            opened, closed = (np.bincount(edges[chosen], minlength=len(codes) + 1) for edges in (starts, ends))
+            return (opened - closed).cumsum()[:-1] > 0
+
+        # Offsets miss a character that is dropped from inside a token, and may misplace one that the model drops.
+        dropped = np.isin(codes, [ord(character) for character in set(text) if self.is_dropped(character)])
+        counts, unknown = ~np.isin(codes, WHITESPACE), covered_by(tokens == self.unknown)
+        lost = max((counts & (unknown | missing)).sum() for missing in (~covered_by(slice(None)), dropped))
+        return Spans(_sizes(codes, ends), int(lost))
+
     def _of_words(self, words: list[bytes]) -> list[bytes]:
         if self.known_bytes > MAX_KNOWN_BYTES:
             self.known, self.known_bytes = {}, 0
@@ -89,6 +126,15 @@ class Encoder:
             for start in range(0, len(texts), share)
             for encoding in self.tokenizer.encode_batch_fast(texts[start : start + share], add_special_tokens=False)
         ]
+
+
+def _sizes(codes: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Each token takes the text since the one before it. Tokens that end at the same character share that."""
+    bytes_before = np.append(0, np.searchsorted([0, 0x80, 0x800, 0x10000], codes, "right").cumsum())
+    ends = np.maximum.accumulate(ends)
+    ends[ends == ends.max(initial=0)] = len(codes)
+    edges, sharing = np.unique(ends, return_counts=True)
+    return np.repeat(np.diff(bytes_before[edges], prepend=0) / sharing, sharing)
 
 
 def _join(parts: list[bytes]) -> tuple[bytes, np.ndarray]:

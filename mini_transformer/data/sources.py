@@ -13,8 +13,7 @@ from typing import Any
 from mini_transformer.config.schema import DataConfig
 from mini_transformer.console import warn
 from mini_transformer.data.documents import Document, from_records, read_documents
-from mini_transformer.data.folders import find_files, walk
-from mini_transformer.data.split_names import UNCLEAR
+from mini_transformer.data.folders import UNCLEAR, find_files, walk
 from mini_transformer.data.text import suffix
 from mini_transformer.errors import InputError, first_line
 from mini_transformer.storage.files import file_hash
@@ -107,13 +106,6 @@ def local_source(key: str, text: str, config: DataConfig, taken: Set[Path] = fro
     source = _file_source(text, splits, config)
     source.skipped_files = skipped
     return source
-
-
-def local_files(text: str) -> list[Path]:
-    path = Path(os.path.expanduser(text))
-    if os.path.isfile(path):
-        return [path]
-    return [file for files in find_files("data.path", text)[0].values() for file in files]
 
 
 def _hashes(files: list[Path]) -> list[tuple[str, str]]:

@@ -58,9 +58,7 @@ def require_small_log(path: Path) -> None:
         while size <= MAX_LOG_BYTES and (block := file.read(BLOCK)):
             size += len(block)
     if size > MAX_LOG_BYTES:
-        raise InputError(
-            f"{path} is past the limit of {MAX_LOG_BYTES >> 20} MB of text. Keep only its steps and its losses."
-        )
+        raise InputError(f"{path} is past the limit of {MAX_LOG_BYTES >> 20} MB of text. Keep only steps and losses.")
 
 
 def binary_kind(path: Path) -> InputError | None:

@@ -6,14 +6,13 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from mini_transformer.config.schema import MAX_VOCAB, TokenizerConfig
+from mini_transformer.config.schema import BYTE_VOCAB, MAX_VOCAB, TokenizerConfig
 from mini_transformer.data.sources import why_not
 from mini_transformer.errors import InputError, first_line
 
 END_OF_TEXT = "<|endoftext|>"
 KNOWN_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 END_NAME = re.compile("(eos|eot|eod|end|endof(text|sentence|sequence|document))(token)?")  # its letters alone
-BYTE_VOCAB = 257
 
 
 def load(path: Path) -> Tokenizer:
@@ -54,6 +53,14 @@ def for_characters(alphabet: set[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(sorted(alphabet))}, []))
     tokenizer.decoder = decoders.Fuse()
     return tokenizer
+
+
+def require_characters(tokenizer: Tokenizer, characters: Iterable[str], where: str) -> None:
+    if unseen := sorted(set(characters) - set(tokenizer.get_vocab())):
+        raise InputError(
+            f"{where} has characters that the run's own text did not: {unseen[:20]}. "
+            "Leave them out, or use a run with tokenizer=bpe or bytes."
+        )
 
 
 def train_bpe(sample: Iterable[str], size: int) -> Tokenizer:

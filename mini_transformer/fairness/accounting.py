@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from mini_transformer.config.schema import MATCH_TOLERANCE, Config, FFNConfig
-from mini_transformer.console import is_brief, say, say_detail, show_table
+from mini_transformer.console import is_brief, say, say_detail, show_table, warn
 from mini_transformer.errors import InputError, Note
 from mini_transformer.fairness.build import GPT
 from mini_transformer.fairness.init import inner_names
@@ -72,8 +72,8 @@ def sizes_of(model: GPT) -> Sizes:
     )
 
 
-def show_roles(model: GPT) -> None:
-    """Tensors that differ only in their layer, or in their expert, share a row."""
+def show_parameters(model: GPT) -> None:
+    """What `params` prints. Tensors that differ only in their layer, or in their expert, share a row."""
     rows: Counter[tuple[str, ...]] = Counter()
     for name, weight in model.named_parameters():
         own = model.config.ffn.init == "own" and model.roles[name].part == "ffn"
@@ -87,6 +87,10 @@ def show_roles(model: GPT) -> None:
         say(f"In {spec.title}, a tensor is drawn like that only if its constructor gives it a plain random draw.")
     if names := own_init_names(model):
         say(f"After that draw, reset_parameters of {', '.join(names)} sets its own values.")
+    show_sizes(model.config.ffn, sizes_of(model))
+    for note in treatment_notes(model):
+        warn(note)
+    say(f"Counted with a vocabulary of {model.tokens.num_embeddings:,}.")
 
 
 def _role_cells(role: Role, own_values: bool) -> tuple[str, ...]:
@@ -135,9 +139,8 @@ def treatment(model: GPT, notes: list[Note]) -> Treatment:
         in_ffns = {name: role for name, role in model.roles.items() if role.part == "ffn"}
         return inner_names(name for name, role in in_ffns.items() if role.optimizer == optimizer)
 
-    return Treatment(
-        tensors_of("muon"), tensors_of("adamw"), own_init_names(model), notes, model.optimizes_only_matrices
-    )
+    muon, adamw = tensors_of("muon"), tensors_of("adamw")
+    return Treatment(muon, adamw, own_init_names(model), notes, model.optimizes_only_matrices)
 
 
 def treatment_notes(model: GPT) -> list[Note]:

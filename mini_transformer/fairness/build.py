@@ -115,22 +115,11 @@ class GPT(Transformer):
 
 
 def model_shape(config: Config, vocab_size: int) -> ModelShape:
+    """A key of `model` or `arch` is passed on if the shape has a field of its name."""
     model, arch = config.model, config.arch
     return ModelShape(
+        **{key: value for key, value in (vars(model) | vars(arch)).items() if key in ModelShape.__annotations__},
         vocab_size=vocab_size,
-        context=model.context,
-        d_model=model.d_model,
-        n_layers=model.n_layers,
-        n_heads=model.n_heads,
-        norm_position=arch.norm_position,
-        position=arch.position,
-        qk_norm=arch.qk_norm,
-        bias=arch.bias,
-        tie_embeddings=arch.tie_embeddings,
-        parallel=arch.parallel,
-        macaron=arch.macaron,
-        local_mixing=arch.local_mixing,
-        dropout=model.dropout,
         ffn_dropout=config.ffn_dropout,
         ffn_gain=config.ffn.gain,
         logit_scale=(arch.base_width or model.d_model) / model.d_model,

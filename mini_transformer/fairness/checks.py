@@ -64,15 +64,8 @@ class _Inputs:
 def _isolated(model: GPT, training: bool) -> Iterator[None]:
     """Puts the model in training or evaluation mode, and afterwards restores it and the generators."""
     device, modules = model.tokens.weight.device, nn.ModuleList([*model.blocks, model.norm])
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        for context in (
-            state_restored(modules),
-            _full_precision(),
-            _NoDropout(),
-            torch.set_grad_enabled(training),
-        ):
-            stack.enter_context(context)
+    rng_restored = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with rng_restored, state_restored(modules), _full_precision(), _NoDropout(), torch.set_grad_enabled(training):
         modules.train(training)
         seed_device(0, device)
         yield

@@ -31,10 +31,6 @@ class Part(NamedTuple):
     module: nn.Module
     spec: PartSpec
 
-    @property
-    def is_ffn(self) -> bool:
-        return kind_and_name(self.spec.name)[0] == "ffn"
-
 
 class _FillEmptyWithNaN(DispatchMode):
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -64,7 +60,7 @@ def initialise(model: nn.Module, roles: dict[str, Role], parts: list[Part], seed
     parts = list({part.module: part for part in reversed(parts)}.values())  # a shared one once, under its first name
     designed, kept = set[str](), set[str]()
     for part in parts:
-        if not part.is_ffn:
+        if kind_and_name(part.spec.name)[0] != "ffn":
             kept |= _own_values(part, seed)[0]
         elif init == "own":
             kept |= {name for name, weight in part.module.named_parameters(part.path) if not weight.isnan().any()}

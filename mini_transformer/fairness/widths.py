@@ -67,10 +67,6 @@ def _flops(ffn: nn.Module, x: Tensor, tokens: Tensor) -> int:
     return round(counter.total / tokens.numel())
 
 
-def trial_flops(site: Site, name: str, hidden: int, context: int) -> int:
-    return _trial_pass(site, name, hidden, context, _flops)
-
-
 def trace_part(site: Site, name: str, hidden: int, context: int) -> Traced:
     def attempt(ffn: nn.Module, x: Tensor, tokens: Tensor) -> Traced:
         call, as_built = Caller(ffn), _stored_shapes(ffn)
@@ -228,7 +224,8 @@ def _matched_width(config: Config, site: Site, name: str, ratio: float, multiple
         return max(round(plain_width(site.d_model, ratio) / config.ffns_per_layer / multiple), 1) * multiple
     target = plain_cost(config, ratio) // config.ffns_per_layer
     if ffn.match == "flops":
-        return fit_width(lambda hidden: trial_flops(site, name, hidden, config.model.context), target, multiple_of)
+        flops_at = partial(_trial_pass, site, name, context=config.model.context, attempt=_flops)
+        return fit_width(flops_at, target, multiple_of)
     if ffn.shared:
         target *= site.n_layers * config.ffns_per_layer
     return fit_parameters(site, name, target, multiple_of)

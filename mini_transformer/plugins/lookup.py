@@ -156,7 +156,7 @@ def stored_variants(run: RunFolder, trust_code: bool, names: list[str] | None = 
     names = names or keys_in_use(config)
     if all(map(is_built_in, names)):
         return Variants(names)
-    if code and can_be_loaded(code):
+    if code and (code.modules or PICKLE in code.files):
         if not trust_code:
             code.require_own(run.path, run.path / CODE_FOLDER)
         return Variants(names, code)
@@ -171,7 +171,3 @@ def stored_variants(run: RunFolder, trust_code: bool, names: list[str] | None = 
             named.require_own(run.path, file)
     warn(f"{run.path} has no copy of its code that can be loaded, so its weights are run with {module} as it is now.")
     return Variants(names, snapshot_module(module))
-
-
-def can_be_loaded(code: Code) -> bool:
-    return bool(code.modules) or PICKLE in code.files

@@ -34,20 +34,18 @@ class Scorer(NamedTuple):
     higher_is_better: bool | None = None  # None: it was not said
 
 
-def _registering(kind: str, name: str, only: str | None = None) -> Callable[[Variant], Variant]:
+def _registering(kind: str, name: str, entry: Callable[[Any], object] | None = None) -> Callable[[Variant], Variant]:
+    """`entry` makes what the registry holds, if that is not the builder itself."""
     if not isinstance(name, str):
         raise InputError(f'register_{kind} needs a name: write @register_{kind}("my_{kind}").')
     key = name if kind == "ffn" else f"{kind}:{name}"
+    if is_built_in(key) or (kind == "score" and name in BUILT_IN_SCORES):
+        raise InputError(f"'{name}' is a built-in {kind.replace('ffn', 'FFN')}. Register yours under another name.")
 
     def register(builder: Variant) -> Variant:
-        if is_built_in(key):
-            raise InputError(f"'{name}' is a built-in {kind.replace('ffn', 'FFN')}. Register yours under another name.")
-        if isinstance(builder, nn.Module) or not callable(builder):
+        if (isinstance(builder, nn.Module) and kind != "score") or not callable(builder):
             raise InputError(f"{title(key)} must be a class or a function, since each use builds its own.")
-        REGISTRY[key] = builder
-        if only:  # the mark goes on a wrapper, since the class may be torch's, or have another name too
-            REGISTRY[key] = marked = partial(builder)
-            vars(marked).update(only=only, __module__=builder.__module__)
+        REGISTRY[key] = entry(builder) if entry else builder
         REGISTERED.append(key)
         return builder
 
@@ -76,7 +74,13 @@ def register_optimizer(name: str, only: str | None = None) -> Callable[[Variant]
     """
     if only not in (None, "matrices"):
         raise InputError(f'register_optimizer takes only="matrices" or nothing, and not only={only!r}.')
-    return _registering("optimizer", name, only)
+
+    def marked(builder: Callable[..., object]) -> object:
+        wrapper = partial(builder)  # the class itself may be torch's, or have another name too
+        vars(wrapper).update(only=only, __module__=builder.__module__)
+        return wrapper
+
+    return _registering("optimizer", name, marked if only else None)
 
 
 def takes_only_matrices(builder: object) -> bool:
@@ -85,17 +89,7 @@ def takes_only_matrices(builder: object) -> bool:
 
 def register_score(name: str, higher_is_better: bool | None = None) -> Callable[[Variant], Variant]:
     """Decorates a function from a loaded run to a number, for `study.scores`, `study.metric` and `evaluate`."""
-    if not isinstance(name, str):
-        raise InputError('register_score needs a name: write @register_score("accuracy").')
-    if name in BUILT_IN_SCORES:
-        raise InputError(f"'{name}' is a built-in score. Register yours under another name.")
-
-    def register(function: Variant) -> Variant:
-        REGISTRY[f"score:{name}"] = Scorer(function, higher_is_better)
-        REGISTERED.append(f"score:{name}")
-        return function
-
-    return register
+    return _registering("score", name, partial(Scorer, higher_is_better=higher_is_better))
 
 
 def kind_and_name(key: str) -> tuple[str, str]:

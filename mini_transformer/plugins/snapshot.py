@@ -178,18 +178,13 @@ def snapshot_scorer(name: str) -> Code:
         ) from None
 
 
-def _is_copied(file: str, is_home: bool) -> bool:
-    return is_users(file) or (is_home and not is_torchs_or_pythons(file))
-
-
 def _pickled(named: dict, homes: set[str]) -> Code:
     """`homes` are the modules that define them."""
-    files = {
-        name: vars(module).get("__file__")
-        for name, module in list(sys.modules.items())
-        if isinstance(module, ModuleType)
-    }
-    own = [sys.modules[name] for name, file in files.items() if file and _is_copied(file, name in homes)]
+    own = []
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if file and (is_users(file) or (name in homes and not is_torchs_or_pythons(file))):
+            own.append(module)
     pickled, marked = io.BytesIO(), io.BytesIO()
     seen = _DigestPickler(marked)
     with ExitStack() as stack:

@@ -41,9 +41,8 @@ def grid(columns: Mapping[str, Callable[[Any], str]], rows: Iterable[object]) ->
 def _seeds(row: ResultRow) -> str:
     lost = {"diverged": row["diverged"], "failed": row["failed"]}
     total = row["n"] + row["diverged"] + row["failed"]
-    return ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count) or str(
-        row["pairs"] or row["n"]
-    )
+    told = ", ".join(f"{count} of {total} {how}" for how, count in lost.items() if count)
+    return told or str(row["pairs"] or row["n"])
 
 
 def _events(counts: dict[str, list[int]], row: ResultRow) -> str:
@@ -53,10 +52,8 @@ def _events(counts: dict[str, list[int]], row: ResultRow) -> str:
 
 
 def _mean_and_sd(row: ResultRow, spec: str) -> str:
-    mean, sd = (
-        (row["metric_mean"], row["metric_sd"]) if row["paired_mean"] is None else (row["paired_mean"], row["paired_sd"])
-    )
-    return _with_sd(mean, sd, spec)
+    over = "metric" if row["paired_mean"] is None else "paired"
+    return _with_sd(row[f"{over}_mean"], row[f"{over}_sd"], spec)
 
 
 def _with_sd(mean: float | None, sd: float | None, spec: str) -> str:

@@ -165,7 +165,7 @@ def load_run(path: str | Path, trust_code: bool = False) -> Run:
     The model of someone else's variant runs their code, and so needs `trust_code`.
     """
     run = Run(path, trust_code)
-    run.validate()
+    _ = run.about  # which refuses a folder that is not a run's, or is of a later format
     return run
 
 

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer
 
 from mini_transformer.config.schema import derive_seed
-from mini_transformer.data.tokenizer import end_of_text
+from mini_transformer.data.tokenizer import end_of_text, require_characters
 from mini_transformer.errors import InputError
 from mini_transformer.fairness.build import GPT
 from mini_transformer.model.attention import Attention
@@ -21,8 +21,8 @@ def generate(
     """The prompt and its continuation. Without a prompt, it starts as a document does."""
     if tokens < 0 or top_k < 1 or not 0 <= temperature < math.inf:
         raise InputError("--tokens and --temperature must be 0 or more, and --top-k at least 1.")
-    if model.config.tokenizer.kind == "char" and (unseen := sorted(set(prompt) - set(tokenizer.get_vocab()))):
-        raise InputError(f"The prompt has characters that the model's text did not: {unseen}. Leave them out.")
+    if model.config.tokenizer.kind == "char":
+        require_characters(tokenizer, prompt, "The prompt")
     ids = tokenizer.encode(prompt, add_special_tokens=False).ids or [end_of_text(tokenizer) or 0]
     generator, known, context = torch.Generator().manual_seed(derive_seed(seed)), len(ids), model.shape.context
 

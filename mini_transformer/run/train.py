@@ -37,11 +37,10 @@ from mini_transformer.plugins.lookup import Variants, find_variants, registered_
 from mini_transformer.plugins.reads import Reads, recording_reads
 from mini_transformer.run.load import load_model, some_logits, start_from
 from mini_transformer.run.spec import RunSpec, require_memory, resolve
-from mini_transformer.run.summary import show_result
-from mini_transformer.run.unused import warn_of_unused_settings
+from mini_transformer.run.summary import show_result, warn_of_unused_settings
 from mini_transformer.source import trainer_hash
 from mini_transformer.storage.code import Code
-from mini_transformer.storage.files import locked, to_json, write_atomic
+from mini_transformer.storage.files import locked, to_json, write_atomic, write_record
 from mini_transformer.storage.folder import DETAILS, LOGITS, READS, REPLACED, RunFolder
 from mini_transformer.storage.records import Result, steady_speed
 from mini_transformer.storage.reuse import find_run, new_folder
@@ -141,7 +140,7 @@ def _fresh_variants(spec: RunSpec, folder: RunFolder, hardware: Hardware) -> Ite
 
     def save(reads: Reads) -> None:
         if hardware.processes.rank == 0:
-            folder.write_record(READS, {"files": reads})
+            write_record(folder.path / READS, {"files": reads})
 
     variants = spec.variants.fresh()
     with recording_reads(variants, folder.reads, save), variants.running():
@@ -311,9 +310,9 @@ def write_result(loop: Loop, sizes: Sizes, ending: Ending, plots: bool) -> Resul
         checkpoint.save(folder.path / "model.safetensors", model.tensors(), loop.python_state() or None)
         with alone():
             loaded = load_model(folder, model.shape.vocab_size, model.variants)
-        folder.write_record(LOGITS, {"logits": some_logits(loaded)})
+        write_record(folder.path / LOGITS, {"logits": some_logits(loaded)})
         if config.train.diagnostics:
-            folder.write_record(DETAILS, dict(watcher.details()))
+            write_record(folder.path / DETAILS, watcher.details())
     if plots and status != "interrupted":
         from mini_transformer.monitor.plots import draw_run
 

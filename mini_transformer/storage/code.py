@@ -10,7 +10,7 @@ from pathlib import Path
 from mini_transformer.config.schema import Settings, digest
 from mini_transformer.errors import InputError, first_line
 from mini_transformer.source import hash_sources
-from mini_transformer.storage.files import write_atomic, writing
+from mini_transformer.storage.files import write_files
 
 CODE_FOLDER = "ffn_code"
 
@@ -42,11 +42,7 @@ class Code:
         return vars(self) | {"files": list(self.files)}
 
     def write(self, run: Path) -> None:
-        for name, content in self.files.items():
-            path = run / CODE_FOLDER / name
-            with writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomic(path, content)
+        write_files(run / CODE_FOLDER, self.files)
 
     @classmethod
     def read(cls, run: Path, manifest: Settings) -> "Code":

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mini_transformer.errors import InputError
+from mini_transformer.formats import FORMAT
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -53,6 +54,18 @@ def write_atomic(path: Path, content: str | bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    """Makes the folders that they need."""
+    for name, content in files.items():
+        with writing(folder / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomic(folder / name, content)
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    write_atomic(path, to_json({"format": FORMAT, **record}, 1))
 
 
 def read_rows(path: Path) -> list[Any]:

@@ -14,9 +14,9 @@ from mini_transformer import __version__
 from mini_transformer.config.schema import Config, Settings, changed
 from mini_transformer.config.values import COMMAND_KEYS, stored_settings, to_config, to_yaml
 from mini_transformer.errors import InputError
-from mini_transformer.formats import FORMAT, damaged, read_json
+from mini_transformer.formats import damaged, read_json
 from mini_transformer.storage.code import CODE_FOLDER, Code
-from mini_transformer.storage.files import read_rows, to_json, write_atomic, writing
+from mini_transformer.storage.files import read_rows, to_json, write_atomic, write_record, writing
 from mini_transformer.storage.records import Details, Event, Inputs, Probe, Result, Score, StepRow
 
 FAILURE = "failure.log"  # why the last attempt at the run raised an error or was killed
@@ -55,16 +55,12 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
 
-    def validate(self) -> Settings:
-        """Refuses a folder that is not a run's, or is of a later format. Returns its run.json."""
-        if not (self.path / "run.json").is_file():
-            raise InputError(f"{self.path} is not a run folder: it has no run.json.")
-        return read_json(self.path / "run.json")
-
     @property
     def about(self) -> Settings:
         """run.json: what, beside the config, the run was started with."""
-        return self.validate()
+        if not (self.path / "run.json").is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no run.json.")
+        return read_json(self.path / "run.json")
 
     @property
     def is_claimed(self) -> bool:
@@ -140,10 +136,7 @@ class RunFolder:
 
     def write_scores(self, scores: dict[Score, float | None]) -> None:
         rows = [{"score": asdict(score), "value": value} for score, value in scores.items()]
-        self.write_record(SCORES, {"scores": rows})
-
-    def write_record(self, name: str, record: Settings) -> None:
-        write_atomic(self.path / name, to_json({"format": FORMAT, **record}, 1))
+        write_record(self.path / SCORES, {"scores": rows})
 
     @property
     def status(self) -> str | None:
@@ -230,7 +223,7 @@ class RunFolder:
 
     def _write_about(self, lasting: Settings, inputs: Inputs, code_hashes: list[str], code: Code | None) -> None:
         about = {"version": __version__, **lasting, **inputs._asdict(), "code_hashes": code_hashes}
-        self.write_record("run.json", about | {"code": code.manifest if code else None})
+        write_record(self.path / "run.json", about | {"code": code.manifest if code else None})
 
     def prepare_to_train(self, config: Config, code: Code | None) -> None:
         (self.path / FAILURE).unlink(missing_ok=True)

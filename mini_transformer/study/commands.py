@@ -16,7 +16,7 @@ from mini_transformer.config.schema import digest
 from mini_transformer.console import say, show_table, warn
 from mini_transformer.errors import Crashed, InputError
 from mini_transformer.stats.search import PlannedRun
-from mini_transformer.storage.files import file_hash, locked, slug
+from mini_transformer.storage.files import file_hash, locked, slug, write_record
 from mini_transformer.storage.folder import FAILURE, OUTPUT, RunFolder
 from mini_transformer.storage.records import Score
 from mini_transformer.study.arms import ArmConfig
@@ -140,12 +140,12 @@ class Command:
                 return
             (folder.path / FAILURE).unlink(missing_ok=True)
             about = {"id": uuid.uuid4().hex[:12], "command": self.words, "reading": self._reading}
-            folder.write_record("run.json", about | {"files": self._digests})
+            write_record(folder.path / "run.json", about | {"files": self._digests})
             value = self._measure(folder.path / OUTPUT)
             if not math.isfinite(value):
                 warn(f"`{shlex.join(self.words)}` gave {value}. {_end_of(folder.path / OUTPUT)}")
-            ending = "finished" if math.isfinite(value) else "diverged"
-            folder.write_record("result.json", {"status": ending, "val_loss": value, "test_loss": value, "events": {}})
+            result = {"status": "finished" if math.isfinite(value) else "diverged", "val_loss": value}
+            write_record(folder.path / "result.json", {**result, "test_loss": value, "events": {}})
 
     def _measure(self, log: Path) -> float:
         self._require_same_files()

@@ -18,11 +18,10 @@ from mini_transformer.config.schema import GROUPS, Settings, digest
 from mini_transformer.config.values import COMMAND_KEYS
 from mini_transformer.console import console, progress, say, warn, warned
 from mini_transformer.errors import InputError, Interrupted, on_stop_signal
-from mini_transformer.formats import FORMAT
 from mini_transformer.stats.design import Course
 from mini_transformer.stats.search import PlannedRun, cliffs, has_ended
 from mini_transformer.storage.code import Code
-from mini_transformer.storage.files import locked, to_json, write_atomic, writing
+from mini_transformer.storage.files import locked, write_atomic, write_files, write_record
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.study.cluster import Cluster
 from mini_transformer.study.ledger import Ledger
@@ -280,7 +279,7 @@ def _with_absolute_paths(value: Any, key: str = "") -> Any:
 def _copy(code: Code, study_folder: Path) -> str:
     name = code.trust_hash[:12]
     code.write(study_folder / COPIES / name)
-    write_atomic(study_folder / COPIES / name / "code.json", to_json({"format": FORMAT, "code": code.manifest}, 1))
+    write_record(study_folder / COPIES / name / "code.json", {"code": code.manifest})
     return name
 
 
@@ -290,8 +289,5 @@ def _copy_presets(config_dir: str | None, study_folder: Path) -> str | None:
     paths = [path for group in (*GROUPS, "ffn") for path in presets(group, config_dir).values()]
     files = {f"{path.parent.name}/{path.name}": path.read_bytes() for path in paths if path.is_relative_to(config_dir)}
     name = f"presets-{digest({key: content.hex() for key, content in files.items()})[:12]}"
-    for key, content in files.items():
-        with writing(path := study_folder / COPIES / name / key):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(path, content)
+    write_files(study_folder / COPIES / name, files)
     return name if files else None

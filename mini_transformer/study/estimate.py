@@ -19,6 +19,7 @@ from mini_transformer.errors import InputError
 from mini_transformer.formats import read_json
 from mini_transformer.run.spec import RunSpec
 from mini_transformer.stats.search import PlannedRun
+from mini_transformer.storage.files import write_record
 from mini_transformer.storage.folder import RunFolder
 from mini_transformer.study.plan import Plan
 from mini_transformer.study.sizing import warmed_up_trainer
@@ -107,7 +108,7 @@ class _StepTiming(Training):
         assert self.sizes and small.sizes
         seconds *= self.sizes.flops["total"] / small.sizes.flops["total"]
         folder.path.mkdir()
-        folder.write_record(TIMING, {"seconds": seconds * _steps_with_evaluation(self)})
+        write_record(folder.path / TIMING, {"seconds": seconds * _steps_with_evaluation(self)})
 
     def _miniature(self) -> Settings:
         """One layer and a few sequences."""

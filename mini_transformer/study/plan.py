@@ -58,18 +58,16 @@ class Plan:
 
     def _design_arm(self, arm: ArmConfig) -> Arm:
         below, gains = self._below(arm), self.gains.get(arm.name, [])
+        grids = {other.tuned: other.lrs for other in self.arms if other.name == arm.name}
         return Arm(
             arm.name,
             f"{self.study.baseline} {arm.cell}".strip(),
-            Search(self._grids(arm), self.extend, partial(self._combinations_beyond, arm.name), gains),
+            Search(grids, self.extend, partial(self._combinations_beyond, arm.name), gains),
             below[-1] if below else None,
             carries_lr=arm.cell_point == HALF_LR or len(below) >= (self.study.tune_rungs or math.inf),
             lr_factor=0.5 if arm.cell_point == HALF_LR else 1.0,
             timing_error=self.timing_errors.get(arm.name, 0.0),
         )
-
-    def _grids(self, arm: ArmConfig) -> dict[str, list[float]]:
-        return {other.tuned: other.lrs for other in self.arms if other.name == arm.name}
 
     def _below(self, arm: ArmConfig) -> list[str]:
         """The same arm on the lower rungs of a ladder, or in the cell that this one checks."""

@@ -8,7 +8,7 @@ from mini_transformer.config.schema import Settings, changed
 from mini_transformer.console import amount, duration, say, show_table, warn
 from mini_transformer.fairness.accounting import treatment_notes
 from mini_transformer.run.spec import RunSpec
-from mini_transformer.run.unused import unused_settings
+from mini_transformer.run.summary import unused_settings
 from mini_transformer.stats.arm import Arm
 from mini_transformer.storage.reuse import deciding_settings
 from mini_transformer.study.arms import HALF_LR, ArmConfig

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from mini_transformer.config.schema import Settings
 from mini_transformer.errors import InputError
-from mini_transformer.formats import FORMAT, damaged, read_json
+from mini_transformer.formats import damaged, read_json
 from mini_transformer.stats.search import DIVERGED, FAILED, RAISED, PlannedRun, Results
-from mini_transformer.storage.files import to_json, write_atomic, writing
+from mini_transformer.storage.files import write_files, write_record, writing
 from mini_transformer.storage.folder import REPORT_TABLES, RunFolder
 from mini_transformer.storage.records import Score
 
@@ -108,7 +108,7 @@ class StudyRecord:
             raise damaged(path) from None
 
     def write(self, folder: Path) -> None:
-        write_atomic(folder / "study.json", to_json({"format": FORMAT, **asdict(self)}, 1))
+        write_record(folder / "study.json", asdict(self))
 
 
 def measured(folder: RunFolder, score: Score, split: str) -> float | None:
@@ -168,10 +168,6 @@ def move_report_aside(folder: Path) -> Path:
     return aside
 
 
-def _write_manifest(folder: Path, files: dict[str, list[str]], drawn_from: str | None = None) -> None:
-    write_atomic(folder / MANIFEST, to_json({"format": FORMAT, "files": files, "drawn_from": drawn_from}, 1))
-
-
 def claim_report(folder: Path, key: str) -> None:
     """`key` is how the user chose the folder."""
     own = written(folder)
@@ -182,7 +178,7 @@ def claim_report(folder: Path, key: str) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     if not (folder / MANIFEST).exists():
-        _write_manifest(folder, own)
+        write_record(folder / MANIFEST, {"files": own, "drawn_from": None})
 
 
 def intact_report(folder: Path, drawn_from: str) -> dict[str, bytes] | None:
@@ -205,9 +201,7 @@ def replace_report(folder: Path, files: dict[str, bytes], drawn_from: str | None
         return content != files.get(name)
 
     aside = move_report_aside(folder) if any(map(would_be_lost, own)) else None
-    _write_manifest(folder, {name: [_checksum(content)] for name, content in files.items()}, drawn_from)
-    for name, content in files.items():
-        with writing(folder):
-            (folder / name).parent.mkdir(exist_ok=True)
-        write_atomic(folder / name, content)
+    checksums = {name: [_checksum(content)] for name, content in files.items()}
+    write_record(folder / MANIFEST, {"files": checksums, "drawn_from": drawn_from})
+    write_files(folder, files)
     return aside

@@ -22,7 +22,7 @@ from mini_transformer.plugins.registry import REGISTRY, Scorer, of_kind
 from mini_transformer.plugins.snapshot import snapshot_scorer
 from mini_transformer.run.load import Run, load_model
 from mini_transformer.storage.code import Code
-from mini_transformer.storage.records import Result, Score
+from mini_transformer.storage.records import Score
 from mini_transformer.study.output import is_maximised
 from mini_transformer.training.device import pick_device
 from mini_transformer.training.step import mean_loss
@@ -33,23 +33,22 @@ HALVINGS = 8  # so the share is found to within 0.4%
 Change = Callable[[Tensor, bool], Tensor]  # from activations, and whether an output matrix is about to take them
 
 
+def _stored(run: Run, what: str) -> float | None:
+    """The held-out figure of the run's result. It is None if there is none, or other text is being scored."""
+    result = None if run.on_other_text else run.result
+    return result[f"val_{what}" if result.test_loss is None else f"test_{what}"] if result else None
+
+
 def _loss(run: Run) -> float:
-    if run.on_other_text or not run.result or run.result.val_loss is None:
-        return run.measured_loss
-    return _stored(run.result, "loss")
+    return _stored(run, "loss") or run.measured_loss
 
 
 def _bits_per_byte(run: Run) -> float:
     """A result without `eval_bytes` counted the bytes of decoded tokens, which only some tokenizers keep."""
-    if not run.on_other_text and run.result and run.result.val_loss is not None:
-        is_pretrained = run.config.tokenizer.name
-        if "eval_bytes" in run.result.data or not is_pretrained or type(run.tokenizer.decoder) is decoders.ByteLevel:
-            return _stored(run.result, "bpb")
+    is_in_doubt = run.result and "eval_bytes" not in run.result.data and run.config.tokenizer.name
+    if (stored := _stored(run, "bpb")) and (not is_in_doubt or type(run.tokenizer.decoder) is decoders.ByteLevel):
+        return stored
     return run.splits[run.held_out].bits_per_byte(_loss(run))
-
-
-def _stored(result: Result, what: str) -> float:
-    return result[f"val_{what}" if result.test_loss is None else f"test_{what}"]
 
 
 def _count(kind: str, run: Run) -> int:

@@ -175,11 +175,8 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None, size: Si
 
     arms, random_start = arms_in(cells), None
     checks = read_checks(study.checks, shared_config)
-    from mini_transformer.plugins.snapshot import register_again
-    from mini_transformer.study.labels import (
-        choose_ffns,  # only now, so that a typo need not wait for torch
-        why_not_local_start,
-    )
+    from mini_transformer.plugins.snapshot import register_again  # only now, so that a typo need not wait for torch
+    from mini_transformer.study.labels import choose_ffns, why_not_local_start
 
     modules = {module: read_copy(file.folder, name) for module, name in file.stored.modules.items()}
     for module in shared_config.ffn.modules if "ffn.module" in typed else []:

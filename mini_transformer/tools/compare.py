@@ -29,6 +29,7 @@ SUMMARY = re.compile(
 )
 Records = list[tuple[int, dict[str, str]]]  # each with its line
 TRACEBACK = "Traceback (most recent call last)"
+OTHER_LENGTHS = "If runs are meant to differ in length, give a pattern that matches only the final result."
 WITH_A_STEP = r"as in 'step (?P<step>\d+) .*loss (\S+)'"
 
 
@@ -178,8 +179,8 @@ def _short_by_step(logs: list[_Log]) -> dict[_Log, str]:
             raise InputError(f"In {log.path}, the last step, '{text[:40]}', is not a number. Check --pattern.")
         steps[log] = float(text)
     last = max(steps.values(), default=0)
-    short = {log: step for log, step in steps.items() if step < last - (1 if last >= 100 else 0)}
-    return {log: f"ends at step {step:,.10g} of {last:,.10g}" for log, step in short.items()}
+    least = last - 1 if last >= 100 else last
+    return {log: f"ends at step {step:,.10g} of {last:,.10g}" for log, step in steps.items() if step < least}
 
 
 def _short_without_steps(logs: list[_Log]) -> dict[_Log, str]:
@@ -189,7 +190,7 @@ def _short_without_steps(logs: list[_Log]) -> dict[_Log, str]:
         raise InputError(
             f"{by_count[most]} has {most:,} matches, and {by_count[fewest]} has {fewest:,}. That "
             f"run may have been cut short, or evaluated less often. To tell, add the step to --pattern, {WITH_A_STEP}. "
-            "If runs are meant to differ in length, match only the final result."
+            + OTHER_LENGTHS
         )
     return {log: "ends in a traceback" for log in logs if log.crashed}
 
@@ -213,10 +214,7 @@ def judge_results(
     found = compare_by_seed(table, baseline, margin, paired, higher_is_better)
     arms = {name: Arm(name, baseline) for name in table}
     for name, how in results.short_logs.items():
-        advice = (
-            "Finish it, or if runs are meant to differ in length, give a pattern that matches only the final result."
-        )
-        arms[name].faults = [Note("short_log", f"{how}, so that run is lost.", advice)]
+        arms[name].faults = [Note("short_log", f"{how}, so that run is lost.", f"Finish it. {OTHER_LENGTHS}")]
     for name, gap in found.items():
         withhold(gap, arms[name], arms[baseline], table)
     rows = [result_row(name, runs, runs, found.get(name, Difference("baseline"))) for name, runs in table.items()]

@@ -101,15 +101,13 @@ def _read_log(path: Path, asked: Asked) -> Curve:
     def beside(name: str) -> Series:
         return part_of(run, log.series_beside(name, step, logged), log, runs)
 
-    def of_this_run(names: list[str]) -> list[str]:
-        """W&B's export has the run's name before each metric's."""
-        return [name for name in names if name != loss and name.rpartition(" - ")[0] == loss.rpartition(" - ")[0]]
-
     if asked.val:
         held_out = [log.named(asked.val, "val")]
     else:  # another run in the log may use another name
-        names = of_this_run([name for name in log.columns if kind_of(name) == "val"])
-        held_out = log.candidates("val", among=[name for name in names if len(runs) == 1 or beside(name).steps.size])
+        title = loss.rpartition(" - ")[0]  # W&B's export has the run's name before each metric's
+        names = [name for name in log.columns if kind_of(name) == "val" and name.rpartition(" - ")[0] == title]
+        names = [name for name in names if len(runs) == 1 or beside(name).steps.size]
+        held_out = log.candidates("val", among=[name for name in names if name != loss])
     if len(held_out) == 1 and (finite := np.isfinite((val := beside(held_out[0])).values)).any():
         curve.val_steps, curve.val_loss = val.steps[finite], val.values[finite]
         used.append(f"validation loss from {held_out[0]}")

@@ -164,10 +164,8 @@ class Log:
         least = max(min(3, len(rows)), len(rows) / 200)
         recurring = [name for name in names if len(np.unique(np.searchsorted(rows, self.columns[name].rows))) >= least]
         on_its_rows = [name for name in recurring if np.isin(rows, self.columns[name].rows).mean() > 0.9]
-        faulty = [
-            name for name in names if self.columns[name].fault and len(words(name)) == 1
-        ]  # so that it is reported
-        return faulty or on_its_rows or recurring
+        faulty = [name for name in names if self.columns[name].fault and len(words(name)) == 1]
+        return faulty or on_its_rows or recurring  # a faulty one is taken so that it is reported
 
     def choose(self, kind: str, names: list[str]) -> str | None:
         if len(names) > 1:
@@ -227,9 +225,7 @@ class Log:
             where = f"{self.path}, line {self.lines[bad[0]]}"
             raise InputError(f"{where}: the step {values[bad[0]]:g} should be a whole number, 0 or more.")
         steps = np.where(present, values, 0).astype(np.int64)
-        if (
-            epoch := self._numeric_column("epoch")
-        ) and present.sum() > 1:  # steps that restart each epoch are counted on
+        if (epoch := self._numeric_column("epoch")) and present.sum() > 1:  # steps may restart in each epoch
             rows, epochs = np.flatnonzero(present), np.fmax.accumulate(self.dense(epoch)[0])
             change = np.diff(steps[rows])
             again = (change < 0) & (np.diff(np.floor(epochs[rows])) > 0)

@@ -23,7 +23,7 @@ from mini_transformer.config.schema import Config, TrainConfig
 from mini_transformer.console import say, warn, warned
 from mini_transformer.errors import InputError, out_of_memory
 from mini_transformer.fairness.accounting import Sizes
-from mini_transformer.isolation import matmul_precision, seed_device, set_deterministic
+from mini_transformer.isolation import matmul_precision, seed_device, seeded, set_deterministic
 from mini_transformer.training.launch import launched_processes, launched_rank
 
 T = TypeVar("T")
@@ -155,19 +155,15 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def _settings_restored() -> Iterator[None]:
-    """A run sets determinism, and seeds Python's and numpy's generators."""
+def _determinism_restored() -> Iterator[None]:
     settings = cast(Any, torch.utils.deterministic)
     was_deterministic, filled = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     settings.fill_uninitialized_memory = False
     try:
         yield
     finally:
         set_deterministic(was_deterministic)
         settings.fill_uninitialized_memory = filled
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 class Hardware:
@@ -220,9 +216,9 @@ class Hardware:
         else:
             keep_freed_memory()
         self.processes.connect(self.device)
-        use_tf32 = self.cuda and self.config.precision != "fp32"
+        matmuls = matmul_precision("high" if self.cuda and self.config.precision != "fp32" else "highest")
         try:
-            with matmul_precision("high" if use_tf32 else "highest"), _settings_restored(), self._compiler_settings():
+            with matmuls, _determinism_restored(), seeded(self.config.seed, "run"), self._compiler_settings():
                 yield
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):

@@ -1,6 +1,5 @@
 """Runs a user's optimiser as its authors wrote it, on our schedule, and saves its state."""
 
-import io
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from mini_transformer.fairness.roles import Role
 from mini_transformer.plugins.imports import located
 from mini_transformer.plugins.registry import key_of, takes_only_matrices, title
 from mini_transformer.plugins.site import Signature
-from mini_transformer.training.python_state import CannotBeSaved, PythonState, is_plain, load_plain
+from mini_transformer.training.python_state import CannotBeSaved, PythonState, dump_plain, is_plain, load_plain
 
 LR_NAMES = ("lr", "learning_rate")
 TRIAL_LR, TRIAL_STEPS = 0.01, 1000
@@ -32,27 +31,22 @@ class OwnOptimizer:
         own = {
             model.get_parameter(name): role for name, role in model.roles.items() if role.optimizer == self.config.name
         }
-        self.weights = list(own)
+        self.weights: list[Tensor] = list(own)
         self.decaying: list[Tensor] = [weight for weight, role in own.items() if role.decays]
         self.stand_ins: dict[Tensor, tuple[Role, list[nn.Parameter]]] = {}
         by_multiple: dict[float, list[nn.Parameter]] = defaultdict(list)
+        only_matrices = takes_only_matrices(self.builder)
         for weight, role in own.items():
-            if takes_only_matrices(self.builder) and (weight.ndim, role.use.parts, role.use.fan_in_axis) != (2, 1, 1):
-                self.stand_ins[weight] = (
-                    role,
-                    [
-                        nn.Parameter(m.clone(memory_format=torch.contiguous_format))
-                        for m in _as_linear(role, weight.detach())
-                    ],
-                )
-            by_multiple[role.lr] += self.stand_ins[weight][1] if weight in self.stand_ins else [weight]
+            given = [weight]
+            if only_matrices and (weight.ndim, role.use.parts, role.use.fan_in_axis) != (2, 1, 1):
+                given = [nn.Parameter(matrix.contiguous().clone()) for matrix in _as_linear(role, weight.data)]
+                self.stand_ins[weight] = role, given
+            by_multiple[role.lr] += given
 
-        self.advice = ""  # for a failure before the first step has been taken
+        advice = f' If it takes only matrices, write register_optimizer("{self.config.name}", only="matrices").'
+        self.advice = ""  # for a failure between the trial, which is on a matrix, and the end of the first step
         self._require_schedule_and_decay(model.tokens.weight.device)
-        if not takes_only_matrices(self.builder):
-            self.advice = (
-                f' If it takes only matrices, write register_optimizer("{self.config.name}", only="matrices").'
-            )
+        self.advice = "" if only_matrices else advice
         self.peak = self.config.lr or 1.0
         self.optimizers = [self._build(weights, self.peak * multiple) for multiple, weights in by_multiple.items()]
         self.peaks = [[float(group["lr"]) for group in one.param_groups] for one in self.optimizers]
@@ -65,13 +59,10 @@ class OwnOptimizer:
     def _build(self, weights: list[nn.Parameter], lr: float) -> Any:
         lr_name = next((name for name in Signature(self.builder, "optimizer").names if name in LR_NAMES), None)
         positional, keywords = ([], {lr_name: lr}) if lr_name else ([lr], {})
-        try:
+        with self._failure(VariantError, f"Cannot build {title(self.key)} from (parameters, lr)"):
             optimizer = self.builder(weights, *positional, **keywords, **deepcopy(self.config.options))
             if _has_modes(optimizer):
                 optimizer.train()
-        except Exception as error:
-            failure = f"Cannot build {title(self.key)} from (parameters, lr): {located(error)}."
-            raise VariantError(failure + self.advice) from error
         if not _is_optimizer(optimizer):
             raise VariantError(f"{title(self.key)} must give a torch optimiser, and gave a {type(optimizer).__name__}.")
         return optimizer
@@ -107,13 +98,14 @@ class OwnOptimizer:
         return torch.stack(moves or [0 * start]), _has_modes(optimizer)
 
     @contextmanager
-    def _failure(self, kind: type[VariantError]) -> Iterator[None]:
+    def _failure(self, kind: type[VariantError], what: str = "") -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if out_of_memory(error):
                 raise
-            raise kind(f"{title(self.key)} cannot take a step: {located(error)}.{self.advice}") from error
+            what = what or f"{title(self.key)} cannot take a step"
+            raise kind(f"{what}: {located(error)}.{self.advice}") from error
 
     @contextmanager
     def _through_stand_ins(self) -> Iterator[None]:
@@ -137,32 +129,25 @@ class OwnOptimizer:
         self.advice = ""
 
     @contextmanager
+    @torch.no_grad()
     def evaluating(self) -> Iterator[None]:
         """Puts in the weights that `eval()` gives. Those for training come back exactly, where `train()` rounds."""
         if self.is_evaluating or not self.with_modes:
             yield
             return
-        for_training = self._copy_of_weights()
+        for_training = [weight.clone() for weight in self.weights]
         self._set_mode("eval")
         try:
             yield
         finally:
             self._set_mode("train")
-            self._set_weights(for_training)
+            torch._foreach_copy_(self.weights, for_training)
 
-    @torch.no_grad()
     def _set_mode(self, mode: str) -> None:
         self.is_evaluating = mode == "eval"
         with self._through_stand_ins():
             for optimizer in self.with_modes:
                 getattr(optimizer, mode)()
-
-    def _copy_of_weights(self) -> list[Tensor]:
-        return [weight.detach().clone() for weight in self.weights]
-
-    @torch.no_grad()
-    def _set_weights(self, values: list[Tensor]) -> None:
-        torch._foreach_copy_([*self.weights], values)
 
     def save(self) -> dict[str, bytes]:
         """Plain values only. torch's own `load_state_dict` would cast them to their parameter's type."""
@@ -180,9 +165,10 @@ class OwnOptimizer:
         if any(unbound):  # state that belongs to no one parameter
             saved["unbound state"] = unbound
         if self.with_modes:  # the checkpoint's model has the weights for evaluation
-            saved["training weights"] = self._copy_of_weights()
-        return {key: _as_bytes(value) for key, value in saved.items()}
+            saved["training weights"] = [weight.detach() for weight in self.weights]
+        return {key: dump_plain(value) for key, value in saved.items()}
 
+    @torch.no_grad()
     def load(self, saved: dict[str, Any], from_cpu: bool) -> None:
         def part(key: str) -> Any:
             return load_plain(saved[key], self.python_state.device, from_cpu) if key in saved else []
@@ -198,7 +184,7 @@ class OwnOptimizer:
             _state(optimizer).update(state)
         self.python_state.load(python_state, from_cpu)
         if weights := part("training weights"):
-            self._set_weights(weights)
+            torch._foreach_copy_(self.weights, weights)
 
 
 def _is_optimizer(value: object) -> bool:
@@ -228,8 +214,3 @@ def _with_inner(optimizers: list[Any]) -> list[Any]:
 def _as_linear(role: Role, tensor: Tensor) -> list[Tensor]:
     """Its matrices as views, each (out, in) as in `nn.Linear`."""
     return [matrix if role.use.fan_in_axis else matrix.mT for matrix in role.matrices(tensor)]
-
-
-def _as_bytes(value: object) -> bytes:
-    torch.save(value, file := io.BytesIO())
-    return file.getvalue()

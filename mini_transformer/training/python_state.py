@@ -54,10 +54,9 @@ class PythonState:
         changed = {name: getattr(*slots[name]) for name in sorted(names)}
         if odd := [name for name, value in changed.items() if not is_plain(value)]:
             raise CannotBeSaved(odd[0])
-        torch.save(changed, file := io.BytesIO())
-        if file.tell() > MAX_BYTES:
+        if len(saved := dump_plain(changed)) > MAX_BYTES:
             raise CannotBeSaved(", ".join(changed))
-        return base64.b64encode(file.getvalue()).decode() if changed else ""
+        return base64.b64encode(saved).decode() if changed else ""
 
     def load(self, saved: str, from_cpu: bool = False) -> None:
         if not saved:
@@ -69,6 +68,11 @@ class PythonState:
             if name not in slots:  # it did not exist at first
                 slots[name] = owners[path] if path in owners else self.model.get_submodule(path), key
             _assign(*slots[name], value)
+
+
+def dump_plain(value: object) -> bytes:
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
 
 
 def load_plain(saved: bytes, device: torch.device, from_cpu: bool) -> Any:

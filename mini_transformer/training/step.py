@@ -194,15 +194,12 @@ def target_losses(model: nn.Module, rows: Rows, batch_size: int) -> Tensor:
     return torch.cat(losses)
 
 
-def stored_losses(model: nn.Module, rows: Rows, precision: str) -> Tensor:
-    """The same in evaluation mode and in float64, on the CPU. The model is left in the mode that it had."""
+def mean_loss(model: nn.Module, rows: Rows, precision: str) -> float:
+    """The mean in evaluation mode, summed in float64. The model is left in the mode that it had."""
     device, was_training, mixed = next(model.parameters(), torch.empty(0)).device, model.training, precision != "fp32"
     try:
         with torch.autocast(device.type, DTYPES[precision] if mixed else None, mixed):
-            return target_losses(model.eval(), rows, max(BATCH_TOKENS // rows[0].shape[1], 1)).cpu().double()
+            losses = target_losses(model.eval(), rows, max(BATCH_TOKENS // rows[0].shape[1], 1))
     finally:
         model.train(was_training)
-
-
-def mean_loss(model: nn.Module, rows: Rows, precision: str) -> float:
-    return float(stored_losses(model, rows, precision).sum()) / int((rows[1] >= 0).sum())
+    return float(losses.cpu().double().sum()) / int((rows[1] >= 0).sum())

@@ -25,6 +25,7 @@ class Watcher:
     def __init__(self, trainer: Trainer, corpus: Corpus) -> None:
         self.trainer, self.corpus, self.config = trainer, corpus, trainer.config
         self.splits = evaluation_splits(corpus, self.config)
+        self.held_out = "test" if "test" in self.splits else "val"
         self.probing = self.config.train.diagnostics
         self.notes: list[Note] = []
         self.at_start = learned_values(trainer.model)  # before any checkpoint is loaded
@@ -41,10 +42,6 @@ class Watcher:
         with self.trainer.optimizer.evaluating():
             self.latest[split] = self.trainer.evaluate(inputs, targets)
         return float(self.latest[split].sum(1).double().numpy().sum() / (targets >= 0).sum())
-
-    @property
-    def held_out(self) -> str:
-        return "test" if "test" in self.splits else "val"
 
     def details(self) -> Details:
         """Gathers the diagnostics to store. Call it after the final weights have been evaluated."""

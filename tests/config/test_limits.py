@@ -9,7 +9,7 @@ from helpers import DRY_RUN, run
 from mini_transformer import load_config
 from mini_transformer.config.compose import presets
 from mini_transformer.formats import FORMAT
-from mini_transformer.run.unused import unused_settings
+from mini_transformer.run.summary import unused_settings
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 50))
 DEEP = "[" * 2000 + "]" * 2000
@@ -67,15 +67,22 @@ def test_a_json_array_saved_as_json_lines_is_named(cli, row, indent):
 
 
 def test_a_setting_that_does_nothing_is_warned_of(tiny, cli):
-    settings = "optim.warmup=100", "tokenizer.vocab_size=999", "ffn.experts=8", "data.column=body", "data.subset=en"
+    settings = "optim.warmup=100", "tokenizer.vocab_size=999", "ffn.experts=8", "data.subset=en"
     for command in ["train", "train.steps=1"], ["params"], ["study", "study.variants=[relu,gelu]", *DRY_RUN]:
         status, out, _ = cli(command[0], *tiny, *command[1:], *settings)
-        assert status == 0 and [out.count(f"Warning: {setting} ") for setting in settings] == [1] * 5, command
+        assert status == 0 and [out.count(f"Warning: {setting} ") for setting in settings] == [1] * 4, command
+
+
+@pytest.mark.parametrize(("name", "warnings"), [("a.txt", 1), ("a.csv", 0)])
+def test_a_column_of_plain_text_is_warned_of(tiny, cli, name, warnings):
+    Path(name).write_text("body\n" + "".join(f"row {i}\n" for i in range(300)))
+    for command in ["prepare"], ["study", "study.variants=[relu,gelu]", *DRY_RUN]:
+        status, out, _ = cli(command[0], *tiny, *command[1:], f"data.path={name}", "data.column=body")
+        assert status == 0 and out.count("Warning: data.column=body ") == warnings, command
 
 
 def test_settings_that_act_are_not(make):
-    Path("a.csv").write_text("body\ntext")
-    assert not list(unused_settings(make("ffn=moe", "ffn.experts=8", "data.path=a.csv", "data.column=body")))
+    assert not list(unused_settings(make("ffn=moe", "ffn.experts=8")))
     for group in "optim", "experiment", "data":
         for name in presets(group, None):
             assert not list(unused_settings(load_config([f"{group}={name}", *["data.path=a.csv"] * (group != "data")])))

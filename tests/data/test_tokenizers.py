@@ -131,6 +131,18 @@ def test_a_rare_unknown_word_is_allowed_and_other_text_is_checked_too(make, cli)
     assert status == 2 and "The tokenizer loses" in error
 
 
+def test_a_stored_run_that_lost_its_text_gets_no_bits_per_byte(make, cli, monkeypatch):
+    word_piece().save("t.json")
+    Path("a.txt").write_text(words("abcαβγ", 3000), "utf-8")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("mini_transformer.data.cache.MAX_LOST", 1)
+        path = run(make(*OWN, "data.path=a.txt", "train.steps=1")).path / "result.json"
+    del (result := json.loads(path.read_text()))["data"]["eval_bytes"]
+    path.write_text(json.dumps(result))
+    scores = json.loads(cli("evaluate", path.parent, "--json")[1])
+    assert (scores["loss"], scores["bits_per_byte"]) == (result["test_loss"], None)
+
+
 @pytest.mark.parametrize(
     ("special", "end"),
     [

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from helpers import STORED, run, stop_at, tokens
 from mini_transformer import GPT, InputError, PlainFFN, load_config, load_run, register_ffn
-from mini_transformer.config.schema import Config, schema_defaults
+from mini_transformer.config.schema import OPTIONS, Config, schema_defaults
 from mini_transformer.config.values import stored_settings
 from mini_transformer.plugins.lookup import find_variants
 from mini_transformer.storage.folder import RunFolder
@@ -138,7 +138,7 @@ def test_a_class_that_cannot_be_copied_is_never_reused(make, capsys):
 
 
 def test_every_key_has_a_meaning_in_the_oldest_config():
-    keys = {key for key in schema_defaults(Config) if key != "ffn.options"}
+    keys = {key for key in schema_defaults(Config) if key not in OPTIONS}
     assert set(stored_settings(STORED / "format-1" / "finished")) == keys
 
 
