@@ -257,7 +257,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("--by", action="append", metavar="COLUMN", help="it names each run's arm; give one or more")
     parser.add_argument("--value", metavar="COLUMN", help="the column with each run's result")
     parser.add_argument("--seed-column", metavar="COLUMN", help="pair the runs by this column")
-    parser.add_argument("--pattern", metavar="REGEX", help="its last match is a log's result; a group may be step")
+    parser.add_argument(
+        "--pattern", metavar="REGEX", help="its last match in a log is the result; a group named step finds short logs"
+    )
     parser.add_argument("--baseline", help="default: the first arm")
     parser.add_argument("--margin", type=float, help="the gap within which two arms are equivalent")
     direction = parser.add_mutually_exclusive_group()

@@ -69,7 +69,7 @@ class _Recorder:
 def _audit(event: str, arguments: tuple) -> None:
     if event == "open" and (recorder := _recorders.get(threading.get_ident())) and not isinstance(arguments[0], int):
         path = os.path.abspath(os.fsdecode(arguments[0]))
-        is_data = is_users(path) and not path.startswith(("/proc/", "/sys/", "/dev/"))
+        is_data = is_users(path) and not re.match("/(proc|sys|dev(?!/shm/))/", path)
         if is_data and recorder.is_called_by_user(sys._getframe(1)):
             recorder.note(Path(path), is_output=bool(arguments[2] & (os.O_WRONLY | os.O_CREAT)))
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -117,7 +118,17 @@ class Own(PlainFFN):
 """
 
 
-def test_a_file_that_is_read_only_midway(make):
+@pytest.fixture(params=[".", "/dev/shm"])
+def in_folder(request, monkeypatch):
+    """Clusters keep data in shared memory, which lies among the devices."""
+    if not Path(request.param).is_dir():
+        pytest.skip(f"needs {request.param}")
+    with tempfile.TemporaryDirectory(dir=Path(request.param).absolute()) as folder, monkeypatch.context() as patch:
+        patch.chdir(folder)
+        yield
+
+
+def test_a_file_that_is_read_only_midway(make, in_folder):
     write(MIDWAY)
     runs = []
     for gain in 2, 3, 2:
