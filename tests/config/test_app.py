@@ -101,7 +101,8 @@ def test_joblibs_launcher_with_a_users_variant_and_a_divergence(tiny):
     sweep = "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "optim.lr=1e30,0.01", "run_dir=out/${optim.lr}"
     out = finish(start("train", *tiny, WRITTEN, "ffn=right", "train.steps=2", "train.diagnostics=false", *sweep), 3)
     assert RunFolder("out/1e+30").status == "diverged"
-    assert f"{RunFolder('out/0.01').result.val_loss:.4f}  optim.lr=0.01" in out
+    ranked = out.partition("Ranked by")[2].splitlines()
+    assert any(line.startswith("right") and f"{RunFolder('out/0.01').result.val_loss:.4f}" in line for line in ranked)
 
 
 @pytest.mark.slow
