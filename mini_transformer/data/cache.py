@@ -22,7 +22,6 @@ from tokenizers import Tokenizer
 from mini_transformer.config.schema import BYTE_VOCAB, Config, DataConfig, TokenizerConfig, digest
 from mini_transformer.console import progress, say, say_detail, warn
 from mini_transformer.data import tokenizer as tokenizing
-from mini_transformer.data.documents import has_columns
 from mini_transformer.data.sources import Source, all_sources
 from mini_transformer.data.splits import Piece, Spool
 from mini_transformer.errors import InputError
@@ -57,9 +56,9 @@ class Corpus:
         return self._mapped(split, "sizes", "<f4")
 
     def _mapped(self, split: str, kind: str, dtype: str) -> np.ndarray:
-        return (
-            np.memmap(self.path / f"{split}.{kind}", dtype, "r") if self.meta["tokens"][split] else np.empty(0, dtype)
-        )
+        if not self.meta["tokens"][split]:
+            return np.empty(0, dtype)
+        return np.memmap(self.path / f"{split}.{kind}", dtype, "r")
 
     def require_little_lost(self) -> None:
         split, share = max(self.meta["lost"].items(), key=lambda item: item[1])
@@ -131,8 +130,7 @@ def _describe(corpus: Corpus, sources: dict[str, Source], config: DataConfig) ->
         say_detail(f"Empty rows or files skipped: {meta['skipped_rows']:,}.")
     if skipped := [path.name for source in sources.values() for path in source.skipped_files]:
         warn(f"Files of other kinds skipped: {len(skipped):,} ({textwrap.shorten(', '.join(skipped), 200)}).")
-    files = [file for source in sources.values() for listed in source.files.values() for file in listed]
-    if config.column != DataConfig.column and sources["train"].files and not any(map(has_columns, files)):
+    if config.column != DataConfig.column and all(source.is_plain_text for source in sources.values()):
         warn(f"data.column={config.column} has no effect on plain text, which has no columns.")
     if meta["documents"] > 1 and not meta["has_end"]:
         warn("The run's tokenizer has no end-of-text token, so nothing separates the documents.")

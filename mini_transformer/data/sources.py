@@ -12,7 +12,7 @@ from typing import Any
 
 from mini_transformer.config.schema import DataConfig
 from mini_transformer.console import warn
-from mini_transformer.data.documents import Document, from_records, read_documents
+from mini_transformer.data.documents import Document, from_records, has_columns, read_documents
 from mini_transformer.data.folders import UNCLEAR, find_files, walk
 from mini_transformer.data.text import suffix
 from mini_transformer.errors import InputError, first_line
@@ -66,6 +66,7 @@ class Source:
     files: dict[str, list[Path]] = field(default_factory=dict)  # by split
     skipped_files: list[Path] = field(default_factory=list)
     commit: str | None = None  # of a Hub dataset
+    is_plain_text: bool = False  # it has no columns
 
 
 def all_sources(config: DataConfig, note: Path) -> dict[str, Source]:
@@ -128,7 +129,9 @@ def _file_source(name: str, splits: dict[str, list[Path]], config: DataConfig) -
         listing = "; ".join(f"{split}: {_listed(files)}" for split, files in splits.items())
         name += f" with its own splits ({listing})"
     content = hashes if len(splits) > 1 else hashes["train"]
-    return Source(name, content, lambda: {split: documents(files) for split, files in splits.items()}, splits)
+    source = Source(name, content, lambda: {split: documents(files) for split, files in splits.items()}, splits)
+    source.is_plain_text = not any(has_columns(file) for files in splits.values() for file in files)
+    return source
 
 
 def _listed(files: list[Path]) -> str:

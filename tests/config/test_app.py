@@ -1,6 +1,7 @@
 """The command line is Hydra's, and takes what people type."""
 
 import itertools
+import re
 from operator import attrgetter
 from pathlib import Path
 
@@ -101,8 +102,9 @@ def test_joblibs_launcher_with_a_users_variant_and_a_divergence(tiny):
     sweep = "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "optim.lr=1e30,0.01", "run_dir=out/${optim.lr}"
     out = finish(start("train", *tiny, WRITTEN, "ffn=right", "train.steps=2", "train.diagnostics=false", *sweep), 3)
     assert RunFolder("out/1e+30").status == "diverged"
-    ranked = out.partition("Ranked by")[2].splitlines()
-    assert any(line.startswith("right") and f"{RunFolder('out/0.01').result.val_loss:.4f}" in line for line in ranked)
+    rows = [re.split(r"\s{2,}", line) for line in out.partition("Ranked by")[2].splitlines()]
+    losses = {row[0]: row[3] for row in rows if row[0].startswith("right")}
+    assert losses == {"right lr=0.01": f"{RunFolder('out/0.01').result.val_loss:.4f}", "right lr=1e+30": "diverged"}
 
 
 @pytest.mark.slow

@@ -76,9 +76,17 @@ def test_a_setting_that_does_nothing_is_warned_of(tiny, cli):
 @pytest.mark.parametrize(("name", "warnings"), [("a.txt", 1), ("a.csv", 0)])
 def test_a_column_of_plain_text_is_warned_of(tiny, cli, name, warnings):
     Path(name).write_text("body\n" + "".join(f"row {i}\n" for i in range(300)))
-    for command in ["prepare"], ["study", "study.variants=[relu,gelu]", *DRY_RUN]:
+    for command in ["train", "train.steps=1"], ["prepare"], ["study", "study.variants=[relu,gelu]", *DRY_RUN]:
         status, out, _ = cli(command[0], *tiny, *command[1:], f"data.path={name}", "data.column=body")
         assert status == 0 and out.count("Warning: data.column=body ") == warnings, command
+
+
+def test_a_column_that_only_a_held_out_dataset_has_is_not(tiny, cli):
+    from datasets import Dataset
+
+    Dataset.from_dict({"body": ["some held-out text"]}).save_to_disk("saved")
+    status, out, _ = cli("prepare", *tiny, "data.val_path=saved", "data.column=body")
+    assert status == 0 and "has no effect" not in out
 
 
 def test_settings_that_act_are_not(make):
