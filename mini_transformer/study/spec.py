@@ -171,7 +171,9 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None, size: Si
         raise InputError("ffn.gain is both set and in study.tune. Remove one of them.")
 
     def arms_in(cells: list[Point]) -> list[ArmConfig]:
-        return make_arms(variants, points(study.grid), cells, points(options), shared, config_dir)
+        arms = make_arms(variants, points(study.grid), cells, points(options), shared, config_dir)
+        arms = [replace(arm, lrs=arm.starting_lrs(arm.config.optim.lr, study.lrs)) for arm in arms]
+        return [replace(arm, gains=arm.starting_gains(gains, study.lrs)) for arm in arms]
 
     arms, random_start = arms_in(cells), None
     checks = read_checks(study.checks, shared_config)
@@ -191,19 +193,22 @@ def load_study_spec(overrides: Settings, config_dir: str | None = None, size: Si
                 notes.append(f"The check {check.name} also starts at random, since {reason}.")
         shared_config, arms = build(shared, config_dir), arms_in(cells)
     for check in checks:
-        if check != HALF_LR and [arm.config for arm in arms_in([check])] == [arm.config for arm in arms]:
+        if check != HALF_LR and _searches(arms_in([check])) == _searches(arms):
             notes.append(f"The check {check.name} is left out, since it would change nothing.")
         else:
             cells.append(check)
     if checks:
         arms = arms_in(cells)
     arms = choose_ffns(arms, shared, modules)
-    arms = [replace(arm, lrs=arm.starting_lrs(arm.config.optim.lr, study.lrs)) for arm in arms]
-    arms = [replace(arm, gains=arm.starting_gains(gains, study.lrs)) for arm in arms]
     notes += _overridden_settings(arms, shared_config, typed)
     labels = {name: arm.label for arm in arms for name in (arm.label, arm.name)}
     study.baseline = _baseline(study, labels, typed_study)
     return StudySpec(study, shared_config, arms, modules, notes, shared, config_dir, file.stored, random_start)
+
+
+def _searches(arms: list[ArmConfig]) -> list[tuple[Config, list[float], list[float]]]:
+    """What each arm trains, with the LRs and gains that it tries."""
+    return [(arm.config, arm.lrs, arm.gains) for arm in arms]
 
 
 def _require_free_size(study: StudyConfig, shared: Settings, typed: Settings) -> None:

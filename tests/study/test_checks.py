@@ -36,6 +36,15 @@ def test_a_check_that_changes_nothing_is_left_out():
 
 
 @pytest.mark.parametrize(
+    ("key", "default", "lrs", "gains"), [("ffn.gain", 1, [0.025, 0.05, 0.1], []), ("optim.lr", 0.01, [0.01], [])]
+)
+def test_a_check_may_hold_a_tuned_setting_at_its_default(key, default, lrs, gains):
+    spec = load_study_spec(QUICK | {f"study.checks.untuned.{key}": default})
+    assert [(arm.lrs, arm.gains) for arm in spec.arms if arm.cell == "untuned"] == [(lrs, gains)] * 2
+    assert not spec.notes
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"study.checks": "longr"}, "longer"),
