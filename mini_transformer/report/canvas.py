@@ -82,7 +82,7 @@ def draw_intervals(axes: Axes, bars: list[IntervalBar], upright: bool) -> None:
     for at, low, high, colour in spans:
         across, along = [at, at], [max(low, first), min(high, last)]
         x, y = (across, along) if upright else (along, across)
-        axes.plot(x, y, color=colour, linewidth=2, scalex=False, scaley=False)
+        axes.plot(x, y, color=colour, linewidth=2, solid_capstyle="butt", scalex=False, scaley=False)
 
 
 def wrap(name: str, width: int) -> list[str]:
