@@ -263,13 +263,16 @@ def _about_gap(arm: StoredArm, study: Comparison) -> Iterator[str]:
 
 
 def _about_gain(arm: StoredArm, study: Comparison) -> Iterator[str]:
-    """Says what tuning the gain saved, if that is more than twice the standard error of a gap that the arm is in."""
+    """Says what the run nearest to the chosen gain saved, if that is over twice the standard error of a gap."""
+    if not (losses := arm.gain_search.losses):
+        return
     errors = [gap.error for pair, gap in study.gaps.items() if arm.name in pair and gap.error]
-    saving = arm.gain_search.saving
+    chosen = arm.config.ffn.gain
+    saving = losses[1] - losses[min(losses, key=lambda gain: abs(math.log(gain / chosen)))]
     if math.isinf(saving):
-        yield f"It is judged at gain {arm.config.ffn.gain:g}. At gain 1 it diverged in tuning."
+        yield f"It is judged at gain {chosen:g}. At gain 1 it diverged in tuning."
     elif errors and saving > 2 * min(errors) and not arm.metric.is_count:
-        yield f"It is judged at gain {arm.config.ffn.gain:g}. Gain 1 cost it {saving:.2g} in tuning."
+        yield f"It is judged at gain {chosen:g}. Gain 1 cost it {saving:.2g} in tuning."
 
 
 def without_probes(study: Comparison) -> list[str]:
