@@ -1,121 +1,183 @@
-"""The tables of docs/results.md, as Markdown."""
+"""The tables of docs/results.md."""
 
 from collections.abc import Callable
 from statistics import fmean
 
-from scipy.stats import spearmanr
+from public_tables import GPTS, SIGNS, SOURCES, Gaps, misses, most_missed, only, reference
 
-from mini_transformer.report import tables
+from mini_transformer.console import amount
+from mini_transformer.report import prose
 from mini_transformer.report.arms import StoredArm
+from mini_transformer.report.derived import training_flops
 from mini_transformer.report.load import Comparison
-from mini_transformer.report.tables import to_markdown
-from mini_transformer.stats.verdicts import DECIDED, Difference
+from mini_transformer.report.tables import Grid
+from mini_transformer.stats.verdicts import Difference, change_in_gap
 
 Studies = dict[str, Comparison]
-LEFT_OUT = ("Parameters", "FLOPs/token", "p", "In time", "Differs by", "FLOPs", "Baseline, same seeds")
-# Each FFN's log-perplexity minus ReLU's after 65,536 steps, as published by Shazeer (2020), arXiv 2002.05202.
-PAPER = {
-    "relu": 0.0,
-    "silu": -0.003,
-    "gelu": -0.014,
-    "glu": -0.015,
-    "bilinear": -0.037,
-    "reglu": -0.044,
-    "swiglu": -0.053,
-    "geglu": -0.055,
+# What the page calls each set of our gaps, with its study and its cell.
+OURS = {
+    "quick": ("public_ffns", "main"),
+    "gain 1": ("public_ffns", "gain_1"),
+    "half LR": ("public_ffns", "half_lr"),
+    "one hour": ("one_hour", ""),
+    "larger": ("larger", ""),
 }
-# The first FFN's loss minus the second's. docs/results.md names the sources.
-DECODER_ONLY = {
-    ("swiglu", "gelu"): "-0.014 at 10.6M (micro-lm), about 0 at 124M (llm.c), -0.005 to -0.019 at 1.3B (PolyCom)",
-    ("geglu", "gelu"): "-0.022 (micro-lm)",
-    ("gelu", "relu"): "-0.005 to -0.010 (PolyCom)",
-    ("relu2", "swiglu"): "+0.001 (micro-lm)",
-}
+SIZES = "quick", "one hour", "larger"
 
 
-def by_name(study: Comparison) -> dict[str, StoredArm]:
-    return {arm.name: arm for arm in study.arms}
+def arms_of(studies: Studies, ours: str, baseline: str = "gelu") -> dict[str, StoredArm]:
+    """The arms by label, each judged against `baseline`. There are none if the study lacks that FFN."""
+    name, cell = OURS[ours]
+    study = studies[name]
+    if baseline not in study.by_label:
+        return {}
+    if baseline != study.baseline.label:
+        study = Comparison(study.record, study.folder, baseline)
+    return {arm.label: arm for arm in study.in_cell(cell)}
 
 
-def as_in_the_report(study: Comparison, _: Studies) -> str:
-    header, rows = tables.ladder_table(study.ladder) if study.ladder else tables.main_table(study)
-    kept = [i for i, name in enumerate(header) if name not in LEFT_OUT]
-    return to_markdown(([header[i] for i in kept], [[row[i] for i in kept] for row in rows]), [])
+def gaps_of(studies: Studies, ours: str) -> Gaps:
+    return {label: arm.difference.diff or 0.0 for label, arm in arms_of(studies, ours).items()}
 
 
-def gap_to(name: str, study: Comparison, baseline: str) -> float:
-    arms = by_name(study)
-    return (arms[name].difference.diff or 0) - (arms[baseline].difference.diff or 0)
+def with_interval(gap: Difference, spec: str = ".3f") -> str:
+    assert gap.low is not None and gap.high is not None
+    return f"{gap.diff:+{spec}} ± {(gap.high - gap.low) / 2:{spec}}"
 
 
-def _fate(laptop: Difference, larger: Difference, margin: float) -> str:
-    """What the larger model makes of a verdict. It judges the sign of a gap even within the margin."""
-    if laptop.verdict not in DECIDED:
-        return ""
-    assert larger.low is not None and larger.high is not None
-    if laptop.verdict == "equivalent":
-        if larger.verdict == "equivalent":
-            return "confirmed"
-        return "reversed" if larger.low > margin or larger.high < -margin else "open"
-    if larger.low <= 0 <= larger.high:
-        return "open"
-    return "confirmed" if (larger.high < 0) == (laptop.verdict == "better") else "reversed"
+def _gap(table: Gaps, name: str, base: str | None) -> str:
+    return f"{table[name] - table[base]:+.3f}" if name != base and name in table and base in table else ""
 
 
-def prediction(_: Comparison, studies: Studies) -> str:
-    small, large = by_name(studies["quick"]), by_name(studies["larger"])
-    names = [arm.name for arm in studies["larger"].best_first if arm.name != "gelu"]
-    margin = studies["quick"].record.margin or 0
-    fates = {name: _fate(small[name].difference, large[name].difference, margin) for name in names}
-
-    def cells(found: Difference) -> list[str]:
-        assert found.low is not None and found.high is not None
-        return [f"{found.diff:+.3f} ± {(found.high - found.low) / 2:.3f}", found.verdict]
-
-    def agreement(among: list[str]) -> list[str]:
-        gaps = [[gap_to(name, studies[size], "gelu") for name in among] for size in ("quick", "larger")]
-        miss = fmean(abs(ours - theirs) for ours, theirs in zip(*gaps))
-        counts = [str([fates[name] for name in among].count(fate)) for fate in ("confirmed", "open", "reversed")]
-        return [f"{spearmanr([0, *gaps[0]], [0, *gaps[1]]).statistic:.2f}", f"{miss:.3f}", *counts]
-
-    rows = [[name, *cells(small[name].difference), *cells(large[name].difference), fates[name]] for name in names]
-    header = ["FFN", "Gap in quick", "Verdict", "Gap in larger", "Verdict", "The first verdict is"]
-    summary = [["All", *agreement(names)], ["Without linear", *agreement([name for name in names if name != "linear"])]]
-    summary_header = ["FFNs", "Rank correlation", "Mean miss", "Confirmed", "Open", "Reversed"]
-    return f"{to_markdown((header, rows), [])}\n{to_markdown((summary_header, summary), [])}"
+def sizes(studies: Studies) -> Grid:
+    header = ["Study", "Layers", "Width", "Parameters", "Tokens", "Compute", "Start", "Tuned for each FFN"]
+    rows, least = [], training_flops(arms_of(studies, "quick")["gelu"])
+    for ours in SIZES:
+        gelu = arms_of(studies, ours)["gelu"]
+        model, compute = gelu.config.model, f"{training_flops(gelu) / least:.0f}x"
+        counts = map(amount, (model.n_layers, model.d_model, gelu.params["total"], gelu.tokens))
+        start = "local" if gelu.config.arch.init == "local" else "random"
+        rows.append([ours, *counts, compute, start, "LR and gain" if gelu.gain_search.losses else "nothing"])
+    return header, rows
 
 
-def beside_the_paper(_: Comparison, studies: Studies) -> str:
-    gaps = [[gap_to(name, studies[size], "relu") for name in PAPER] for size in ("quick", "larger")]
-    paper = list(PAPER.values())
-    rows = [[name, *(f"{gap:+.3f}" for gap in found)] for name, *found in zip(PAPER, *gaps, paper) if name != "relu"]
-    rows.append(["Rank correlation with T5", *(f"{spearmanr(ours, paper).statistic:.2f}" for ours in gaps), ""])
-    pairs = [
-        [f"{name} - {other}", *(f"{gap_to(name, studies[size], other):+.3f}" for size in ("quick", "larger")), found]
-        for (name, other), found in DECODER_ONLY.items()
-    ]
-    both = (["Gap to ReLU", "quick", "larger", "T5"], rows), (["Gap", "quick", "larger", "Decoder-only"], pairs)
-    return "\n".join(to_markdown(table, []) for table in both)
-
-
-def stability(study: Comparison, _: Studies) -> str:
-    found = {(row["variant"], row["score"]): row for row in study.scores}
-
-    def cell(arm: StoredArm, score: str) -> str:
-        row = found[arm.name, score]
-        gap = "" if row["diff"] is None else f" ({row['low']:+.2f} to {row['high']:+.2f})"
-        return f"{row['mean']:.2f}{gap}"
-
+def gaps(studies: Studies) -> Grid:
+    quick = arms_of(studies, "quick")
+    others = {ours: gaps_of(studies, ours) for ours in ("gain 1", "half LR", "larger")} | SOURCES
     rows = [
-        [arm.name, cell(arm, "spikes"), arm.difference.verdict, cell(arm, "plateaus"), cell(arm, "loss")]
-        for arm in study.arms
+        [name, with_interval(arm.difference), *(_gap(table, name, reference(table)) for table in others.values())]
+        for name, arm in sorted(quick.items(), key=lambda item: item[1].difference.diff or 0)
+        if name != "gelu"
     ]
-    return to_markdown((["Arm", "Spikes in a run", "Verdict", "Plateaus in a run", "Test loss"], rows), [])
+    return ["FFN", "quick", *(name.replace("thin", "thin, to SwiGLU") for name in others)], rows
 
 
-TABLES: dict[str, Callable[[Comparison, Studies], str]] = {
-    "quick": prediction,
-    "larger": beside_the_paper,
-    "stability": stability,
-    **dict.fromkeys(("headline", "ratios", "optimisers"), as_in_the_report),
+def mean_misses(studies: Studies) -> Grid:
+    def mean_miss(table: Gaps, source: Gaps) -> str:
+        found = misses(table, source)
+        return f"{fmean(found.values()):.3f} ({len(found)})" if found and table is not source else ""
+
+    quick = gaps_of(studies, "quick")
+    tables = {ours: gaps_of(studies, ours) for ours in ("quick", "gain 1", "half LR", "larger")}
+    tables |= {"no gaps": dict.fromkeys(quick, 0.0)} | SOURCES
+    rows = [[name, *(mean_miss(table, source) for source in SOURCES.values())] for name, table in tables.items()]
+
+    by_sources, by_quick = ["other sources"], ["quick, on their FFNs"]
+    for source in SOURCES.values():
+        peers = [table for table in SOURCES.values() if table is not source and misses(table, source)]
+        by_sources.append(f"{fmean(fmean(misses(peer, source).values()) for peer in peers):.3f}")
+        by_quick.append(f"{fmean(fmean(misses(only(quick, peer), source).values()) for peer in peers):.3f}")
+    return ["Miss of", *SOURCES], [*rows, by_sources, by_quick]
+
+
+def signs(studies: Studies) -> Grid:
+    def cell(ours: str, name: str, other: str) -> str:
+        if (arm := arms_of(studies, ours, other).get(name)) is None:
+            return ""
+        gap = arm.difference
+        assert gap.low is not None and gap.high is not None
+        return with_interval(gap) + (", found" if gap.high < 0 else ", reversed" if gap.low > 0 else "")
+
+    rows = []
+    for name, other in SIGNS:
+        published = [
+            f"{table[name] - table[other]:+.3f}" for table in GPTS.values() if name in table and other in table
+        ]
+        rows.append([f"{name} - {other}", ", ".join(published), *(cell(ours, name, other) for ours in SIZES)])
+    return ["Gap", "The GPTs", *SIZES], rows
+
+
+def more_time(studies: Studies) -> Grid:
+    rows, missed = [], {ours: list[float]() for ours in SIZES[:2]}
+    for source, table in GPTS.items():
+        base = str(reference(table))
+        quick, hour, larger = (arms_of(studies, ours, base) for ours in SIZES)
+        for name in (name for name in hour if name in table and name != base):
+            before, after = quick[name].difference, hour[name].difference
+            change = change_in_gap(after, before, family=1)
+            assert change and before.diff is not None and after.diff is not None
+            missed["quick"].append(abs(before.diff - table[name]))
+            missed["one hour"].append(abs(after.diff - table[name]))
+            moves = "nearer" if missed["one hour"][-1] < missed["quick"][-1] else "further"
+            if not change[1] <= 0 <= change[2]:
+                moves = f"clearly {moves}"
+            in_larger = f"{larger[name].difference.diff:+.3f}" if name in larger else ""
+            published = f"{table[name]:+.3f} ({source})"
+            rows.append([f"{name} - {base}", published, f"{before.diff:+.3f}", with_interval(after), moves, in_larger])
+    quick_miss, hour_miss = (f"{fmean(found):.3f}" for found in missed.values())
+    rows.append(["Mean miss", "", quick_miss, hour_miss, "", ""])
+    return ["Gap", "Published", "quick", "one hour", "Moves", "larger"], rows
+
+
+def worst(studies: Studies) -> Grid:
+    found = list(most_missed(gaps_of(studies, "quick")).items())[:5]
+    return ["FFN", *(name for name, _ in found)], [["Mean miss", *(f"{miss:.3f}" for _, miss in found)]]
+
+
+def by_cell(study: Comparison, text: Callable[[StoredArm], str], with_baseline: bool = False) -> Grid:
+    """A row for each arm, and a column for each cell."""
+    shown = {label: arms for label, arms in study.by_label.items() if with_baseline or label != study.baseline.label}
+    return ["Arm", *study.baselines], [[label, *map(text, arms)] for label, arms in shown.items()]
+
+
+def verdicts(study: Comparison) -> Grid:
+    return by_cell(study, lambda arm: f"{with_interval(arm.difference)}, {arm.difference.verdict}")
+
+
+def multipliers(study: Comparison) -> Grid:
+    def text(arm: StoredArm) -> str:
+        assert study.ladder
+        rung = study.ladder.rungs[arm.label][arm.cell_index]
+        return prose.times(rung.multiplier, rung.multiplier_low, rung.multiplier_high)
+
+    return by_cell(study, text)
+
+
+def score(study: Comparison, name: str) -> Grid:
+    """The baseline's mean, and each other arm's gap to it."""
+    rows = {row["variant"]: row for row in study.scores if row["score"] == name}
+
+    def text(arm: StoredArm) -> str:
+        row = rows[arm.name]
+        if row["diff"] is None:
+            return f"{row['mean']:.2f}"
+        return with_interval(Difference(diff=row["diff"], low=row["low"], high=row["high"]), ".2f")  # type: ignore[arg-type]
+
+    header, cells = by_cell(study, text, with_baseline=True)
+    return [name.capitalize(), *header[1:]], cells
+
+
+# By the comment that marks its place on the page.
+TABLES: dict[str, Callable[[Studies], Grid]] = {
+    "sizes": sizes,
+    "gaps": gaps,
+    "misses": mean_misses,
+    "worst": worst,
+    "signs": signs,
+    "more_time": more_time,
+    "headline": lambda studies: multipliers(studies["headline"]),
+    "ratios": lambda studies: verdicts(studies["ratios"]),
+    "optimisers": lambda studies: verdicts(studies["optimisers"]),
+    "spikes": lambda studies: score(studies["stability"], "spikes"),
+    "loss": lambda studies: score(studies["stability"], "loss"),
 }

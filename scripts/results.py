@@ -14,21 +14,22 @@ from pathlib import Path
 
 import matplotlib
 import yaml
-from result_figures import figure_of
+from result_figures import FIGURES
 from result_tables import TABLES, Studies
 
-from mini_transformer.report import prose, tables
+from mini_transformer.report import tables
 from mini_transformer.report.arms import Trial
 from mini_transformer.report.canvas import STYLE
 from mini_transformer.report.load import Comparison, load_study
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+STUDIES = "public_ffns", "one_hour", "larger", "headline", "ratios", "optimisers", "stability"
 
 
 def store(folder: Path, docs: Path) -> None:
     study = load_study(folder)
-    if study.name not in TABLES:
-        sys.exit(f"The results page has no study named {study.name}. It has {', '.join(TABLES)}.")
+    if study.name not in STUDIES:
+        sys.exit(f"The results page has no study named {study.name}. It has {', '.join(STUDIES)}.")
     files = {"study.json": (folder / "study.json").read_text()}
     for trial in study.trials:
         files |= {f"{trial.run_dir}/{name}": text for name, text in _files_to_keep(trial).items()}
@@ -66,26 +67,25 @@ def unpack(archive: Path, folder: Path) -> Comparison:
     return study
 
 
-def remake(name: str, studies: Studies, docs: Path) -> None:
-    study, folder, page = studies[name], docs / "results" / name, docs / "results.md"
-    (folder / "runs.csv").write_text(tables.to_csv(study.runs))
-    if figure := figure_of(study, studies):
-        figure.savefig(folder / "figure.png", dpi=130)
-    table = TABLES[name](study, studies)
-    place = re.compile(rf"(<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(place.sub(lambda found: f"{found[1]}\n{table}\n", page.read_text("utf-8")), "utf-8")
-    findings = prose.ladder_findings(study.ladder) if study.ladder else prose.findings(study)
-    print(f"{name}: {prose.headline(study)}", *prose.over_all_cells(study), *findings, *study.cautions, sep="\n  ")
+def remake(studies: Studies, docs: Path) -> None:
+    for name, study in studies.items():
+        (docs / "results" / name / "runs.csv").write_text(tables.to_csv(study.runs))
+    for name, draw in FIGURES.items():
+        if figure := draw(studies):
+            figure.savefig(docs / "results" / name / "figure.png", dpi=130)
+
+    def with_table(place: re.Match[str]) -> str:
+        return f"<!-- {place[1]} -->\n\n{tables.to_markdown(TABLES[place[1]](studies), [])}\n<!-- end -->"
+
+    page = docs / "results.md"
+    page.write_text(re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", with_table, page.read_text("utf-8")), "utf-8")
 
 
 def main(folders: list[str], docs: Path = DOCS) -> None:
     for folder in folders:
         store(Path(folder), docs)
     with tempfile.TemporaryDirectory() as scratch, matplotlib.rc_context(STYLE):
-        archives = {path.parent.name: path for path in sorted(docs.glob("results/*/runs.json.gz"))}
-        studies = {name: unpack(archive, Path(scratch, name)) for name, archive in archives.items()}
-        for name in studies:
-            remake(name, studies, docs)
+        remake({name: unpack(docs / "results" / name / "runs.json.gz", Path(scratch, name)) for name in STUDIES}, docs)
 
 
 if __name__ == "__main__":
