@@ -1,4 +1,8 @@
-"""How long the default recipe takes to reach the plain loop's last loss. `benchmark.py --to-loss` runs it."""
+"""How long the default recipe takes to reach the plain loop's last loss. `benchmark.py --to-loss` runs it.
+
+The plain loop's LR is doubled for as long as that helps. The default recipe is not tuned. It makes whole runs of
+several lengths, and its time is interpolated at the plain loop's validation loss.
+"""
 
 import math
 import time

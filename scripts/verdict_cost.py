@@ -1,6 +1,6 @@
 """The cost of a verdict: the CPU-seconds that it takes to bound SwiGLU against GELU to 0.01 on either side.
 
-`benchmark.py --verdict` runs it. docs/performance.md has the method and the figures.
+`benchmark.py --verdict` runs it.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Ladders with a known multiplier. Run as a script, it prints the rates in docs/ladder.md."""
+"""Ladders with a known multiplier. Run as a script, it prints the rates in docs/studies.md."""
 
 import numpy as np
 

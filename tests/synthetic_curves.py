@@ -1,6 +1,7 @@
 """Seeded loss curves whose truth is known, and how the detectors fare on them.
 
-`python tests/synthetic_curves.py [COUNT]` prints the table in docs/diagnostics.md.
+`python tests/synthetic_curves.py [COUNT]` prints the rates that docs/diagnostics.md sums up. A fault counts as
+found only if the curve's one alarm is of the right kind in the right place. OLMo-core's rule needs just one flag there.
 """
 
 import sys

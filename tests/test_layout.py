@@ -130,9 +130,8 @@ def test_stored_runs_are_read_and_judged_without_torch_or_hydra(part):
 def test_the_docs_name_every_key_and_link_to_real_files():
     pages = {path: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
     keys = [*schema_defaults(Config), *(f"study.{key}" for key in schema_defaults(StudyConfig))]
-    assert pages.pop(ROOT / "docs" / "keys.md") == runpy.run_path(str(ROOT / "scripts" / "key_table.py"))["page"]()
     assert [key for key in keys if not any(f"`{key}`" in text for text in pages.values())] == []
-    for path, text in pages.items():
+    for path, text in (pages | {ROOT / "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text()}).items():
         for file, anchor in re.findall(r"]\(([^):#]*)#?([^):]*)\)", text):
             target = path.parent / file if file else path
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{path.name}: {file}#{anchor}"

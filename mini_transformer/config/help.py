@@ -1,4 +1,4 @@
-"""What --help says. docs/keys.md has every key."""
+"""What --help says."""
 
 import textwrap
 

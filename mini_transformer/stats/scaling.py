@@ -1,4 +1,4 @@
-"""What a gap in loss is worth in compute, and whether that changes with size. docs/ladder.md has the method."""
+"""What a gap in loss is worth in compute, and whether that changes with size. docs/studies.md has the method."""
 
 import math
 from collections.abc import Sequence

@@ -114,7 +114,7 @@ def test_submitits_local_executor(tiny, cli):
 
 @pytest.mark.slurm
 def test_slurm_with_a_job_requeued(tiny, cli):
-    """docs/contributing.md gives the set-up."""
+    """tests/one_node_slurm.sh sets up what it needs."""
     assert shutil.which("sbatch")
     overrides = [*PAIR, *tiny, "study.seeds=2", "train.steps=1000", "train.eval_every=0"]
     process = start("study", *overrides, "study.launcher=slurm", "study.dir=slurm", "study.slurm.mem_gb=1")
