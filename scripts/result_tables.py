@@ -8,8 +8,8 @@ from public_tables import GPTS, SIGNS, SOURCES, Gaps, misses, most_missed, only,
 from mini_transformer.console import amount
 from mini_transformer.report import prose
 from mini_transformer.report.arms import StoredArm
-from mini_transformer.report.derived import training_flops
-from mini_transformer.report.load import Comparison
+from mini_transformer.report.derived import ScoreRow, score_rows, training_flops
+from mini_transformer.report.load import Comparison, load_study
 from mini_transformer.report.tables import Grid
 from mini_transformer.stats.verdicts import Difference, change_in_gap
 
@@ -32,7 +32,7 @@ def arms_of(studies: Studies, ours: str, baseline: str = "gelu") -> dict[str, St
     if baseline not in study.by_label:
         return {}
     if baseline != study.baseline.label:
-        study = Comparison(study.record, study.folder, baseline)
+        study = load_study(study.folder, baseline)
     return {arm.label: arm for arm in study.in_cell(cell)}
 
 
@@ -40,7 +40,7 @@ def gaps_of(studies: Studies, ours: str) -> Gaps:
     return {label: arm.difference.diff or 0.0 for label, arm in arms_of(studies, ours).items()}
 
 
-def with_interval(gap: Difference, spec: str = ".3f") -> str:
+def with_interval(gap: Difference | ScoreRow, spec: str = ".3f") -> str:
     assert gap.low is not None and gap.high is not None
     return f"{gap.diff:+{spec}} ± {(gap.high - gap.low) / 2:{spec}}"
 
@@ -155,13 +155,11 @@ def multipliers(study: Comparison) -> Grid:
 
 def score(study: Comparison, name: str) -> Grid:
     """The baseline's mean, and each other arm's gap to it."""
-    rows = {row["variant"]: row for row in study.scores if row["score"] == name}
+    rows = {row.variant: row for row in score_rows(study) if row.score == name}
 
     def text(arm: StoredArm) -> str:
         row = rows[arm.name]
-        if row["diff"] is None:
-            return f"{row['mean']:.2f}"
-        return with_interval(Difference(diff=row["diff"], low=row["low"], high=row["high"]), ".2f")  # type: ignore[arg-type]
+        return f"{row.mean:.2f}" if row.diff is None else with_interval(row, ".2f")
 
     header, cells = by_cell(study, text, with_baseline=True)
     return [name.capitalize(), *header[1:]], cells

@@ -11,6 +11,7 @@ from mini_transformer.report.arms import StoredArm
 from mini_transformer.report.derived import Ladder, Pair, compared_pairs
 from mini_transformer.report.judged import JudgedStudy
 from mini_transformer.report.load import Comparison
+from mini_transformer.stats.tuning import nearest_lr
 from mini_transformer.stats.verdicts import DECIDED, MOST_SEEDS, NO_VERDICT, Difference
 from mini_transformer.study.arms import built_in_checks
 
@@ -268,7 +269,7 @@ def _about_gain(arm: StoredArm, study: Comparison) -> Iterator[str]:
         return
     errors = [gap.error for pair, gap in study.gaps.items() if arm.name in pair and gap.error]
     chosen = arm.config.ffn.gain
-    saving = losses[1] - losses[min(losses, key=lambda gain: abs(math.log(gain / chosen)))]
+    saving = losses[1] - losses[nearest_lr(losses, chosen)]  # a curve of gains is read as one of LRs is
     if math.isinf(saving):
         yield f"It is judged at gain {chosen:g}. At gain 1 it diverged in tuning."
     elif errors and saving > 2 * min(errors) and not arm.metric.is_count:
